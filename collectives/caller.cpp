@@ -9,6 +9,7 @@ namespace {
 
 /// Up to this size, two thread wake-ups are a part of an operation's time that is worth saving.
 constexpr std::size_t max_brief_bytes = 4 * mib;
+constexpr Duration interrupt_interval = std::chrono::milliseconds(50);
 
 /// In place, the larger of the two covers the other.
 Result<void> take_loans(Operation& operation, std::span<const std::byte> read,
@@ -225,12 +226,23 @@ void Caller::settle_device(Operation& operation) {
   }
 }
 
-Result<Report> Caller::wait(Operation& operation) {
-  if (!operation.done.load(std::memory_order_acquire) && inherited()) {
-    operation.complete(inherited_error());
+bool Caller::await(const Latch& latch, TimePoint deadline) {
+  while (options_.interrupt && !aborted_.stop_requested() && Clock::now() < deadline) {
+    if (latch.wait_until(std::min(deadline, Clock::now() + interrupt_interval))) return true;
+    if (options_.interrupt()) abort("this peer was interrupted");
   }
+  return latch.wait_until(deadline);
+}
+
+bool Caller::await(const Operation& operation, TimePoint deadline) {
+  if (operation.done.is_set() || inherited()) return true;
   if (operation.brief) reactors_[0]->drive(operation.done);
-  operation.done.wait(false, std::memory_order_acquire);
+  return await(operation.done, deadline);
+}
+
+Result<Report> Caller::wait(Operation& operation) {
+  await(operation, never);
+  if (!operation.done.is_set()) operation.outcome = inherited_error();
   if (operation.lease) settle_device(operation);
   operation.loans = {};
   operation.caller.reset();
@@ -265,7 +277,7 @@ std::shared_ptr<const View> Caller::view() const {
 void Caller::close() {
   if (inherited()) return;
   reactors_[0]->post([this] { node_->leave(); });
-  node_->wait_until_out();
+  await(node_->out());
 }
 
 void Caller::abort(const std::string& cause) {

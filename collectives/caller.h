@@ -37,6 +37,9 @@ class Caller : public std::enable_shared_from_this<Caller> {
   std::shared_ptr<Transmission> transmit(bool sending, const Borrow& data, int rank,
                                          std::uint64_t tag, const CallOptions& options);
   Result<Report> wait(Operation& operation);
+  /// Every wait on the application's side goes through these, which ask `JoinOptions::interrupt`.
+  bool await(const Operation& operation, TimePoint deadline);
+  bool await(const Latch& latch, TimePoint deadline = never);
   void close();
   void abort(const std::string& cause = "this peer aborted");
   /// Null for a placement without a device.

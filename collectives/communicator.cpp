@@ -15,6 +15,7 @@ namespace ferrule {
 namespace {
 
 constexpr CallOptions among_survivors{.on_peer_loss = OnPeerLoss::retry};
+constexpr std::size_t max_cause_bytes = 256;
 
 Request with_counts(Request request, std::span<const std::size_t> counts,
                     std::span<const std::size_t> receive_counts = {}) {
@@ -68,6 +69,11 @@ void Communicator::abort() { caller_->abort(); }
 
 Pending Communicator::count_waiting() {
   return Pending(caller_->submit(poll(Purpose::count_waiting)));
+}
+
+Pending Communicator::refuse(std::string_view cause) {
+  return Pending(caller_->submit({.purpose = Purpose::refuse},
+                                 invalid("{}", printable(cause.substr(0, max_cause_bytes)))));
 }
 
 Result<std::size_t> Communicator::admit_peers() {

@@ -1,6 +1,7 @@
 #include "collectives/loan.h"
 
 #include <ferrule/device.h>
+#include <pthread.h>
 
 #include <list>
 #include <map>
@@ -62,7 +63,12 @@ struct Registry {
 
 /// Never destroyed, since a user's static Buffer may be destroyed later.
 Registry& registry() {
-  static auto* const instance = new Registry();
+  static auto* const instance = [] {
+    // A forked child drops the loans that it has inherited.
+    const auto unlock = [] { registry().mutex.unlock(); };
+    ::pthread_atfork([] { registry().mutex.lock(); }, unlock, unlock);
+    return new Registry();
+  }();
   return *instance;
 }
 

@@ -255,7 +255,7 @@ void Mailbox::begin_epoch(EpochPtr epoch, int rank, TimePoint now) {
     } else if (call.deadline <= now) {
       call.fail(ErrorCode::timeout, "it timed out");
     }
-    return call.done.load();
+    return call.done.is_set();
   };
   std::erase_if(sends_,
                 [&](auto& entry) { return ends(*entry.second.call, entry.second.call->peer); });

@@ -320,8 +320,7 @@ void Node::on_out(const Error& error) {
   port_.close();
   mailbox_.fail_all(error);
   surveyor_.begin_epoch(nullptr, 0);
-  out_ = true;
-  out_.notify_all();
+  out_.set();
 }
 
 }  // namespace ferrule

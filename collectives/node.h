@@ -42,7 +42,8 @@ class Node final : MembershipHost, MailboxHost, SurveyorHost {
 
   [[nodiscard]] PeerId id() const { return id_; }
   [[nodiscard]] Census census() const;
-  void wait_until_out() const { out_.wait(false); }
+  /// Set once this peer is out of the group.
+  [[nodiscard]] const Latch& out() const { return out_; }
 
  private:
   /// Runs the task on that lane: at once for the first, and in order for each of the others.
@@ -109,7 +110,7 @@ class Node final : MembershipHost, MailboxHost, SurveyorHost {
 
   mutable std::mutex census_mutex_;
   Census census_;
-  std::atomic<bool> out_{false};
+  Latch out_;
 };
 
 }  // namespace ferrule

@@ -5,12 +5,12 @@
 #include <ferrule/pending.h>
 
 #include <array>
-#include <atomic>
 
 #include "collectives/loan.h"
 #include "collectives/protocol/call.h"
 #include "collectives/request.h"
 #include "cuda/lease.h"
+#include "engine/latch.h"
 
 namespace ferrule {
 
@@ -36,11 +36,10 @@ class Operation {
 
   void complete(Result<void> result) {
     outcome = std::move(result);
-    done.store(true, std::memory_order_release);
-    done.notify_all();
+    done.set();
   }
 
-  std::atomic<bool> done{false};
+  Latch done;
   Result<void> outcome;
   Report report;
   EpochPtr learned;  ///< The epoch that the caller learns of when it waits, if any.

@@ -18,8 +18,12 @@ Pending::~Pending() {
 
 bool Pending::ready() const {
   if (!operation_) return true;
-  return operation_->done.load(std::memory_order_acquire) &&
-         (!operation_->lease || operation_->lease->quiet());
+  return operation_->done.is_set() && (!operation_->lease || operation_->lease->quiet());
+}
+
+bool Pending::ready_within(std::chrono::milliseconds timeout) const {
+  if (!operation_) return true;
+  return operation_->caller->await(*operation_, Clock::now() + std::min(timeout, longest_wait));
 }
 
 Result<Report> Pending::wait() && {

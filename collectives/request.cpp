@@ -188,8 +188,8 @@ std::string_view Request::name() const {
       "all_reduce", "barrier", "broadcast",  "reduce", "all_gather",    "reduce_scatter",
       "gather",     "scatter", "all_to_all", "scan",   "exclusive_scan"};
   constexpr std::string_view purposes[] = {
-      "",      "count_waiting", "admit_peers",   "admit_peers",  "join",
-      "split", "sync",          "optimize_ring", "optimize_ring"};
+      "",      "count_waiting", "admit_peers",   "admit_peers",   "join",
+      "split", "sync",          "optimize_ring", "optimize_ring", "call"};
   return purpose == Purpose::user ? collectives[static_cast<std::size_t>(collective)]
                                   : purposes[static_cast<std::size_t>(purpose)];
 }

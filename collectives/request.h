@@ -22,7 +22,8 @@ enum class Purpose : std::uint8_t {
   split,
   sync,
   survey,
-  reorder
+  reorder,
+  refuse
 };
 
 struct Request {

@@ -90,8 +90,7 @@ Result<void> check_numbers(JoinOptions& options) {
   for (const int core : options.cores) {
     if (core < 0 || core >= CPU_SETSIZE) return invalid("`cores`: there is no core {}", core);
   }
-  for (auto* timeout : {&options.connect_timeout, &options.join_timeout, &options.master_timeout,
-                        &options.call_timeout}) {
+  for (auto* timeout : {&options.connect_timeout, &options.join_timeout, &options.call_timeout}) {
     if (timeout->count() <= 0)
       return invalid("a timeout of {} ms is not positive", timeout->count());
     *timeout = std::min(*timeout, longest_wait);
@@ -100,9 +99,10 @@ Result<void> check_numbers(JoinOptions& options) {
     return invalid("`peer_timeout` is {} ms; it must be from 50 ms to 24 h",
                    options.peer_timeout.count());
   }
-  if (options.master_timeout < 2 * options.peer_timeout) {
+  options.master_timeout = std::min(options.master_timeout, longest_wait);
+  if (options.master_timeout.count() != 0 && options.master_timeout < 2 * options.peer_timeout) {
     return invalid(
-        "`master_timeout` must be at least twice `peer_timeout` ({:g} s), or this peer "
+        "`master_timeout` must be 0 or at least twice `peer_timeout` ({:g} s), or this peer "
         "would give up before a master could decide",
         to_seconds(options.peer_timeout));
   }

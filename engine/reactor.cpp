@@ -216,9 +216,9 @@ void Reactor::take_over() {
   unparked_.notify_one();
 }
 
-void Reactor::drive(const std::atomic<bool>& done) {
+void Reactor::drive(const Latch& done) {
   TimePoint give_up = Clock::now() + guest_patience;
-  while (!done.load(std::memory_order_acquire)) {
+  while (!done.is_set()) {
     bool worked = false;
     if (enter()) {
       guest_turned_.store(true, std::memory_order_relaxed);

@@ -24,6 +24,7 @@
 #include "engine/clock.h"
 #include "engine/counters.h"
 #include "engine/events.h"
+#include "engine/latch.h"
 #include "engine/socket.h"
 
 namespace ferrule {
@@ -53,7 +54,7 @@ class Reactor {
     leave();
   }
   /// Turns the loop as a guest until `done`, or until nothing has happened for a while.
-  void drive(const std::atomic<bool>& done);
+  void drive(const Latch& done);
 
   [[nodiscard]] Engine engine() const { return engine_; }
   [[nodiscard]] Counters& counters() { return counters_; }

@@ -11,7 +11,8 @@ namespace ferrule {
 namespace {
 
 Descriptor open_socket(const Address& address) {
-  return Descriptor(::socket(address.family(), SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0));
+  return Descriptor::closed_on_fork(
+      ::socket(address.family(), SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0));
 }
 
 void enable(const Descriptor& socket, int level, int option) {
@@ -20,10 +21,6 @@ void enable(const Descriptor& socket, int level, int option) {
 }
 
 }  // namespace
-
-Descriptor::~Descriptor() {
-  if (number_ >= 0) ::close(number_);
-}
 
 Result<Descriptor> listen_on(const Address& address, int spare_ports) {
   for (Address next = address;; next = next.with_port(next.port() + 1)) {

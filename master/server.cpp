@@ -1,5 +1,6 @@
 // Puts the coordinator on a reactor and a listening socket.
 #include <ferrule/master.h>
+#include <unistd.h>
 
 #include <optional>
 
@@ -51,6 +52,8 @@ class Service final : CoordinatorPort {
   ~Service() {
     if (solver_.joinable()) solver_.join();
   }
+
+  [[nodiscard]] std::size_t peers() const { return channels_.size() - unattached_.size(); }
 
  private:
   void on_greeting(Greeting greeting) {
@@ -143,9 +146,18 @@ class Master::Server {
     reactor_->call([this] { service_.reset(); });
   }
 
+  [[nodiscard]] std::size_t peers() {
+    std::size_t count = 0;
+    if (!inherited()) reactor_->call([&] { count = service_->peers(); });
+    return count;
+  }
+  /// Whether this is the copy in a forked child, which has no thread.
+  [[nodiscard]] bool inherited() const { return ::getpid() != process_; }
+
   const std::string address;
 
  private:
+  const pid_t process_ = ::getpid();
   std::unique_ptr<Reactor> reactor_;
   std::optional<Service> service_;
 };
@@ -165,8 +177,18 @@ Result<Master> Master::start(const MasterOptions& options) {
 
 Master::Master(std::unique_ptr<Server> server) : server_(std::move(server)) {}
 Master::Master(Master&& other) noexcept = default;
-Master& Master::operator=(Master&& other) noexcept = default;
-Master::~Master() = default;
+
+Master& Master::operator=(Master&& other) noexcept {
+  Master taken(std::move(other));
+  std::swap(server_, taken.server_);
+  return *this;
+}
+
+Master::~Master() {
+  if (server_ && server_->inherited()) std::ignore = server_.release();
+}
+
+std::size_t Master::peers() const { return server_->peers(); }
 
 std::string Master::address() const { return server_->address; }
 

@@ -53,6 +53,7 @@ if(NOT FERRULE_SANITIZE MATCHES thread)  # These have one thread.
   add_subdirectory(simulator)
 endif()
 add_subdirectory(bench)
+add_subdirectory(c)
 add_subdirectory(lab)
 add_subdirectory(views)
 add_subdirectory(soak)

@@ -168,15 +168,21 @@ void Membership::lose_master(const Error& cause, TimePoint now) {
   if (linger_until_ != never) linger_until_ = std::min(linger_until_, now + verdict_allowance);
 }
 
+/// Even without a successor, a master that is there gets the time that a verdict takes.
+Duration Membership::master_patience() const {
+  if (options_.master_timeout != Duration::zero()) return options_.master_timeout;
+  return attached_ || linger_until_ != never ? 2 * peer_timeout() + verdict_allowance : 0s;
+}
+
 TimePoint Membership::give_up_at() const {
   if (options_.request.attempt == 0) {
     return joined_at_ + std::min(options_.connect_timeout, options_.join_timeout);
   }
   if (!epoch_) {
-    return std::min(joined_at_ + options_.join_timeout, master_heard_ + options_.master_timeout);
+    return std::min(joined_at_ + options_.join_timeout, master_heard_ + master_patience());
   }
   if (testified_at_ == never) return never;
-  const TimePoint patience = std::min(linger_until_, testified_at_ + options_.master_timeout);
+  const TimePoint patience = std::min(linger_until_, testified_at_ + master_patience());
   const TimePoint deadline = ledger_.earliest_deadline();
   if (deadline == never) return patience;
   return std::min(patience, deadline + peer_timeout() + verdict_allowance);
@@ -185,9 +191,15 @@ TimePoint Membership::give_up_at() const {
 Error Membership::give_up_error(TimePoint now) const {
   if (linger_until_ != never) return closed();
   if (epoch_) {
+    const Testimony grounds = ledger_.testify();
+    const std::string lost =
+        grounds.cause == Cause::link_failed
+            ? fmt::format("the link to {} failed ({}), and ",
+                          epoch_->describe(static_cast<int>(grounds.subject)), grounds.detail)
+            : "";
     return make_error(ErrorCode::outcome_unknown,
-                      "no verdict came from the master at {} in {:.1f} s: {}", options_.master,
-                      to_seconds(now - testified_at_),
+                      "{}no verdict came from the master at {} in {:.1f} s: {}", lost,
+                      options_.master, to_seconds(now - testified_at_),
                       attached_ ? "it cannot hear enough of the group" : master_fault_.message);
   }
   if (!attached_) {

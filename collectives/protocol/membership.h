@@ -73,6 +73,7 @@ class Membership {
   [[nodiscard]] bool can_acknowledge() const;
   [[nodiscard]] Duration peer_timeout() const { return options_.request.self.timeout(); }
   [[nodiscard]] TimePoint next_heartbeat() const;
+  [[nodiscard]] Duration master_patience() const;
   [[nodiscard]] TimePoint give_up_at() const;
   [[nodiscard]] Error give_up_error(TimePoint now) const;
 

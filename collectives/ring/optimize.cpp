@@ -1,6 +1,5 @@
 #include "collectives/ring/optimize.h"
 
-#include <future>
 #include <numeric>
 
 #include "collectives/node.h"
@@ -13,11 +12,18 @@ constexpr int max_probe_tries = 3;
 
 /// Starts an errand of the node's, and waits for its end.
 bool run_errand(detail::Caller& caller, const std::function<void(Node&, Surveyor::Done)>& start) {
-  const auto outcome = std::make_shared<std::promise<bool>>();
-  auto succeeded = outcome->get_future();
+  struct Outcome {
+    Latch known;
+    bool succeeded = false;
+  };
+  const auto outcome = std::make_shared<Outcome>();
   return caller.in_node([&](Node& node) {
-    start(node, [outcome](bool value) { outcome->set_value(value); });
-  }) && succeeded.get();
+    start(node, [outcome](bool succeeded) {
+      outcome->succeeded = succeeded;
+      outcome->known.set();
+    });
+  }) && caller.await(outcome->known) &&
+         outcome->succeeded;
 }
 
 Result<Report> meet(detail::Caller& caller, Purpose purpose = Purpose::survey) {

@@ -13,6 +13,7 @@
 #include <cstdint>
 #include <memory>
 #include <span>
+#include <string_view>
 #include <utility>
 #include <vector>
 
@@ -105,6 +106,10 @@ class Communicator {
 
   /// Collective. `Report::waiting` is the same on every member.
   Pending count_waiting();
+
+  /// Takes the place of a collective that this peer cannot make. It fails here with
+  /// `invalid_argument`, and the matching call of the others with `mismatch` and this cause.
+  Pending refuse(std::string_view cause);
 
   /// Collective, and blocking. Elects the winning state, and brings every member to it. It goes on
   /// among the survivors if peers are lost. A joiner that cannot be given the state gets an error

@@ -38,6 +38,9 @@ class Master {
   /// The `ip:port` listened on, in the form that `JoinOptions::master` takes.
   [[nodiscard]] std::string address() const;
 
+  /// How many peers are connected, as members or waiting to be admitted.
+  [[nodiscard]] std::size_t peers() const;
+
  private:
   class Server;
   explicit Master(std::unique_ptr<Server> server);

@@ -6,6 +6,7 @@
 #include <chrono>
 #include <cstddef>
 #include <cstdint>
+#include <functional>
 #include <optional>
 #include <stop_token>
 #include <string>
@@ -61,13 +62,17 @@ struct JoinOptions {
   std::chrono::milliseconds join_timeout = std::chrono::minutes(30);
   /// A peer, link or master that is silent for this long counts as lost.
   std::chrono::milliseconds peer_timeout = std::chrono::seconds(10);
-  /// How long a peer that needs a decision waits for the master, or for its successor.
+  /// How long a peer that needs a decision waits for the master, or for its successor. Zero says
+  /// that no successor will come: without its master, such a peer gives up at once.
   std::chrono::milliseconds master_timeout = std::chrono::minutes(5);
   /// The default for `CallOptions::timeout`.
   std::chrono::milliseconds call_timeout = std::chrono::minutes(30);
 
   /// A request to stop ends a `join` that is still waiting.
   std::stop_token stop{};
+  /// A thread that waits in any call of this communicator asks it every 50 ms, and aborts the
+  /// communicator if it returns true. It lets an interpreter see Ctrl-C. It must not throw.
+  std::function<bool()> interrupt{};
 
   /// The port to listen on for other peers, or the next free one. 0 takes any free port.
   std::uint16_t port = 48149;

@@ -4,6 +4,7 @@
 #include <ferrule/buffer.h>
 #include <ferrule/result.h>
 
+#include <chrono>
 #include <cstdint>
 #include <memory>
 #include <string>
@@ -48,6 +49,8 @@ class [[nodiscard]] Pending {
 
   /// Whether `wait` would return without waiting for a peer.
   [[nodiscard]] bool ready() const;
+  /// Blocks until the outcome is known, or for `timeout`. The operation goes on either way.
+  [[nodiscard]] bool ready_within(std::chrono::milliseconds timeout) const;
 
   /// Blocks until the outcome is known, and ends the borrows. If the members changed, the
   /// communicator's `rank()` and `size()` follow here and nowhere else. All copies to a device have

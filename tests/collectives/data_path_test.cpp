@@ -227,6 +227,37 @@ TEST(GoodGuest, IsInertInAForkedChild) {
   }
 }
 
+TEST(GoodGuest, AForkedChildDoesNotHideItsParentsDeath) {
+  Cluster cluster;
+  cluster.options.peer_timeout = 30min;
+  cluster.options.master_timeout = cluster.options.call_timeout = 1h;
+  const auto peers = cluster.spawn_group(2, [&](Communicator& comm) {
+    expect_working(comm);
+    if (comm.rank() == 1) {
+      if (::fork() != 0) ::raise(SIGKILL);
+      cluster.await_flag(0);
+      ::_exit(0);
+    }
+    eventually([&] { return !comm.barrier().wait(); });
+    EXPECT_EQ(comm.size(), 1);
+    cluster.flags[0] = 1;
+  });
+  cluster.await_death(peers[1]);
+}
+
+TEST(GoodGuest, AnInterruptEndsAWaitAndAborts) {
+  Cluster cluster;
+  cluster.options.interrupt = [&] { return cluster.flags[0] == ::getpid(); };
+  cluster.spawn_group(2, [&](Communicator& comm) {
+    if (comm.rank() == 1) return cluster.await_flag(1);
+    Pending pending = comm.barrier();
+    EXPECT_FALSE(pending.ready_within(120ms));
+    cluster.flags[0] = ::getpid();
+    EXPECT_TRUE(fails(std::move(pending).wait(), ErrorCode::outcome_unknown, {"interrupted"}));
+    cluster.flags[1] = 1;
+  });
+}
+
 long count_wakeups() {
   rusage usage{};
   ::getrusage(RUSAGE_SELF, &usage);

@@ -83,7 +83,7 @@ TEST(JoinErrors, AnotherServerOrAnotherVersion) {
   };
   for (const auto& server : cases) {
     Cluster cluster;
-    const Descriptor listener = listen_on(Address::numeric("127.0.0.1").value()).value();
+    const Descriptor listener = listen_for_children();
     cluster.spawn_service([&] {
       for (pollfd ready{listener.get(), POLLIN, 0}; ::poll(&ready, 1, -1) > 0;) {
         ::send(::accept(listener.get(), nullptr, nullptr), server.reply.data(), server.reply.size(),

@@ -159,11 +159,12 @@ class Peer final : LedgerHost, ExecutorPort, MailboxHost {
     executor_->roll_back(ledger_.committed());
     executor_.reset();
     for (const Loaned& loaned : loans_) {
-      if (!loaned.operation->done) FERRULE_ASSERT(loaned.input == pattern(loaned.input.size()));
+      if (!loaned.operation->done.is_set())
+        FERRULE_ASSERT(loaned.input == pattern(loaned.input.size()));
     }
     ledger_.fail_all({ErrorCode::closed, "the input has ended"});
     mailbox_.fail_all({ErrorCode::closed, "the input has ended"});
-    for (const Loaned& loaned : loans_) FERRULE_ASSERT(loaned.operation->done);
+    for (const Loaned& loaned : loans_) FERRULE_ASSERT(loaned.operation->done.is_set());
   }
 
   [[nodiscard]] bool has_collectives() const { return ledger_.busy(); }
@@ -183,7 +184,7 @@ class Peer final : LedgerHost, ExecutorPort, MailboxHost {
   }
 
   void free_what_is_done() {
-    loans_.remove_if([](const Loaned& loaned) { return loaned.operation->done.load(); });
+    loans_.remove_if([](const Loaned& loaned) { return loaned.operation->done.is_set(); });
   }
 
   void start(Call& started) override {

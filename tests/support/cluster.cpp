@@ -174,6 +174,10 @@ void grow_to(Communicator& comm, int size) {
   });
 }
 
+Descriptor listen_for_children() {
+  return Descriptor(::dup(listen_on(Address::numeric("127.0.0.1").value()).value().get()));
+}
+
 Descriptor connect_blocking(const std::string& address) {
   const Address target = Address::numeric(address).value();
   Descriptor socket(::socket(target.family(), SOCK_STREAM, 0));

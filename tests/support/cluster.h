@@ -113,6 +113,9 @@ void grow_to(Communicator& comm, int size);
 /// A free port that other tests keep off, and that our own processes can still listen on.
 Descriptor reserve_port(const std::string& host);
 
+/// A listener on a free port of loopback that, unlike the library's, stays open in a forked child.
+Descriptor listen_for_children();
+
 /// A blocking connection to `ip:port`.
 Descriptor connect_blocking(const std::string& address);
 

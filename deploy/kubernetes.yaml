@@ -1,0 +1,58 @@
+# Build the image from the Dockerfile beside this file, and put its name below. Then:
+#   kubectl create secret generic ferrule --from-literal=secret="$(openssl rand -hex 32)"
+#   kubectl apply -f kubernetes.yaml
+# Trainers take FERRULE_MASTER=ferrule-master and the same secret.
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  name: ferrule-master
+spec:
+  # A run has one master, so the old one must be gone before its successor starts.
+  replicas: 1
+  strategy:
+    type: Recreate
+  selector:
+    matchLabels:
+      app: ferrule-master
+  template:
+    metadata:
+      labels:
+        app: ferrule-master
+    spec:
+      # Service links would set FERRULE_MASTER_PORT and others, which nothing reads.
+      enableServiceLinks: false
+      containers:
+        - name: master
+          image: ferrule:0.1.0
+          command: ["ferrule", "master", "--listen", "0.0.0.0:48148"]
+          env:
+            - name: FERRULE_SECRET
+              valueFrom:
+                secretKeyRef:
+                  name: ferrule
+                  key: secret
+          ports:
+            - containerPort: 48148
+          livenessProbe:
+            exec:
+              command: ["ferrule", "status", "--master", "127.0.0.1:48148"]
+            timeoutSeconds: 10
+          resources:
+            requests:
+              cpu: 250m
+              memory: 128Mi
+          securityContext:
+            runAsNonRoot: true
+            runAsUser: 65534
+            readOnlyRootFilesystem: true
+            allowPrivilegeEscalation: false
+---
+apiVersion: v1
+kind: Service
+metadata:
+  name: ferrule-master
+spec:
+  selector:
+    app: ferrule-master
+  ports:
+    - port: 48148

@@ -1,0 +1,18 @@
+find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(nanobind CONFIG REQUIRED)
+
+nanobind_add_module(_native NB_SUPPRESS_WARNINGS
+  native/interpreter.cpp native/module.cpp native/options.cpp native/records.cpp)
+set_target_properties(_native PROPERTIES UNITY_BUILD ON)
+target_include_directories(_native PRIVATE ${PROJECT_SOURCE_DIR})
+target_link_libraries(_native PRIVATE ferrule::ferrule)
+# PyTorch brings its own CUDA runtime and fmt, and neither side may bind to the other's.
+target_link_options(_native PRIVATE LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/native/exports.map)
+
+set_target_properties(_native PROPERTIES INSTALL_RPATH $ORIGIN/lib)
+set_target_properties(ferrule_command PROPERTIES INSTALL_RPATH $ORIGIN/../lib)
+install(TARGETS _native DESTINATION ferrule)
+install(TARGETS ferrule_command DESTINATION ferrule/bin)
+# auditwheel adds the libraries that are linked. This one is loaded at run time.
+install(FILES $<TARGET_FILE:mimalloc> DESTINATION ferrule/lib
+  RENAME $<TARGET_SONAME_FILE_NAME:mimalloc>)

@@ -1,0 +1,64 @@
+"""Fault-tolerant collective communication over TCP. For PyTorch, see `ferrule.torch`."""
+
+from ferrule._communicator import Communicator
+from ferrule._errors import (
+    Closed,
+    Error,
+    Interrupted,
+    InvalidArgument,
+    Mismatch,
+    NoState,
+    OutcomeUnknown,
+    PeerLost,
+    ProtocolError,
+    ResourceError,
+    Timeout,
+    Unreachable,
+)
+from ferrule._master import Master
+from ferrule._operations import ANY_RANK
+from ferrule._options import CallOptions, JoinOptions, MasterOptions
+from ferrule._pending import Pending
+from ferrule._records import (
+    Census,
+    Flow,
+    FlowSample,
+    Peer,
+    Report,
+    RingReport,
+    Statistics,
+    SyncReport,
+)
+from ferrule._state import SharedState
+
+__version__ = "0.1.0"
+__all__ = [
+    "ANY_RANK",
+    "CallOptions",
+    "Census",
+    "Closed",
+    "Communicator",
+    "Error",
+    "Flow",
+    "FlowSample",
+    "Interrupted",
+    "InvalidArgument",
+    "JoinOptions",
+    "Master",
+    "MasterOptions",
+    "Mismatch",
+    "NoState",
+    "OutcomeUnknown",
+    "Peer",
+    "PeerLost",
+    "Pending",
+    "ProtocolError",
+    "Report",
+    "ResourceError",
+    "RingReport",
+    "SharedState",
+    "Statistics",
+    "SyncReport",
+    "Timeout",
+    "Unreachable",
+]

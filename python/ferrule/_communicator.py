@@ -1,0 +1,200 @@
+"""One peer's membership of a group."""
+
+import atexit
+import os
+import sys
+import threading
+import weakref
+from collections import deque
+from collections.abc import Iterable
+from typing import Self, Unpack
+
+from ferrule import _native
+from ferrule._errors import Error, InvalidArgument
+from ferrule._memory import Array, add_stream
+from ferrule._operations import Operations, refuse
+from ferrule._options import CallOptions, JoinOptions, Seconds, for_native, milliseconds
+from ferrule._pending import Pending
+from ferrule._records import Census, Flow, Peer, Report, RingReport, Statistics, SyncReport
+from ferrule._state import SharedState
+
+
+class Communicator(Operations[Report]):
+    """Its operations block, without the GIL. Those of `start` return a `Pending` at once.
+
+    An exception from a signal handler, as for Ctrl-C, aborts the communicator and ends the wait.
+    """
+
+    start: Operations[Pending]
+
+    def __init__(self, member: _native.Member) -> None:
+        """Not for users: call `join`."""
+        super().__init__(member, _native.Operation.wait)
+        started: weakref.WeakSet[Pending] = weakref.WeakSet()
+
+        def remember(operation: _native.Operation) -> Pending:
+            pending = Pending(operation, member)
+            started.add(pending)
+            return pending
+
+        self.start = Operations(member, remember)
+        self._started = started
+        _open.add(self)
+
+    @classmethod
+    def join(
+        cls,
+        master: str | None = None,
+        *,
+        stop: threading.Event | None = None,
+        **options: Unpack[JoinOptions],
+    ) -> Self:
+        """Founds the group, or waits until its members call `admit_peers`, or until `stop` is set.
+
+        `master` is `host` or `host:port`, and by default FERRULE_MASTER.
+        """
+        native = for_native({"master": master, **options})
+        return cls(_native.Member.join(native, (stop or threading.Event()).is_set))
+
+    @property
+    def rank(self) -> int:
+        """As of the last collective that was waited for, as are `size`, `members` and `ring`."""
+        return self._member.rank()
+
+    @property
+    def size(self) -> int:
+        return self._member.size()
+
+    @property
+    def members(self) -> tuple[Peer, ...]:
+        return self._member.members()
+
+    @property
+    def ring(self) -> tuple[int, ...]:
+        """The ranks, in the order in which data flows."""
+        return tuple(self._member.ring())
+
+    def census(self) -> Census:
+        return self._member.census()
+
+    def statistics(self) -> Statistics:
+        return self._member.statistics()
+
+    def flows(self) -> tuple[Flow, ...]:
+        return self._member.flows()
+
+    def write_trace(self, file: str | os.PathLike[str]) -> None:
+        """Writes the flows as a trace that ui.perfetto.dev opens."""
+        self._member.write_trace(os.fspath(file))
+
+    def admit_peers(self) -> int:
+        """Collective. Admits those that wait, whose first call then matches the members' next."""
+        return self._member.admit_peers()
+
+    def sync(
+        self, state: SharedState, *, strategy: str = "popular", timeout: Seconds | None = None
+    ) -> SyncReport:
+        """Collective. Elects the winning state, and brings every member to it."""
+        try:
+            if not isinstance(state, SharedState):
+                raise InvalidArgument(f"the state is a {type(state).__name__}, not a SharedState")
+            options = for_native({"strategy": strategy, "timeout": timeout})
+            lent = state._follow()
+            add_stream(options, *lent)
+        except Exception as error:
+            refuse(self._member, "sync", error)
+        return self._member.sync(state._native, options)
+
+    def all_reduce_batch(
+        self,
+        arrays: Iterable[Array],
+        op: str = "sum",
+        *,
+        max_in_flight: int = 32,
+        **options: Unpack[CallOptions],
+    ) -> list[Report | Error]:
+        """Reduces each array in place, and returns the outcomes of those that were started.
+
+        It starts no more after a failure, and stops after the same one on every peer.
+        """
+        if not isinstance(max_in_flight, int) or max_in_flight < 1:
+            error = InvalidArgument(f"`max_in_flight` is {max_in_flight!r}")
+            refuse(self._member, "all_reduce_batch", error)
+        if options.get("residual") is not None:
+            refuse(self._member, "all_reduce_batch", InvalidArgument("it takes no residual"))
+        outcomes: list[Report | Error] = []
+        in_flight: deque[Pending | Error] = deque()
+
+        def finish_oldest() -> bool:
+            oldest = in_flight.popleft()
+            try:
+                outcomes.append(oldest.wait() if isinstance(oldest, Pending) else oldest)
+            except Error as error:
+                outcomes.append(error)
+            return isinstance(outcomes[-1], Report)
+
+        for array in arrays:
+            if len(in_flight) == max_in_flight and not finish_oldest():
+                break
+            try:
+                in_flight.append(self.start.all_reduce(array, op, **options))
+            except InvalidArgument as error:
+                in_flight.append(error)
+        while in_flight:
+            finish_oldest()
+        return outcomes
+
+    def refuse(self, cause: str) -> None:
+        """Takes the place of a collective that this peer cannot make. The others get `Mismatch`."""
+        self._member.refuse(str(cause).encode(errors="replace").decode())
+
+    def optimize_ring(self, max_age: Seconds = 1800) -> RingReport:
+        """Collective. Measures the links, and has the master lay the ring along the fastest."""
+        try:
+            max_age_s = milliseconds("max_age", max_age) // 1000
+        except InvalidArgument as error:
+            refuse(self._member, "optimize_ring", error)
+        return self._member.optimize_ring(max(max_age_s, 0))
+
+    def split(self, color: int, key: int = 0) -> Self:
+        """Collective. Members with the same `color` form a new group, ranked by `key`."""
+        try:
+            return type(self)(self._member.split(color, key))
+        except TypeError:
+            refuse(self._member, "split", InvalidArgument("color and key must be 32-bit integers"))
+
+    def close(self) -> None:
+        """Waits for the operations in flight, then leaves the group."""
+        self._member.close()
+
+    def abort(self) -> None:
+        """Leaves at once, from any thread. Operations in flight raise `OutcomeUnknown`."""
+        self._member.abort()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *details: object) -> None:
+        """After an exception it does not wait for operations that the others may never make."""
+        if kind is not None and self._is_busy():
+            self.abort()
+        self.close()
+
+    def _is_busy(self) -> bool:
+        return not all(pending.ready() for pending in list(self._started))
+
+
+_open: weakref.WeakSet[Communicator] = weakref.WeakSet()
+# A lock that another thread held at the fork would never be released.
+os.register_at_fork(after_in_child=_open.clear)
+
+
+@atexit.register
+def _leave_all() -> None:
+    """Any thread that is still there is a daemon, and may be blocked in a call for good."""
+    frames = sys._current_frames().values()
+    blocked = {id(frame.f_locals.get("self")) for frame in frames}
+    for communicator in list(_open):
+        if id(communicator) in blocked or communicator._is_busy():
+            communicator.abort()
+        communicator.close()

@@ -1,0 +1,92 @@
+"""What calls return. The native module fills the fields in this order. Times are in seconds."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+
+@dataclass(frozen=True, slots=True)
+class Peer:
+    id: int  # Drawn at `join`, so a peer that joins again has a new one.
+    name: str
+    site: str
+
+
+# Not frozen, which would triple the cost of making one for each call.
+@dataclass(slots=True)
+class Report:
+    contributors: tuple[Peer, ...]  # Whose inputs are in the result, in rank order.
+    epoch: int
+    attempts: int  # 1, unless it was run again after a failure.
+    bytes_sent: int
+    bytes_received: int
+    source: int  # For `receive`, the sender's rank.
+    waiting: int  # For `count_waiting`, the peers that ask to be admitted.
+
+    @property
+    def peers(self) -> int:
+        return len(self.contributors)
+
+
+@dataclass(frozen=True, slots=True)
+class SyncReport:
+    members: tuple[Peer, ...]
+    revision: int
+    lost_revision: int | None  # A newer one, if it was lost with the peers that held it.
+    hash: int
+    diverged: tuple[str, ...]  # The arrays of this peer that were overwritten.
+    bytes_sent: int
+    bytes_received: int
+    duration: float
+
+
+@dataclass(frozen=True, slots=True)
+class RingReport:
+    ring: tuple[int, ...]  # The ranks, in the order in which data flows.
+    probes: int
+
+
+@dataclass(frozen=True, slots=True)
+class Census:
+    peers_in_run: int
+    peers_in_group: int
+    groups: int
+    largest_group: int
+
+
+@dataclass(frozen=True, slots=True)
+class Statistics:
+    engine: Literal["io_uring", "epoll"]
+    registered_sends: int
+    registered_receives: int
+    zero_copy_sends: int
+    zero_copy_dropped: int
+    shared_memory_bytes: int
+    staging_bytes: int
+    undo_bytes: int
+    pinned_bytes: int
+    failovers: int
+    resent_frames: int
+    corrupt_frames: int
+    bytes_sent: tuple[int, ...]  # For each reactor.
+
+
+@dataclass(frozen=True, slots=True)
+class FlowSample:
+    time: float  # As `time.monotonic()`.
+    bytes_sent: int
+    bytes_received: int
+    backlog_bytes: int
+    round_trip: float
+    retransmissions: int
+    state: Literal["flowing", "slow_link", "late_peer"]
+    congested: bool
+
+
+@dataclass(frozen=True, slots=True)
+class Flow:
+    peer: Peer
+    epoch: int
+    reactor: int
+    stream: int
+    path: Literal["primary", "backup", "shared_memory"]
+    samples: tuple[FlowSample, ...]

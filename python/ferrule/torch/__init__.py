@@ -1,0 +1,12 @@
+"""Ferrule for PyTorch: the backend "ferrule", and optimisers for elastic training.
+
+See docs/pytorch.md.
+"""
+
+import ferrule_plugin
+from ferrule.torch._averaging import GradientAveraging
+from ferrule.torch._diloco import DiLoCo
+
+__all__ = ["DiLoCo", "GradientAveraging"]
+
+ferrule_plugin.register()

@@ -1,0 +1,134 @@
+"""A communicator whose members never change: once one is lost, every call fails and says who."""
+
+import atexit
+import math
+import os
+import queue
+import threading
+from collections import OrderedDict
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from torch import Tensor
+
+import ferrule
+from ferrule.torch import _rendezvous
+from ferrule.torch._staging import Staging
+from ferrule.torch._work import Work, await_earlier_users, extents_of
+
+Begin = Callable[[Staging], list[ferrule.Pending]]
+
+
+class FixedGroup:
+    def __init__(self, group: Any, options: dict[str, Any]) -> None:
+        self.communicator, self._master = _rendezvous.found(group, options)
+        self._size = group.group_size
+        self._host = self.communicator.members[0].name
+        self._loss = "a peer was lost while the group was founded"
+        # Waiting can renumber the ranks, which must not happen between a check and a call.
+        self._lock = threading.RLock()
+        self._unfinished: OrderedDict[Work, None] = OrderedDict()
+        self._callbacks: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
+        self._completer: threading.Thread | None = None
+        _open.add(self)
+
+    def start(
+        self,
+        begin: Begin,
+        reads: Sequence[Tensor],
+        writes: Sequence[Tensor],
+        reduces: bool = False,
+        is_message: bool = False,
+    ) -> Work:
+        extents = extents_of(reads, writes)
+        await_earlier_users(extents)
+        while (oldest := self._oldest()) is not None and oldest.is_completed():
+            pass  # Nobody may ever wait for it.
+        staging = Staging(reduces)
+        with self._lock:
+            if self.communicator.size != self._size:
+                raise ferrule.PeerLost(f"the process group is broken, after {self._loss}")
+            work = Work(self, begin(staging), staging, extents, writes, is_message)
+            self._unfinished[work] = None
+        return work
+
+    def _oldest(self) -> Work | None:
+        with self._lock:
+            return next(iter(self._unfinished), None)
+
+    def conclude(self, pending: ferrule.Pending) -> ferrule.Report:
+        pending.ready(math.inf)
+        with self._lock:
+            was_whole = self.communicator.size == self._size
+            try:
+                return pending.wait()
+            except ferrule.OutcomeUnknown as error:
+                if "master" not in str(error):
+                    raise
+                raise ferrule.PeerLost(
+                    f"{error}. The master ran in rank 0 ({self._host})"
+                ) from None
+            except ferrule.Error as error:
+                if was_whole:
+                    self._loss = str(error)
+                raise
+
+    def forget(self, work: Work) -> None:
+        with self._lock:
+            self._unfinished.pop(work, None)
+
+    def finish_collectives(self) -> None:
+        with self._lock:
+            works = [work for work in self._unfinished if not work.is_message]
+        for work in works:
+            work.finish()
+
+    def when_finished(self, work: Work, callback: Callable[[], None]) -> None:
+        def complete() -> None:
+            work.finish()
+            callback()
+
+        if work.is_completed():
+            callback()
+        elif work.is_message:  # It may end at any time, and must not hold the others up.
+            threading.Thread(target=complete, name="ferrule-message", daemon=True).start()
+        else:
+            with self._lock:
+                if self._completer is None:
+                    self._completer = threading.Thread(
+                        target=self._run_callbacks, name="ferrule-futures", daemon=True
+                    )
+                    self._completer.start()
+            self._callbacks.put(complete)
+
+    def _run_callbacks(self) -> None:
+        while (callback := self._callbacks.get()) is not None:
+            callback()
+            del callback  # It holds tensors.
+
+    def close(self, abort: bool = False) -> None:
+        if self not in _open:
+            return
+        if abort:
+            self.communicator.abort()
+        self.communicator.close()
+        _open.discard(self)
+        while (oldest := self._oldest()) is not None:
+            oldest.finish()
+            self.forget(oldest)
+        self._callbacks.put(None)
+        if self._completer not in (None, threading.current_thread()):
+            self._completer.join()
+        if self._master is not None:
+            _rendezvous.retire(self._master)
+            self._master = None
+
+
+_open: set[FixedGroup] = set()
+os.register_at_fork(after_in_child=_open.clear)
+
+
+@atexit.register
+def _close_all() -> None:
+    for group in list(_open):
+        group.close(abort=not all(work.is_completed() for work in list(group._unfinished)))

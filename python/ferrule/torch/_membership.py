@@ -1,0 +1,166 @@
+"""A site's place in the run. Shard `i` of each site is in group `i`, and the site acts as one.
+
+A call has one outcome on all survivors of its group. So all sites that stay in every group count the
+same votes, and take the same decision without talking to each other.
+"""
+
+import enum
+import hashlib
+import logging
+import random
+import secrets
+import threading
+import time
+from collections.abc import Callable
+from typing import Any
+
+import ferrule
+from ferrule._options import milliseconds
+from ferrule.torch._site import Site, Tether
+
+_log = logging.getLogger("ferrule")
+# Timeouts, mismatches and failed joins in a row. A site on its way out can cause one or two, and
+# more than this are a fault of the program or of the network that trying again will not mend.
+_MAX_FAULTS = 5
+_PAUSE_S = 0.02
+
+# Returns the peers that took part, and a number for the other shards.
+Attempt = Callable[[ferrule.Communicator], tuple[tuple[ferrule.Peer, ...], int]]
+
+
+class _Status(enum.IntEnum):
+    """The worst of a site's counts."""
+
+    DONE = 0
+    AGAIN = 1
+    FAULT = 2
+    OUT = 3
+    FATAL = 4
+
+
+def _status_of(error: ferrule.Error) -> _Status:
+    if isinstance(error, ferrule.PeerLost | ferrule.Interrupted):
+        return _Status.AGAIN
+    if isinstance(error, ferrule.Timeout | ferrule.Mismatch):
+        return _Status.FAULT
+    if isinstance(error, ferrule.OutcomeUnknown | ferrule.Closed):
+        return _Status.OUT
+    return _Status.FATAL
+
+
+def _digest_of_sites(peers: tuple[ferrule.Peer, ...]) -> int:
+    sites = "\n".join(sorted(peer.site for peer in peers))
+    return int.from_bytes(hashlib.sha256(sites.encode()).digest()[:7])
+
+
+def _failure_of_site(error: ferrule.Error | None, votes: list[list[int]]) -> ferrule.Error:
+    worst = max(range(len(votes)), key=lambda shard: votes[shard][0])
+    return error or ferrule.Error(f"shard {worst} of this site failed; its own error says why")
+
+
+class Evicted(Exception):
+    """A shard is out of its group, so the whole site has left, and must join again."""
+
+
+class Membership:
+    communicator: ferrule.Communicator
+
+    def __init__(self, master: str | None, site: Site, options: dict[str, Any]) -> None:
+        self.site = site
+        self._master, self._options = master, options
+        self._patience_s = milliseconds("peer_timeout", options.get("peer_timeout", 10)) / 1000
+        self._timeout_s = milliseconds("call_timeout", options.get("call_timeout", 1800)) / 1000
+        self._tether: Tether | None = None
+        self._broken = threading.Event()
+        self._joins_in_vain = 0
+
+    def join(self) -> None:
+        while True:
+            self.abort()
+            self._joins_in_vain += 1
+            nonce = self.site.vote(secrets.randbits(62))[0][0]
+            status, error = _Status.DONE, None
+            try:
+                self._join_as(nonce)
+            except ferrule.Error as failure:
+                is_out = isinstance(failure, ferrule.OutcomeUnknown | ferrule.PeerLost)
+                status, error = _Status.OUT if is_out else _Status.FATAL, failure
+                self.abort()
+            # The members wait for this shard now. If its siblings were not admitted with it, all of
+            # them start over.
+            impatience = threading.Timer(self._patience_s, self._cut_tether)
+            impatience.start()
+            try:
+                votes = self.site.vote(
+                    _Status.OUT if self._broken.is_set() and not error else status
+                )
+            finally:
+                impatience.cancel()
+                impatience.join()
+            [worst] = max(votes)
+            if worst == _Status.DONE:
+                # By now a master has been there, so its successor is worth waiting for.
+                patience = self._options.get("master_timeout") or 300
+                self._options = self._options | {"connect_timeout": patience}
+                return
+            if worst == _Status.FATAL or self._joins_in_vain > _MAX_FAULTS:
+                raise _failure_of_site(error, votes)
+            self.abort()
+            time.sleep(random.Random(nonce).random())  # Sites that founded crosswise part ways.
+
+    def _join_as(self, nonce: int) -> None:
+        options, shard = dict(self._options), self.site.shard
+        self._broken.clear()
+        if self.site.shards > 1:
+            self._tether = Tether(self._master, f"site {nonce:x}", self.site, options, self._break)
+            options["site"] = f"{options.get('site', '')}#{nonce:x}"
+            options["group"] = f"{options['group']}/{shard}" if "group" in options else str(shard)
+            options.setdefault("rank_key", nonce)
+        self.communicator = ferrule.Communicator.join(self._master, stop=self._broken, **options)
+
+    def _break(self) -> None:
+        self._broken.set()
+        if hasattr(self, "communicator"):
+            self.communicator.abort()
+
+    def _cut_tether(self) -> None:
+        if self._tether is not None:
+            self._tether.cut()
+
+    def agree(self, attempt: Attempt) -> list[int]:
+        """Repeats it until it succeeds in every group with the same sites. Returns the numbers."""
+        deadline, faults = None, 0
+        while True:
+            status, error, digest, number = _Status.DONE, None, 0, 0
+            try:
+                peers, number = attempt(self.communicator)
+                digest = _digest_of_sites(peers) if self.site.shards > 1 else 0
+            except ferrule.Error as failure:
+                status, error = _status_of(failure), failure
+                _log.info("%s", failure)
+                if status >= _Status.OUT:
+                    self.abort()  # The siblings may be waiting for peers that wait for this one.
+            votes = self.site.vote(status, digest, number)
+            worst = max(vote[0] for vote in votes)
+            if worst == _Status.DONE and all(vote[1] == digest for vote in votes):
+                self._joins_in_vain = 0
+                return [vote[2] for vote in votes]
+            faults += worst == _Status.FAULT
+            if worst == _Status.OUT and self._joins_in_vain <= _MAX_FAULTS:
+                raise Evicted(str(_failure_of_site(error, votes)))
+            if worst >= _Status.OUT or faults > _MAX_FAULTS:
+                raise _failure_of_site(error, votes)
+            if worst == _Status.DONE:  # A site is half gone.
+                deadline = deadline or time.monotonic() + self._timeout_s
+                if time.monotonic() > deadline:
+                    raise ferrule.Timeout("the groups of this site's shards still have other sites")
+                time.sleep(_PAUSE_S)
+
+    def close(self) -> None:
+        self.communicator.close()
+        self.site.vote(_Status.DONE)  # Or the tether would abort a sibling that is still closing.
+        self._cut_tether()
+
+    def abort(self) -> None:
+        self._cut_tether()
+        self._break()

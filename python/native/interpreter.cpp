@@ -1,0 +1,76 @@
+#include "python/native/interpreter.h"
+
+#include <cxxabi.h>
+#include <unistd.h>
+
+namespace ferrule::python {
+namespace {
+
+struct Blocked {
+  PyThreadState* state = nullptr;
+  PyObject* stop = nullptr;
+};
+
+thread_local Blocked blocked;
+
+/// An interpreter that is shutting down ends a daemon thread that asks for the GIL, by an unwinding
+/// that would abort the process further up. Such a thread sleeps instead, as from Python 3.14 on.
+void take_gil(PyThreadState* state) {
+  try {
+    PyEval_RestoreThread(state);
+  } catch (const abi::__forced_unwind&) {
+    while (true) ::pause();
+  }
+}
+
+}  // namespace
+
+bool is_interrupted() {
+  const Blocked own = blocked;
+  if (own.state == nullptr) return false;
+  take_gil(own.state);
+  bool interrupted = PyErr_Occurred() != nullptr || PyErr_CheckSignals() != 0;
+  if (!interrupted && own.stop != nullptr) {
+    const nb::object answer = nb::steal(PyObject_CallNoArgs(own.stop));
+    interrupted = !answer.is_valid() || answer.is(Py_True);
+  }
+  PyEval_SaveThread();
+  return interrupted;
+}
+
+void run_unlocked(const std::function<void()>& body, nb::handle stop) {
+  // A signal handler may block in a call of its own.
+  const Blocked outer = std::exchange(blocked, {PyEval_SaveThread(), stop.ptr()});
+  std::exception_ptr failure;
+  try {
+    body();
+  } catch (const std::exception&) {
+    failure = std::current_exception();
+  }
+  take_gil(std::exchange(blocked, outer).state);
+  if (PyErr_Occurred() != nullptr) throw nb::python_error();
+  if (failure) std::rethrow_exception(failure);
+}
+
+void destroy_unlocked(const std::function<void()>& body) noexcept {
+  const nb::error_scope unwinding;
+  try {
+    run_unlocked(body);
+  } catch (nb::python_error& error) {
+    if (error.matches(PyExc_KeyboardInterrupt)) return PyErr_SetInterrupt();
+    error.discard_as_unraisable("a wait for a dropped Ferrule object");
+  }
+}
+
+void raise(const Error& error) {
+  const nb::object type =
+      nb::module_::import_("ferrule._errors").attr("BY_CODE")[static_cast<int>(error.code)];
+  PyErr_SetObject(type.ptr(), to_text(error.message).ptr());
+  throw nb::python_error();
+}
+
+nb::object to_text(std::string_view bytes) {
+  return nb::steal(PyUnicode_DecodeUTF8(bytes.data(), std::ssize(bytes), "replace"));
+}
+
+}  // namespace ferrule::python

@@ -1,0 +1,192 @@
+// `ferrule._native`: the C++ API as it stands. The package checks arrays, and is what users see.
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/shared_ptr.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/string_view.h>
+#include <nanobind/stl/tuple.h>
+#include <nanobind/stl/vector.h>
+
+#include "python/native/options.h"
+#include "python/native/records.h"
+
+namespace ferrule::python {
+namespace {
+
+using Counts = std::optional<std::vector<std::size_t>>;
+
+/// The package lets one thread at a time in.
+class Operation {
+ public:
+  Operation(Pending pending, std::shared_ptr<Records> records, nb::object owners)
+      : records_(std::move(records)), owners_(std::move(owners)), pending_(std::move(pending)) {}
+  Operation(Operation&&) = default;
+  ~Operation() {
+    if (!pending_.ready()) destroy_unlocked([this] { std::ignore = std::move(pending_).wait(); });
+  }
+
+  bool ready(std::int64_t timeout_ms) {
+    if (pending_.ready()) return true;
+    bool known = false;
+    if (timeout_ms > 0) {
+      run_unlocked([&] { known = pending_.ready_within(std::chrono::milliseconds(timeout_ms)); });
+    }
+    return known;
+  }
+
+  nb::object wait() {
+    const nb::object owners = std::move(owners_);
+    return records_->of(unlocked([this] { return std::move(pending_).wait(); }));
+  }
+
+ private:
+  std::shared_ptr<Records> records_;
+  nb::object owners_;  // Of the memory that is lent, so it outlives `pending_`.
+  Pending pending_;
+};
+
+Pending start(Communicator& comm, std::string_view call, BorrowMut read, BorrowMut output, Op op,
+              int rank, const Counts& counts, const Counts& receive_counts,
+              const CallOptions& options) {
+  const Borrow input{read.data, read.count, read.type, read.memory};
+  if (call == "all_reduce") return comm.all_reduce(input, output, op, options);
+  if (call == "barrier") return comm.barrier(options);
+  if (call == "broadcast") return comm.broadcast(input, output, rank, options);
+  if (call == "reduce") return comm.reduce(input, output, op, rank, options);
+  if (call == "gather") return comm.gather(input, output, rank, options);
+  if (call == "scatter") return comm.scatter(input, output, rank, options);
+  if (call == "scan") return comm.scan(input, output, op, options);
+  if (call == "exclusive_scan") return comm.exclusive_scan(input, output, op, options);
+  if (call == "all_gather") {
+    return counts ? comm.all_gather(input, output, *counts, options)
+                  : comm.all_gather(input, output, options);
+  }
+  if (call == "reduce_scatter") {
+    return counts ? comm.reduce_scatter(input, output, *counts, op, options)
+                  : comm.reduce_scatter(input, output, op, options);
+  }
+  if (call == "all_to_all") {
+    const std::vector<std::size_t> none;
+    if (!counts && !receive_counts) return comm.all_to_all(input, output, options);
+    return comm.all_to_all(input, counts.value_or(none), output, receive_counts.value_or(none),
+                           options);
+  }
+  return comm.count_waiting();
+}
+
+struct Member {
+  explicit Member(Communicator joined) : comm(std::move(joined)) {}
+  Member(const Member&) = delete;
+  Member& operator=(const Member&) = delete;
+  ~Member() {
+    destroy_unlocked([this] { comm.close(); });
+  }
+
+  Communicator comm;
+  std::shared_ptr<Records> records = std::make_shared<Records>();
+};
+
+void bind_membership(nb::class_<Member>& member) {
+  member
+      .def_static("join",
+                  [](const nb::dict& given, const nb::callable& stop) {
+                    JoinOptions options = to_join_options(given);
+                    options.interrupt = &is_interrupted;
+                    return new Member(unlocked([&] { return Communicator::join(options); }, stop));
+                  })
+      .def("split",
+           [](Member& self, int color, int key) {
+             return new Member(unlocked([&] { return self.comm.split(color, key); }));
+           })
+      .def("admit_peers", [](Member& self) { return unlocked([&] { return self.comm.admit_peers(); }); })
+      .def("optimize_ring",
+           [](Member& self, std::int64_t max_age_s) {
+             return self.records->of(
+                 unlocked([&] { return self.comm.optimize_ring(std::chrono::seconds(max_age_s)); }));
+           })
+      .def("sync",
+           [](Member& self, SharedState& state, const nb::dict& given) {
+             const SyncOptions options = to_sync_options(given);
+             return self.records->of(unlocked([&] { return self.comm.sync(state, options); }));
+           })
+      .def("close", [](Member& self) { run_unlocked([&] { self.comm.close(); }); })
+      .def("abort", [](Member& self) { run_unlocked([&] { self.comm.abort(); }); });
+}
+
+void bind_views(nb::class_<Member>& member) {
+  member.def("rank", [](Member& self) { return self.comm.rank(); })
+      .def("size", [](Member& self) { return self.comm.size(); })
+      .def("ring", [](Member& self) { return self.comm.ring(); })
+      .def("members", [](Member& self) { return self.records->of(self.comm.members()); })
+      .def("census", [](Member& self) { return self.records->of(self.comm.census()); })
+      .def("statistics", [](Member& self) { return self.records->of(self.comm.statistics()); })
+      .def("flows", [](Member& self) { return self.records->of(self.comm.flows()); })
+      .def("write_trace", [](Member& self, const std::string& file) {
+        unlocked([&] { return write_trace(self.comm.flows(), file); });
+      });
+}
+
+void bind_operations(nb::class_<Member>& member) {
+  member
+      .def("start",
+           [](Member& self, std::string_view call, const nb::tuple& lent, std::uint8_t op, int rank,
+              const Counts& counts, const Counts& receive_counts, const nb::dict& options) {
+             return Operation(start(self.comm, call, to_borrow(lent[0]), to_borrow(lent[1]), Op{op},
+                                    rank, counts, receive_counts, to_call_options(options)),
+                              self.records, lent);
+           },
+           nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg().none(), nb::arg().none(), nb::arg())
+      .def("transmit",
+           [](Member& self, bool sending, const nb::tuple& lent, int rank, std::uint32_t tag,
+              const nb::dict& given) {
+             const BorrowMut data = to_borrow(lent);
+             const CallOptions options = to_call_options(given);
+             const Borrow read{data.data, data.count, data.type, data.memory};
+             return Operation(sending ? self.comm.send({read, rank, tag}, options)
+                                      : self.comm.receive({data, rank, tag}, options),
+                              self.records, lent);
+           })
+      .def("refuse", [](Member& self, std::string_view cause) {
+        run_unlocked([&] { std::ignore = self.comm.refuse(cause).wait(); });
+      });
+}
+
+SharedState create_state(const std::vector<std::tuple<std::string, nb::tuple, bool>>& given,
+                         std::uint64_t revision) {
+  std::vector<Tensor> tensors;
+  tensors.reserve(given.size());
+  for (const auto& [name, lent, may_differ] : given) {
+    tensors.push_back({name, to_borrow(lent), may_differ});
+  }
+  return unlocked([&] { return SharedState::create(std::move(tensors), revision); });
+}
+
+}  // namespace
+}  // namespace ferrule::python
+
+NB_MODULE(_native, module) {  // NOLINT(performance-unnecessary-value-param)
+  using namespace ferrule;
+  using namespace ferrule::python;
+  // Daemon threads and PyTorch's registries keep objects to the end, which is no leak of ours.
+  nb::set_leak_warnings(false);
+
+  nb::class_<Operation>(module, "Operation").def("ready", &Operation::ready).def("wait", &Operation::wait);
+
+  nb::class_<SharedState>(module, "State")
+      .def_static("create", &create_state)
+      .def_prop_rw("revision", &SharedState::revision, &SharedState::set_revision)
+      .def_prop_ro("valid", &SharedState::valid);
+
+  nb::class_<Master>(module, "Master")
+      .def_static("start",
+                  [](const nb::dict& given) {
+                    const MasterOptions options = to_master_options(given);
+                    return unlocked([&] { return Master::start(options); });
+                  })
+      .def("address", &Master::address)
+      .def("peers", &Master::peers);
+
+  nb::class_<Member> member(module, "Member");
+  bind_membership(member);
+  bind_views(member);
+  bind_operations(member);
+}

@@ -1,0 +1,7 @@
+enable_language(C)
+add_executable(ferrule_c_test c_api_test.c)
+set_target_properties(ferrule_c_test PROPERTIES C_STANDARD 99)
+target_compile_options(ferrule_c_test PRIVATE -pedantic)
+target_link_libraries(ferrule_c_test PRIVATE ferrule::c)
+add_test(NAME c_api COMMAND ferrule_c_test)
+set_tests_properties(c_api PROPERTIES TIMEOUT 120)

@@ -1,0 +1,11 @@
+import pytest
+from support import HAS_TORCH, Cluster
+
+collect_ignore_glob = [] if HAS_TORCH else ["torch_*"]
+
+
+@pytest.fixture
+def cluster(tmp_path):
+    cluster = Cluster(tmp_path)
+    yield cluster
+    cluster.close()

@@ -1,0 +1,174 @@
+"""The `torch.distributed` backend, where PyTorch's own suite does not reach."""
+
+import json
+import os
+import signal
+from datetime import timedelta
+
+import pytest
+import torch
+import torch.distributed as dist
+from support import die, eventually
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor import Shard, distribute_tensor
+from torch_tensors_test import DEVICES
+
+import ferrule
+
+AN_HOUR = timedelta(hours=1)
+
+
+def odd_tensors(rank, device):
+    torch.set_default_device(device)
+    grid = torch.arange(12.0).view(3, 4) * (rank + 1)
+    dist.all_reduce(grid[:, ::2].T)
+    assert grid[1].tolist() == [24, 5 * (rank + 1), 36, 7 * (rank + 1)]
+    dist.all_reduce(flags := torch.tensor([rank == 0, False]))
+    assert flags.view(torch.uint8).tolist() == [1, 0]
+    dist.all_reduce(scaled := torch.ones(2), dist._make_nccl_premul_sum(0.5))
+    assert scaled.tolist() == [1.5, 1.5]
+    dist.broadcast(small := torch.full((3,), rank).to(torch.float8_e4m3fn), 2)
+    assert small.float().tolist() == [2, 2, 2]
+
+    parts = [torch.empty(count) for count in range(3)]
+    dist.all_gather(parts, torch.full((rank,), float(rank)))
+    assert torch.cat(parts).tolist() == [1, 2, 2]
+    dist.reduce_scatter(own := torch.empty(rank), parts, dist.ReduceOp.AVG)
+    assert own.tolist() == [rank] * rank
+    dist.all_to_all(got := [torch.empty(rank) for _ in range(3)], parts)
+    assert torch.cat(got).tolist() == [rank] * 3 * rank
+    rows = torch.arange(3.0) + 10 * rank
+    dist.all_to_all_single(rows, rows, *([[1, 1, 1]] * 2 if rank == 0 else []))
+    assert rows.tolist() == [rank, 10 + rank, 20 + rank]
+
+    with pytest.raises(ferrule.Error, match="sparse"):
+        dist.all_reduce(torch.ones(2).to_sparse() if rank == 0 else torch.ones(2))
+    with pytest.raises(ferrule.Mismatch, match="int32"):
+        dist.all_reduce(torch.ones(2, dtype=torch.int32 if rank == 0 else torch.float32))
+
+    # Calls on the same memory run one behind the other, also if nobody waits for them.
+    values = torch.ones(1 << 20)
+    dist.all_reduce(values, async_op=True)
+    dist.all_reduce(values[1:], async_op=True)
+    future = dist.all_reduce(values, async_op=True).get_future()
+    assert future.then(lambda done: done.value()[0][:2].tolist()).wait() == [9, 27]
+
+    works = dist.batch_isend_irecv(
+        [
+            dist.P2POp(dist.isend, torch.tensor([rank]), (rank + 1) % 3),
+            dist.P2POp(dist.irecv, before := torch.tensor([-1]), (rank - 1) % 3),
+        ]
+    )
+    assert all(work.wait() for work in works) and before == (rank - 1) % 3
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_any_tensor_gets_the_right_answer(cluster, device):
+    cluster.run_torch(3, odd_tensors, device)
+
+
+def on_a_mesh(rank):
+    mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("rows", "columns"))
+    dist.all_reduce(total := torch.tensor([rank]), group=mesh.get_group("rows"))
+    assert total == [2, 4, 2, 4][rank] and dist.get_backend(mesh.get_group("rows")) == "ferrule"
+    whole = torch.arange(16.0).view(4, 4)
+    spread = distribute_tensor(whole, mesh, [Shard(0), Shard(1)])
+    assert torch.equal((spread @ spread).full_tensor(), whole @ whole)
+    with pytest.raises(ferrule.InvalidArgument, match="DTensor"):
+        dist.group.WORLD._group.communicator.all_reduce(spread)
+
+
+def test_device_mesh_and_dtensor(cluster):
+    cluster.run_torch(4, on_a_mesh)
+
+
+def losing(rank, victim, fault, folder):
+    model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(512, 512))
+    dist.barrier()
+    (folder / str(rank)).touch()
+    if rank == victim:
+        eventually(lambda: len(list(folder.glob("?"))) == 3)
+        os.kill(os.getpid(), fault)
+    with pytest.raises(RuntimeError, match=f"global rank {victim} on"):
+        model(torch.ones(512)).sum().backward()
+    with pytest.raises(ferrule.PeerLost, match=f"global rank {victim} on"):
+        dist.all_reduce(torch.ones(1))
+    return True
+
+
+@pytest.mark.parametrize("victim", [0, 2])
+@pytest.mark.parametrize("fault", [signal.SIGKILL, signal.SIGSTOP])
+def test_a_lost_peer_is_an_exception_that_names_it(cluster, tmp_path, victim, fault):
+    # Only a frozen peer may be found by its silence.
+    options = {"peer_timeout": 3 if fault == signal.SIGSTOP else 3600}
+    ranks = cluster.spawn_torch(
+        3, losing, victim, fault, tmp_path, timeout=AN_HOUR, pg_options=options
+    )
+    assert ranks[1].result() and ranks[2 - victim].result()
+
+
+def absent(rank, folder):
+    group = dist.new_group(timeout=AN_HOUR)
+    dist.barrier()
+    if rank == 2:
+        return eventually(lambda: len(list(folder.glob("?"))) == 2)
+    work = dist.barrier(group, async_op=True)
+    with pytest.raises(ferrule.Timeout, match="goes on"):
+        work.wait(timedelta(milliseconds=20))
+    dist.group.WORLD.set_timeout(timedelta(seconds=1))
+    with pytest.raises(ferrule.Error, match="global rank 2"):
+        dist.all_reduce(torch.ones(1))
+    assert not work.is_completed()
+    group.abort()
+    with pytest.raises(ferrule.Error):
+        work.wait()
+    (folder / str(rank)).touch()
+
+
+def test_timeouts(cluster, tmp_path):
+    cluster.run_torch(3, absent, tmp_path)
+
+
+def outliving(rank, folder):
+    dist.barrier()
+    if rank < 2:
+        dist.destroy_process_group()
+        (folder / str(rank)).touch()
+        eventually(lambda: (folder / "done").exists())
+        die()
+    eventually(lambda: (folder / "0").exists() and (folder / "1").exists())
+    value = torch.tensor([rank])
+    dist.send(value, 3) if rank == 2 else dist.recv(value, 2)
+    if rank == 3:
+        (folder / "done").touch()
+    return value.item()
+
+
+def test_ranks_hold_after_others_have_left(cluster, tmp_path):
+    assert cluster.run_torch(4, outliving, tmp_path) == [None, None, 2, 2]
+
+
+def through_the_environment(rank, port):
+    os.environ |= {
+        "MASTER_ADDR": "localhost",
+        "MASTER_PORT": str(port),
+        "RANK": str(rank),
+        "WORLD_SIZE": "2",
+        "TORCHELASTIC_USE_AGENT_STORE": "True",
+        "FERRULE_MASTER": "127.0.0.1:1",
+    }
+    for _ in range(2):
+        dist.init_process_group("FERRULE")
+        dist.all_gather_object(ranks := [None, None], rank)
+        assert ranks == [0, 1]
+        dist.destroy_process_group()
+
+
+def test_env_works_twice_on_a_store_that_an_earlier_launch_left_behind(cluster):
+    store = dist.TCPStore("127.0.0.1", 0, is_master=True)
+    with ferrule.Master("127.0.0.1:0") as dead:
+        key = "default_pg/0//cpu//ferrule/master"
+        store.set(key, json.dumps({"master": dead.address, "secret": "a" * 32}))
+    ranks = [cluster.spawn(through_the_environment, rank, store.port) for rank in (1, 0)]
+    assert [rank.result() for rank in ranks] == [None, None]
+    assert not store.check([key])
