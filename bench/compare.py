@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Runs Ferrule, OpenMPI, Gloo and a raw socket exchange in turns, and prints the ratios."""
+"""Runs Ferrule, its rivals and a raw socket exchange in turns, and prints the ratios."""
 
 import argparse
 import json
@@ -17,6 +17,7 @@ from pathlib import Path
 from entrants import (
     COLLECTIVES,
     LIBRARIES,
+    PYTHON_LIBRARIES,
     Entrant,
     Problem,
     Setting,
@@ -199,9 +200,9 @@ def parse_options() -> argparse.Namespace:
         "--libraries",
         nargs="+",
         type=str.lower,
-        choices=LIBRARIES,
+        choices=LIBRARIES + PYTHON_LIBRARIES,
         default=LIBRARIES,
-        help="which to run",
+        help="which to run; torch compares the backends of torch.distributed instead",
     )
     add("--shared-memory", action="store_true", help="compare that, instead of TCP")
     add("--rounds", type=count, default=5, help="launches of each row")
@@ -209,9 +210,13 @@ def parse_options() -> argparse.Namespace:
     add("--iters", type=count, help="iterations in a launch; None goes by the size")
     add("--ferrule-flags", type=shlex.split, default="", help="for ferrule-bench")
     add("--build", type=Path, default=Path(__file__).parent / "../build", help="folder")
+    add("--python", default=sys.executable, help="the one that has pypccl, or torch and ferrule")
     add("--json", type=argparse.FileType("w"), help="file for the results")
     options = parser.parse_args()
-    for library in options.libraries:
+    known = {"all_reduce", "ddp"} if "torch" in options.libraries else set(COLLECTIVES) - {"ddp"}
+    if unknown := set(options.collectives) - known:
+        parser.error(f"{unknown.pop()} does not go with these libraries")
+    for library in set(options.libraries) - set(PYTHON_LIBRARIES):
         if not (program := program_of(library, options.build)).exists():
             parser.error(f"no {program}: build with -DFERRULE_BUILD_COMPARISON=ON")
     return options

@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 LIBRARIES = ["ferrule", "mpi", "gloo", "raw"]
+# These need a Python with their packages, and run only when they are asked for.
+PYTHON_LIBRARIES = ["pccl", "torch"]
 
 # OpenMPI's name for each collective, and the algorithms tried beside its own choice.
 # A star marks those that take a segment size.
@@ -22,7 +24,7 @@ MPI_ALGORITHMS = {
     "sendrecv": "sendrecv",
     "barrier": "barrier linear recursive_doubling bruck tree",
 }
-COLLECTIVES = list(MPI_ALGORITHMS)
+COLLECTIVES = [*MPI_ALGORITHMS, "ddp"]
 
 # Between two peers: the bytes sent each way, for each byte of the size.
 RAW_TRAFFIC = {
@@ -165,8 +167,32 @@ def raw(problem: Problem, build: Path) -> Entrant:
     return Entrant("raw", command, settings, (PINNED, small_buffer))
 
 
+def python_command(python: str, library: str, problem: Problem) -> tuple[str, ...]:
+    program = str(Path(__file__).with_name("python_peers.py"))
+    sizes = ("-b", str(problem.bytes), "--peers", str(problem.peers))
+    return (python, program, library, problem.collective, *sizes)
+
+
+def pccl(problem: Problem, python: str) -> Entrant:
+    """One of its operations uses one connection, so several parts at once can be faster."""
+    settings = (Setting(f"{parts} parts", ("--parts", str(parts))) for parts in (1, 4, 16))
+    return Entrant("PCCL", python_command(python, "pccl", problem), tuple(settings))
+
+
+def through_torch(problem: Problem, python: str) -> list[Entrant]:
+    tcp = (("FERRULE_TRANSPORT", "tcp"), ("GLOO_SOCKET_IFNAME", "lo"))
+    ours = python_command(python, "ferrule", problem)
+    return [
+        Entrant("Ferrule", ours, (Setting("default", (), tcp),), variant="default"),
+        Entrant("Ferrule", ours, (Setting("restore", ("--restore",), tcp),), variant="restore"),
+        Entrant("Gloo", python_command(python, "gloo", problem), (Setting("default", (), tcp),)),
+    ]
+
+
 def entrants_for(problem: Problem, options: argparse.Namespace) -> list[Entrant]:
     """Those of the chosen libraries that have this collective on this transport."""
+    if "torch" in options.libraries:
+        return through_torch(problem, options.python)
     tcp = not options.shared_memory
     entrants = []
     if "ferrule" in options.libraries:
@@ -176,6 +202,8 @@ def entrants_for(problem: Problem, options: argparse.Namespace) -> list[Entrant]
         entrants.append(mpi(problem, options.build, options.shared_memory))
     if "gloo" in options.libraries and tcp and problem.collective != "scan":
         entrants.append(gloo(problem, options.build))
+    if "pccl" in options.libraries and tcp and problem.collective == "all_reduce":
+        entrants.append(pccl(problem, options.python))
     has_ceiling = tcp and problem.peers == 2 and problem.collective in RAW_TRAFFIC
     if "raw" in options.libraries and has_ceiling:
         entrants.append(raw(problem, options.build))

@@ -41,6 +41,7 @@ set_tests_properties(master.command PROPERTIES
 
 if(NOT FERRULE_SANITIZE)
   add_subdirectory(misuse)
+  add_subdirectory(package)
   foreach(case averaging diloco bad_data)
     add_test(NAME example.${case}
       COMMAND Python3::Interpreter ${CMAKE_CURRENT_SOURCE_DIR}/examples/train_test.py Train.test_${case})

@@ -97,11 +97,12 @@ void bind_membership(nb::class_<Member>& member) {
            [](Member& self, int color, int key) {
              return new Member(unlocked([&] { return self.comm.split(color, key); }));
            })
-      .def("admit_peers", [](Member& self) { return unlocked([&] { return self.comm.admit_peers(); }); })
+      .def("admit_peers",
+           [](Member& self) { return unlocked([&] { return self.comm.admit_peers(); }); })
       .def("optimize_ring",
            [](Member& self, std::int64_t max_age_s) {
-             return self.records->of(
-                 unlocked([&] { return self.comm.optimize_ring(std::chrono::seconds(max_age_s)); }));
+             return self.records->of(unlocked(
+                 [&] { return self.comm.optimize_ring(std::chrono::seconds(max_age_s)); }));
            })
       .def("sync",
            [](Member& self, SharedState& state, const nb::dict& given) {
@@ -127,14 +128,15 @@ void bind_views(nb::class_<Member>& member) {
 
 void bind_operations(nb::class_<Member>& member) {
   member
-      .def("start",
-           [](Member& self, std::string_view call, const nb::tuple& lent, std::uint8_t op, int rank,
-              const Counts& counts, const Counts& receive_counts, const nb::dict& options) {
-             return Operation(start(self.comm, call, to_borrow(lent[0]), to_borrow(lent[1]), Op{op},
-                                    rank, counts, receive_counts, to_call_options(options)),
-                              self.records, lent);
-           },
-           nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg().none(), nb::arg().none(), nb::arg())
+      .def(
+          "start",
+          [](Member& self, std::string_view call, const nb::tuple& lent, std::uint8_t op, int rank,
+             const Counts& counts, const Counts& receive_counts, const nb::dict& options) {
+            return Operation(start(self.comm, call, to_borrow(lent[0]), to_borrow(lent[1]), Op{op},
+                                   rank, counts, receive_counts, to_call_options(options)),
+                             self.records, lent);
+          },
+          nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg().none(), nb::arg().none(), nb::arg())
       .def("transmit",
            [](Member& self, bool sending, const nb::tuple& lent, int rank, std::uint32_t tag,
               const nb::dict& given) {
@@ -169,7 +171,9 @@ NB_MODULE(_native, module) {  // NOLINT(performance-unnecessary-value-param)
   // Daemon threads and PyTorch's registries keep objects to the end, which is no leak of ours.
   nb::set_leak_warnings(false);
 
-  nb::class_<Operation>(module, "Operation").def("ready", &Operation::ready).def("wait", &Operation::wait);
+  nb::class_<Operation>(module, "Operation")
+      .def("ready", &Operation::ready)
+      .def("wait", &Operation::wait);
 
   nb::class_<SharedState>(module, "State")
       .def_static("create", &create_state)

@@ -6,8 +6,7 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
-#define CHECK(condition) \
-  ((condition) ? (void)0 : fail(__LINE__, #condition))
+#define CHECK(condition) ((condition) ? (void)0 : fail(__LINE__, #condition))
 #define OK(status) CHECK((status) == FERRULE_OK)
 #define DONE(pending) OK(ferrule_wait(pending, NULL))
 
@@ -30,7 +29,8 @@ static void check_collectives(ferrule_communicator* comm, int rank) {
   int32_t all[6] = {0};
   const size_t counts[peers] = {1, 1, 1};
   const ferrule_report* report = NULL;
-  OK(ferrule_wait(ferrule_all_reduce(comm, ints(&own, 1), ints(&one, 1), FERRULE_SUM, NULL), &report));
+  OK(ferrule_wait(ferrule_all_reduce(comm, ints(&own, 1), ints(&one, 1), FERRULE_SUM, NULL),
+                  &report));
   CHECK(one == 6 && report->contributors->count == peers && report->attempts == 1);
   CHECK(strcmp(report->contributors->peers[2]->name, "peer-2") == 0);
   ferrule_free(report);
@@ -86,10 +86,13 @@ static void check_options_and_errors(ferrule_communicator* comm, int rank) {
   /* Options that were never filled are refused, and the call keeps its place in the order. */
   const ferrule_call_options unfilled = {0};
   CHECK(ferrule_wait(ferrule_barrier(comm, rank == 1 ? &unfilled : NULL), NULL) ==
-            (rank == 1 ? FERRULE_INVALID_ARGUMENT : FERRULE_MISMATCH) && says("_init"));
-  CHECK(ferrule_wait(rank == 0 ? ferrule_refuse(comm, "no data") : ferrule_barrier(comm, NULL), NULL) !=
-            FERRULE_OK && says("no data"));
-  CHECK(ferrule_wait(ferrule_barrier(NULL, NULL), NULL) == FERRULE_INVALID_ARGUMENT && says("comm"));
+            (rank == 1 ? FERRULE_INVALID_ARGUMENT : FERRULE_MISMATCH) &&
+        says("_init"));
+  CHECK(ferrule_wait(rank == 0 ? ferrule_refuse(comm, "no data") : ferrule_barrier(comm, NULL),
+                     NULL) != FERRULE_OK &&
+        says("no data"));
+  CHECK(ferrule_wait(ferrule_barrier(NULL, NULL), NULL) == FERRULE_INVALID_ARGUMENT &&
+        says("comm"));
 
   /* A program built with fewer fields gets the defaults for the rest. */
   memset(&options, 0xff, sizeof options);

@@ -121,7 +121,13 @@ def test_an_event_stops_a_join(cluster):
 
 
 def test_the_package_carries_its_libraries_and_the_command(cluster):
-    script = PAIR + "assert 'torch' not in sys.modules; print(open('/proc/self/maps').read())"
+    script = f"""{PAIR}
+states = [ferrule.SharedState(dict(a=np.full(9, each), b=np.full(9, each))) for each in range(2)]
+with ThreadPoolExecutor(2) as pool:
+    list(pool.map(ferrule.Communicator.sync, (comm, idle), states))
+assert 'torch' not in sys.modules
+print(open('/proc/self/maps').read())
+"""
     with start(cluster, script) as process:
         mapped = {line.split()[-1] for line in process.communicate()[0].splitlines() if line}
     home = str(Path(ferrule.__file__).parent)

@@ -43,8 +43,7 @@ struct Pipe {
 }  // namespace
 
 Relay::Relay(Cluster& cluster, int index, Script script)
-    : listener_(listen_for_children()),
-      reservation_(reserve_port("127.0.0.1")) {
+    : listener_(listen_for_children()), reservation_(reserve_port("127.0.0.1")) {
   cluster.adjust = [index, port = local_address(reservation_).port(),
                     address = local_address(listener_).text()](int peer, JoinOptions& options) {
     if (peer != index) return;
