@@ -44,13 +44,14 @@ Descriptor Descriptor::closed_on_fork(int number) {
   return Descriptor(number);
 }
 
+int Descriptor::release() {
+  const std::lock_guard lock(sockets().mutex);
+  sockets().numbers.erase(number_);
+  return std::exchange(number_, -1);
+}
+
 Descriptor::~Descriptor() {
-  if (number_ < 0) return;
-  {
-    const std::lock_guard lock(sockets().mutex);
-    sockets().numbers.erase(number_);
-  }
-  ::close(number_);
+  if (number_ >= 0) ::close(release());
 }
 
 }  // namespace ferrule

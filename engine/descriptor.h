@@ -21,6 +21,8 @@ class Descriptor {
   ~Descriptor();
 
   [[nodiscard]] int get() const { return number_; }
+  /// Leaves the closing to the caller.
+  int release();
   explicit operator bool() const { return number_ >= 0; }
 
  private:

@@ -7,6 +7,7 @@
 #include <unordered_map>
 
 #include "engine/backend.h"
+#include "engine/descriptor.h"
 #include "engine/diagnostics.h"
 #include "engine/fifo.h"
 
@@ -28,7 +29,7 @@ class UringBackend final : public Backend, Offload {
  public:
   explicit UringBackend(Counters& counters) : counters_(counters) {}
   ~UringBackend() override {
-    if (opened_) io_uring_queue_exit(&ring_);
+    if (descriptor_.release() >= 0) io_uring_queue_exit(&ring_);
   }
 
   Result<void> open() {
@@ -37,7 +38,9 @@ class UringBackend final : public Backend, Offload {
                                      IORING_SETUP_SINGLE_ISSUER | IORING_SETUP_DEFER_TASKRUN);
     if (status == -EINVAL) status = io_uring_queue_init(ring_entries, &ring_, 0);
     if (status < 0) return system_error("io_uring_setup", -status);
-    opened_ = true;
+    // A child that held the ring would keep its requests alive, and with them our sockets.
+    descriptor_ = Descriptor::closed_on_fork(ring_.ring_fd);
+    io_uring_ring_dontfork(&ring_);
 
     const std::unique_ptr<io_uring_probe, decltype(&io_uring_free_probe)> probe(
         io_uring_get_probe_ring(&ring_), &io_uring_free_probe);
@@ -252,7 +255,7 @@ class UringBackend final : public Backend, Offload {
 
   Counters& counters_;
   io_uring ring_{};
-  bool opened_ = false;
+  Descriptor descriptor_;
   bool zero_copy_ = false;
   std::span<std::byte> registered_;
   std::unordered_map<std::uint64_t, Polls> polls_;

@@ -5,7 +5,6 @@ python examples/diloco_gpt2_churn.py
 
 import contextlib
 import os
-
 import subprocess
 import sys
 import time

@@ -232,14 +232,15 @@ TEST(GoodGuest, AForkedChildDoesNotHideItsParentsDeath) {
   cluster.options.peer_timeout = 30min;
   cluster.options.master_timeout = cluster.options.call_timeout = 1h;
   const auto peers = cluster.spawn_group(2, [&](Communicator& comm) {
-    expect_working(comm);
+    run_large(comm);
     if (comm.rank() == 1) {
+      cluster.await_flag(1);
       if (::fork() != 0) ::raise(SIGKILL);
       cluster.await_flag(0);
       ::_exit(0);
     }
-    eventually([&] { return !comm.barrier().wait(); });
-    EXPECT_EQ(comm.size(), 1);
+    cluster.flags[1] = 1;
+    EXPECT_TRUE(fails(comm.barrier({.timeout = 30s}).wait(), ErrorCode::peer_lost));
     cluster.flags[0] = 1;
   });
   cluster.await_death(peers[1]);

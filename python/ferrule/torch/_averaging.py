@@ -15,9 +15,9 @@ from ferrule.torch._replica import Replica, local
 class GradientAveraging(Elastic):
     """Each `step` applies the mean of the peers' gradients on all survivors, or on none.
 
-    It returns from the constructor with the run's model, optimiser and scheduler. Every `sync_every`
-    steps it repairs members that have drifted, as different processors can make them.
-    `max_grad_norm` clips the mean.
+    The constructor returns with the run's model, optimiser and scheduler. Every `sync_every` steps
+    it repairs members that have drifted, as different processors can make them. `max_grad_norm`
+    clips the mean.
     """
 
     _shares_optimizer = True
@@ -37,7 +37,8 @@ class GradientAveraging(Elastic):
     ) -> None:
         check_count("sync_every", sync_every)
         self._max_grad_norm, self._sync_every = max_grad_norm, sync_every
-        method = f"GradientAveraging(max_grad_norm={max_grad_norm and float(max_grad_norm)}, {sync_every=})"
+        max_grad_norm = None if max_grad_norm is None else float(max_grad_norm)
+        method = f"GradientAveraging({max_grad_norm=}, {sync_every=})"
         replica = Replica(model, optimizer, scheduler, method)
         self._parameters = list(replica.trained.values())
         shards = [local(parameter) for parameter in self._parameters]

@@ -16,9 +16,9 @@ from ferrule.torch._replica import Replica, local
 class DiLoCo(Elastic):
     """Every `inner_steps` calls of `step` end a round, with an outer step of Nesterov SGD.
 
-    With `overlap`, a round's changes cross the network during the next round, and are applied at its
-    end. `quantize` names a codec for them. Peers come in between rounds. The outer state takes 16
-    bytes of host memory for each trained value.
+    With `overlap`, a round's changes cross the network during the next round, and are applied at
+    its end. `quantize` names a codec for them. Peers come in between rounds. The outer state takes
+    16 bytes of host memory for each trained value.
     """
 
     _shares_optimizer = False

@@ -1,7 +1,7 @@
 """A site's place in the run. Shard `i` of each site is in group `i`, and the site acts as one.
 
-A call has one outcome on all survivors of its group. So all sites that stay in every group count the
-same votes, and take the same decision without talking to each other.
+A call has one outcome on all survivors of its group. So all sites that stay in every group count
+the same votes, and take the same decision without talking to each other.
 """
 
 import enum

@@ -2,7 +2,7 @@
 
 It is a Python subclass, so that one build serves every version of PyTorch.
 """
-# mypy: disable-error-code="override"
+# mypy: disable-error-code="override, assignment"
 
 import math
 from collections.abc import Callable, Sequence
@@ -18,7 +18,7 @@ from ferrule.torch._fixed_group import FixedGroup
 from ferrule.torch._staging import Staging, counts_of
 from ferrule.torch._work import Work
 
-_Op = dist.ReduceOp.RedOpType
+_Op: Any = dist.ReduceOp.RedOpType
 _OPS = {
     _Op.SUM: "sum",
     _Op.AVG: "avg",
@@ -37,7 +37,7 @@ Arguments = Callable[[Staging], dict[str, Any]]
 
 
 def _reduction(opts: Any, tensor: Tensor) -> dict[str, Any]:
-    reduce_op = dist.ReduceOp(_Op.SUM) if opts is None else opts.reduceOp
+    reduce_op: Any = dist.ReduceOp(_Op.SUM) if opts is None else opts.reduceOp
     op = _OPS[reduce_op.op]
     if tensor.dtype == torch.bool:
         if op == "avg":
@@ -66,7 +66,7 @@ class ProcessGroup(dist.ProcessGroup):
 
     def __init__(self, group: Any, options: dict[str, Any]) -> None:
         """`options` are the `pg_options`: `ferrule.JoinOptions`, and `restore`."""
-        super().__init__(group.group_rank, group.group_size)  # type: ignore[call-arg]
+        super().__init__(group.group_rank, group.group_size)
         options = dict(options)
         self._restore = options.pop("restore", False)
         self._timeout: timedelta = group.timeout

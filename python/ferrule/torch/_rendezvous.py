@@ -12,8 +12,6 @@ import threading
 import time
 from typing import Any
 
-import torch.distributed as dist
-
 import ferrule
 
 _ANNOUNCEMENT = "ferrule/master"
@@ -24,9 +22,9 @@ _EXIT_PATIENCE_S = 10
 
 def _store_address(store: Any) -> str:
     """The store's host as this rank resolves it; for a store without one, this rank's own host."""
-    while isinstance(store, dist.PrefixStore):
+    while hasattr(store, "underlying_store"):
         store = store.underlying_store
-    host = store.host if isinstance(store, dist.TCPStore) else socket.gethostname()
+    host = getattr(store, "host", None) or socket.gethostname()
     try:
         found = socket.getaddrinfo(host, None, type=socket.SOCK_DGRAM)
     except socket.gaierror:
@@ -117,7 +115,7 @@ _retired: list[threading.Thread] = []
 
 
 def retire(master: ferrule.Master) -> None:
-    """Keeps the master until the other ranks have left, since they need it to outlive each other."""
+    """Keeps the master until the other ranks have left. They need it to outlive each other."""
 
     def serve_the_rest() -> None:
         while master.peers > 0:

@@ -74,7 +74,7 @@ class Replica:
         ]
 
     def _describe(self) -> bytes:
-        """All but the contents of tensors. An optimiser that has never stepped has no tensors yet."""
+        """All but the contents of tensors. An optimiser has none before its first step."""
         tensors: dict[str, dict[str, Any]] = {}
         values: dict[str, dict[str, Any]] = {}
         for name, parameter in self.trained.items():
@@ -128,7 +128,7 @@ class Replica:
     def sync(
         self, communicator: ferrule.Communicator, shared: dict[str, Tensor], shares_optimizer: bool
     ) -> tuple[ferrule.Peer, ...]:
-        """`shared` must be the same on all members. Buffers may differ, and a joiner gets a copy."""
+        """`shared` must be the same on all members. Buffers may differ; a joiner gets a copy."""
         description = self._describe()
         own = (int(self.standing), self.steps)
         claims = np.empty((communicator.size, 3), np.int64)

@@ -21,8 +21,8 @@ if TYPE_CHECKING:
 # written.
 Extent = tuple[int, int, int, bool]
 
-# By storage. Ferrule refuses a call on memory that is still lent, where PyTorch's users expect it to
-# run behind the earlier one.
+# By storage. Ferrule refuses a call on memory that is still lent, where PyTorch's users expect it
+# to run behind the earlier one.
 _users: dict[int, dict["Work", None]] = {}
 _users_lock = threading.Lock()
 os.register_at_fork(after_in_child=_users.clear)
@@ -34,7 +34,7 @@ def extents_of(reads: Sequence[Tensor], writes: Sequence[Tensor]) -> list[Extent
         for tensor in tensors:
             if tensor.layout == torch.strided:
                 start = tensor.data_ptr()
-                storage = start - tensor.storage_offset() * tensor.element_size()
+                storage = start - int(tensor.storage_offset()) * tensor.element_size()
                 end = start + tensor.nbytes if tensor.is_contiguous() else 1 << 64
                 extents.append((storage, start, end, written))
     return extents
