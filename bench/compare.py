@@ -11,13 +11,14 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
 from entrants import (
     COLLECTIVES,
     LIBRARIES,
     PYTHON_LIBRARIES,
+    VARIANTS,
     Entrant,
     Problem,
     Setting,
@@ -62,7 +63,14 @@ class Row:
     setting: str
     rounds_us: list[float]
     time_us: Spread
+    cpu_s_per_gb: float
     ratios: dict[str, Spread]
+
+
+@dataclass(frozen=True, order=True)
+class Sample:
+    time_us: float
+    cpu_s_per_gb: float
 
 
 def launch(command: Sequence[str], environment: dict[str, str]) -> None:
@@ -85,8 +93,8 @@ def launch(command: Sequence[str], environment: dict[str, str]) -> None:
         raise LaunchError(errors.strip() or f"exit status {process.returncode}")
 
 
-def measure(entrant: Entrant, setting: Setting, iterations: int) -> dict[str, float]:
-    """One launch. Returns the time in microseconds of each placement that it ran."""
+def measure(entrant: Entrant, setting: Setting, iterations: int) -> dict[str, Sample]:
+    """One launch. Returns a sample of each placement that it ran."""
     # OpenMPI names its folder after the user, and in a user namespace everybody is root.
     with tempfile.TemporaryDirectory(prefix="ferrule-compare-") as folder:
         path = Path(folder, "results.json")
@@ -97,7 +105,9 @@ def measure(entrant: Entrant, setting: Setting, iterations: int) -> dict[str, fl
         )
         result = json.loads(path.read_text())["results"][0]
     return {
-        placement.replace("_", "-"): result[placement]["time_us"]
+        placement.replace("_", "-"): Sample(
+            result[placement]["time_us"], result[placement].get("cpu_s_per_gb", 0)
+        )
         for placement in ("in_place", "out_of_place")
         if placement in result
     }
@@ -116,7 +126,7 @@ def finalists(entrant: Entrant, iterations: int, keep: int) -> list[Setting]:
         except LaunchError as error:
             print(f"{entrant.library}, {setting.label}: {error}", file=sys.stderr)
             return
-        times[setting], fastest = min((us, name) for name, us in measured.items())
+        times[setting], fastest = min((each.time_us, name) for name, each in measured.items())
         placements[setting] = Setting(fastest, (f"--{fastest}",))
 
     for setting in entrant.settings:
@@ -129,20 +139,37 @@ def finalists(entrant: Entrant, iterations: int, keep: int) -> list[Setting]:
     return [setting + placements[setting] for setting in ranking[:keep]]
 
 
-def compare(problem: Problem, options: argparse.Namespace) -> list[Row]:
-    iterations = options.iters or max(3, min(300, (320 << 20) // max(problem.bytes, 1)))
+def iterations_for(problem: Problem, options: argparse.Namespace) -> int:
+    return int(options.iters or max(3, min(300, (320 << 20) // max(problem.bytes, 1))))
+
+
+def compare(
+    problem: Problem, options: argparse.Namespace, tuned: dict[Entrant, list[Setting]]
+) -> list[Row]:
+    """`tuned` remembers the finalists of earlier problems."""
     entrants = entrants_for(problem, options)
-    runs = [
-        (entrant, setting)
-        for entrant in entrants
-        for setting in finalists(entrant, iterations // 3 + 1, options.keep)
-    ]
-    times: dict[Entrant, dict[Setting, list[float]]] = {each: {} for each in entrants}
+    trial = replace(problem, bytes=min(problem.bytes, options.tune_up_to))
+    runs = []
+    for entrant, stand_in in zip(entrants, entrants_for(trial, options), strict=True):
+        if stand_in not in tuned:
+            iterations = iterations_for(trial, options) // 3 + 1
+            tuned[stand_in] = finalists(stand_in, iterations, options.keep)
+        runs += [(entrant, setting) for setting in tuned[stand_in]]
+
+    samples: dict[tuple[Entrant, Setting], list[Sample]] = {run: [] for run in runs}
     for round_ in range(options.rounds):
         # Back and forth, so that a drift in the machine's speed favours nobody.
-        for entrant, setting in reversed(runs) if round_ % 2 else runs:
-            (time_us,) = measure(entrant, setting, iterations).values()
-            times[entrant].setdefault(setting, []).append(time_us)
+        for run in list(reversed(samples) if round_ % 2 else samples):
+            try:
+                samples[run] += measure(*run, iterations_for(problem, options)).values()
+            except LaunchError as error:
+                if run[0].library == "Ferrule":
+                    raise
+                print(f"{run[0].library}, {run[1].label}, is out: {error}", file=sys.stderr)
+                del samples[run]
+    times: dict[Entrant, dict[Setting, list[float]]] = {}
+    for (entrant, setting), taken in samples.items():
+        times.setdefault(entrant, {})[setting] = [sample.time_us for sample in taken]
 
     best = {
         entrant: min(by_setting.items(), key=lambda item: statistics.median(item[1]))
@@ -158,17 +185,18 @@ def compare(problem: Problem, options: argparse.Namespace) -> list[Row]:
             and rival.variant in ("", entrant.variant)
         }
         names = (entrant.library, entrant.variant, setting.label)
-        rows.append(Row(*names, rounds, Spread.of(rounds), ratios))
+        cpu = statistics.median(sample.cpu_s_per_gb for sample in samples[entrant, setting])
+        rows.append(Row(*names, rounds, Spread.of(rounds), cpu, ratios))
     return rows
 
 
 def print_table(problem: Problem, rows: Sequence[Row]) -> None:
     rivals = list(dict.fromkeys(rival for row in rows for rival in row.ratios))
-    table = [["library", "setting", "time (us)", *(f"vs {name}" for name in rivals)]]
+    table = [["library", "setting", "time (us)", "CPU s/GB", *(f"vs {name}" for name in rivals)]]
     for row in rows:
-        ratios = [ratio.text(2) for ratio in row.ratios.values()]
-        cells = [row.library, row.setting, row.time_us.text(1), *ratios]
-        table.append(cells + [""] * (len(table[0]) - len(cells)))
+        ratios = [row.ratios[name].text(2) if name in row.ratios else "" for name in rivals]
+        figures = [row.time_us.text(1), f"{row.cpu_s_per_gb:.3g}"]
+        table.append([row.library, row.setting, *figures, *ratios])
     widths = [max(map(len, column)) for column in zip(*table, strict=True)]
     print(f"\n{problem.collective}, {problem.bytes} bytes, {problem.peers} peers")
     for cells in table:
@@ -207,6 +235,8 @@ def parse_options() -> argparse.Namespace:
     add("--shared-memory", action="store_true", help="compare that, instead of TCP")
     add("--rounds", type=count, default=5, help="launches of each row")
     add("--keep", type=count, default=2, help="settings of a rival that run the rounds")
+    add("--tune-up-to", type=size, default=64 << 20, help="larger sizes take its settings")
+    add("--variants", nargs="+", type=str.lower, choices=VARIANTS, default=list(VARIANTS)[:3])
     add("--iters", type=count, help="iterations in a launch; None goes by the size")
     add("--ferrule-flags", type=shlex.split, default="", help="for ferrule-bench")
     add("--build", type=Path, default=Path(__file__).parent / "../build", help="folder")
@@ -240,9 +270,10 @@ def main() -> None:
         for bytes_ in options.sizes
     )
     results = []
+    tuned: dict[Entrant, list[Setting]] = {}
     for problem in problems:
         try:
-            rows = compare(problem, options)
+            rows = compare(problem, options, tuned)
         except LaunchError as error:
             sys.exit(f"{problem}: {error}")
         print_table(problem, rows)

@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import secrets
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -70,6 +71,16 @@ class Entrant:
 
 PINNED = Setting("pinned", ("--pin",))
 
+IN_PLACE = Setting("in-place", ("--in-place",))
+# Ferrule's rows.
+VARIANTS = {
+    "in-place": IN_PLACE,
+    "no-restore": IN_PLACE + Setting("no restore", ("--no-restore",)),
+    "out-of-place": Setting("out-of-place", ("--out-of-place",)),
+    "epoll": IN_PLACE + Setting("epoll", (), (("FERRULE_ENGINE", "epoll"),)),
+    "encrypted": IN_PLACE + Setting("TLS", (), (("FERRULE_SECRET", secrets.token_hex(16)),)),
+}
+
 
 def program_of(library: str, build: Path) -> Path:
     suffix = "" if library == "ferrule" else f"-{library}"
@@ -88,13 +99,9 @@ def command_of(library: str, problem: Problem, build: Path) -> tuple[str, ...]:
 def ferrule(
     name: str, transport: str, problem: Problem, options: argparse.Namespace
 ) -> list[Entrant]:
-    variants = [
-        Setting("in-place", ("--in-place",)),
-        Setting("in-place, no restore", ("--in-place", "--no-restore")),
-        Setting("out-of-place", ("--out-of-place",)),
-    ]
+    variants = [VARIANTS[variant] for variant in options.variants]
     if problem.collective in ("sendrecv", "barrier"):
-        variants = variants[-1:]
+        variants = [VARIANTS["out-of-place"]]
     common = Setting("", (*options.ferrule_flags,), (("FERRULE_TRANSPORT", transport),))
     command = command_of("ferrule", problem, options.build)
     return [Entrant(name, command, (common + each,), (), each.label) for each in variants]

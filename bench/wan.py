@@ -2,6 +2,7 @@
 """Measures Ferrule over the long, uneven and failing links of the lab."""
 
 import argparse
+import itertools
 import json
 import os
 import secrets
@@ -12,13 +13,14 @@ import tempfile
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from compare import Spread, count, size
 from lab import PROGRAMS, Lab, LabError, Link, Shape, output_of, wait_until
+from model import Network, all_reduce_seconds
 
 LAUNCH_TIMEOUT_S = 300
 MIB = 1 << 20
@@ -134,6 +136,22 @@ def regions(name: str, setup: Setup, flags: Sequence[str] = ()) -> Figures:
     return figures
 
 
+def against_model(peers: int, setup: Setup) -> Figures:
+    """Every two hosts have a link of their own."""
+    hosts = [f"h{index}" for index in range(peers)]
+    network = Network(setup.shape.delay_ms / 1e3, setup.shape.mbit_per_s * 1e6 / 8)
+    figures = {}
+    for algorithm, bytes_ in (("doubling", 1024), ("ring", setup.bytes)):
+        with Lab([*hosts, "master"], setup.options.build / "bin") as lab:
+            for one, other in itertools.combinations(hosts, 2):
+                lab.link(one, other, setup.shape)
+            launch = Launch(lab, replace(setup, bytes=bytes_), setup.options.iters)
+            seconds = launch.ferrule("--algorithm", algorithm).report()["time_us"] / 1e6
+        predicted = all_reduce_seconds(algorithm, peers, bytes_, network)
+        figures[f"{algorithm}, {peers} peers, measured over predicted"] = seconds / predicted
+    return figures
+
+
 def failover(setup: Setup) -> Figures:
     with setup.lab(PAIR) as (lab, primary):
         backup = lab.link("a", "b", setup.shape, network="backup")
@@ -203,6 +221,11 @@ SCENARIOS = {
         32 * MIB,
         [partial(regions, "before"), partial(regions, "after", flags=["--optimize-ring"])],
         [("all-reduce before", "all-reduce after")],
+    ),
+    "model": Scenario(
+        Shape(delay_ms=5, mbit_per_s=50),
+        4 * MIB,
+        [partial(against_model, peers) for peers in (2, 4, 8, 16)],
     ),
     "failover": Scenario(Shape(delay_ms=5, mbit_per_s=1000), 256 * MIB, [failover]),
     "quantize": Scenario(

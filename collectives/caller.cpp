@@ -148,8 +148,8 @@ std::shared_ptr<CollectiveCall> Caller::submit(Request request, const Result<voi
   }
   Request& arguments = call->request;
   call->retry = arguments.options.on_peer_loss == OnPeerLoss::retry;
-  call->admits = arguments.purpose == Purpose::admit;
-  call->reorders = arguments.purpose == Purpose::reorder;
+  if (arguments.purpose == Purpose::admit) call->ends_epoch = Testimony::Cause::admit;
+  if (arguments.purpose == Purpose::reorder) call->ends_epoch = Testimony::Cause::reorder;
 
   const Result<TimePoint> deadline = deadline_for(arguments.options);
   Result<void> valid = deadline ? refusal : Result<void>(deadline.error());
@@ -179,8 +179,8 @@ std::shared_ptr<CollectiveCall> Caller::submit(Request request, const Result<voi
   return call;
 }
 
-std::shared_ptr<Transmission> Caller::transmit(bool sending, const Borrow& data, int rank,
-                                               std::uint64_t tag, const CallOptions& options) {
+Pending Caller::transmit(bool sending, const Borrow& data, int rank, std::uint64_t tag,
+                         const CallOptions& options) {
   auto call = std::make_shared<Transmission>();
   call->caller = shared_from_this();
   call->view = view();
@@ -191,7 +191,7 @@ std::shared_ptr<Transmission> Caller::transmit(bool sending, const Borrow& data,
   if (named && (rank < 0 || rank >= call->view->size())) {
     call->complete(invalid("{} rank {}: the ranks are 0 to {}",
                            sending ? "send to" : "receive from", rank, call->view->size() - 1));
-    return call;
+    return Pending(call);
   }
   if (named) call->peer = (*call->view->members)[rank].id;
 
@@ -208,7 +208,7 @@ std::shared_ptr<Transmission> Caller::transmit(bool sending, const Borrow& data,
     call->deadline = *deadline;
     hand_over(call, bytes_of(data).size());
   }
-  return call;
+  return Pending(call);
 }
 
 /// The outcome may be known while the copier still drains or restores.

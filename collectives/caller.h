@@ -3,7 +3,6 @@
 #pragma once
 
 #include <ferrule/communicator.h>
-#include <unistd.h>
 
 #include <functional>
 #include <memory>
@@ -13,6 +12,7 @@
 #include "collectives/operation.h"
 #include "collectives/placement.h"
 #include "collectives/state/sync.h"
+#include "engine/fork.h"
 
 namespace ferrule {
 
@@ -34,8 +34,8 @@ class Caller : public std::enable_shared_from_this<Caller> {
 
   /// With a `refusal` the call only takes its place in the order, and fails.
   std::shared_ptr<CollectiveCall> submit(Request request, const Result<void>& refusal = {});
-  std::shared_ptr<Transmission> transmit(bool sending, const Borrow& data, int rank,
-                                         std::uint64_t tag, const CallOptions& options);
+  Pending transmit(bool sending, const Borrow& data, int rank, std::uint64_t tag,
+                   const CallOptions& options);
   Result<Report> wait(Operation& operation);
   /// Every wait on the application's side goes through these, which ask `JoinOptions::interrupt`.
   bool await(const Operation& operation, TimePoint deadline);
@@ -63,7 +63,7 @@ class Caller : public std::enable_shared_from_this<Caller> {
   explicit Caller(JoinOptions options);
 
   /// Whether this is the copy in a forked child.
-  [[nodiscard]] bool inherited() const { return ::getpid() != process_; }
+  [[nodiscard]] bool inherited() const { return birthplace_.is_parent_process(); }
   [[nodiscard]] Result<TimePoint> deadline_for(const CallOptions& options) const;
   Result<void> reach(Operation& operation, CudaStream stream,
                      std::initializer_list<std::pair<Borrow, std::string_view>> buffers);
@@ -72,7 +72,7 @@ class Caller : public std::enable_shared_from_this<Caller> {
   void hand_over(const std::shared_ptr<Kind>& operation, std::size_t bytes);
   std::shared_ptr<const View> learn(const EpochPtr& epoch);
 
-  const pid_t process_ = ::getpid();
+  Birthplace birthplace_;
   JoinOptions options_;
   std::stop_source aborted_;
   std::vector<std::unique_ptr<Reactor>> reactors_;

@@ -236,12 +236,11 @@ Pending Communicator::exclusive_scan(Borrow input, BorrowMut output, Op op,
 }
 
 Pending Communicator::send(const Send& message, const CallOptions& options) {
-  return Pending(caller_->transmit(true, message.data, message.to, message.tag, options));
+  return caller_->transmit(true, message.data, message.to, message.tag, options);
 }
 
 Pending Communicator::receive(const Receive& message, const CallOptions& options) {
-  return Pending(
-      caller_->transmit(false, as_borrow(message.data), message.from, message.tag, options));
+  return caller_->transmit(false, as_borrow(message.data), message.from, message.tag, options);
 }
 
 std::vector<Result<Report>> Communicator::exchange(std::span<const Send> sends,

@@ -4,6 +4,7 @@
 #include <unistd.h>
 
 #include <cerrno>
+#include <utility>
 
 #include "collectives/request.h"
 #include "cuda/runtime.h"
@@ -27,7 +28,9 @@ Result<void> Placement::add(const Borrow& borrow, std::string_view role) {
   const auto bytes = bytes_of(borrow);
   if (bytes.empty()) return {};
   if (borrow.memory == MemoryKind::host) {
-    if (host_can_read(bytes.data())) return {};
+    // In place, the input and the output are one question.
+    if (std::exchange(last_host_, bytes.data()) == bytes.data() || host_can_read(bytes.data()))
+      return {};
     return invalid("the {} is lent as host memory, and is device memory or none at all", role);
   }
   for (const std::byte* address : {&bytes.front(), &bytes.back()}) {

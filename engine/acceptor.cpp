@@ -53,7 +53,7 @@ void Acceptor::accept() {
     }
     Connection connection(std::move(socket));
     if (!connection.secure(secret_, Connection::Role::accepts)) return;
-    if (secret_) enable_tcp_option(connection.socket(), TCP_NODELAY);
+    enable_tcp_option(connection.socket(), TCP_NODELAY);
     if (strangers_.size() == max_silent_connections) drop(strangers_.begin());
     const auto stranger = strangers_.emplace(strangers_.end());
     stranger->deadline = Clock::now() + hello_timeout;
@@ -73,7 +73,8 @@ void Acceptor::shake_hands(Position stranger) {
   Connection& connection = stranger->greeting.connection;
   const auto event = connection.shake_hands();
   if (!event) {
-    // OpenSSL says nothing to a client that speaks no TLS. This is its alert `protocol_version`.
+    // OpenSSL does not answer every client that speaks no TLS, so this is its alert
+    // `protocol_version`.
     constexpr std::uint8_t alert[] = {std::uint8_t(tls_alert), 3, 3, 0, 2, 2, 70};
     ::send(connection.socket().get(), alert, sizeof(alert), MSG_NOSIGNAL);
     return drop(stranger);

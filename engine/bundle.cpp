@@ -26,8 +26,6 @@ constexpr std::size_t sluggish_factor = 4;
 /// And for this many round trips, which TCP's slow start may take.
 constexpr int sluggish_round_trips = 16;
 
-std::string_view name_of(Path path) { return path == Path::primary ? "primary" : "backup"; }
-
 }  // namespace
 
 Bundle::Bundle(Reactor& reactor, SlotPool& slots, BundleOptions options, Connection first,
@@ -286,7 +284,7 @@ void Bundle::replace_sluggish() {
 }
 
 void Bundle::on_lost(BundledStream& stream, const Error& cause) {
-  // A peer that closes the link closes every stream. One alone may be a reset in disguise.
+  // A peer that closes the link closes every stream. A proxy may close one alone.
   if (cause.code == ErrorCode::closed && carriers_.size() == 1) return fail(cause);
   if (cause.code == ErrorCode::protocol) reactor_.counters().corrupt_frames += 1;
   wake();

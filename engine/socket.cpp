@@ -6,6 +6,7 @@
 #include <cerrno>
 
 #include "engine/diagnostics.h"
+#include "engine/fork.h"
 
 namespace ferrule {
 namespace {
@@ -21,6 +22,17 @@ void enable(const Descriptor& socket, int level, int option) {
 }
 
 }  // namespace
+
+Descriptor Descriptor::closed_on_fork(int number) {
+  if (number >= 0) close_on_fork(number);
+  return Descriptor(number);
+}
+
+Descriptor::~Descriptor() {
+  if (number_ < 0) return;
+  keep_on_fork(number_);
+  ::close(number_);
+}
 
 Result<Descriptor> listen_on(const Address& address, int spare_ports) {
   for (Address next = address;; next = next.with_port(next.port() + 1)) {

@@ -3,10 +3,32 @@
 
 #include <ferrule/result.h>
 
+#include <utility>
+
 #include "engine/address.h"
-#include "engine/descriptor.h"
 
 namespace ferrule {
+
+/// Owns a file descriptor.
+class Descriptor {
+ public:
+  explicit Descriptor(int number = -1) : number_(number) {}
+  /// For a socket. A child that kept it would hide its parent's death, and hold its port.
+  static Descriptor closed_on_fork(int number);
+  Descriptor(Descriptor&& other) noexcept : number_(std::exchange(other.number_, -1)) {}
+  Descriptor& operator=(Descriptor&& other) noexcept {
+    Descriptor taken(std::move(other));
+    std::swap(number_, taken.number_);
+    return *this;
+  }
+  ~Descriptor();
+
+  [[nodiscard]] int get() const { return number_; }
+  explicit operator bool() const { return number_ >= 0; }
+
+ private:
+  int number_;
+};
 
 /// Listens on `address`, or on one of the `spare_ports` after it if that is taken.
 Result<Descriptor> listen_on(const Address& address, int spare_ports = 0);

@@ -1,6 +1,5 @@
 #include "engine/splice.h"
 
-#include <netinet/tcp.h>
 #include <poll.h>
 
 #include <cerrno>
@@ -9,9 +8,7 @@ namespace ferrule {
 
 Splice::End::End(Splice& splice, Reactor& reactor, Connection opened)
     : connection(std::move(opened)),
-      watch(reactor, connection.socket().get(), [&splice](unsigned) { splice.move(); }) {
-  enable_tcp_option(connection.socket(), TCP_NODELAY);
-}
+      watch(reactor, connection.socket().get(), [&splice](unsigned) { splice.move(); }) {}
 
 Splice::Splice(Reactor& reactor, Connection one, Connection other)
     : ends_{End(*this, reactor, std::move(one)), End(*this, reactor, std::move(other))},

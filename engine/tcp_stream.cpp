@@ -33,7 +33,6 @@ class TcpStream final : public Stream, TransferOwner {
         watch_(reactor, connection_.socket().get(), [this](unsigned events) { on_ready(events); }),
         flush_(reactor, [this] { write(); }),
         resume_(reactor, [this] { read(); }) {
-    enable_tcp_option(connection_.socket(), TCP_NODELAY);
     connection_.read_ahead();
     if (connection_.has_unread()) resume_.fire_by(Clock::now());
   }

@@ -7,9 +7,9 @@
 #include <unordered_map>
 
 #include "engine/backend.h"
-#include "engine/descriptor.h"
 #include "engine/diagnostics.h"
 #include "engine/fifo.h"
+#include "engine/fork.h"
 
 namespace ferrule {
 namespace {
@@ -29,7 +29,9 @@ class UringBackend final : public Backend, Offload {
  public:
   explicit UringBackend(Counters& counters) : counters_(counters) {}
   ~UringBackend() override {
-    if (descriptor_.release() >= 0) io_uring_queue_exit(&ring_);
+    if (!opened_) return;
+    keep_on_fork(ring_.ring_fd);
+    io_uring_queue_exit(&ring_);
   }
 
   Result<void> open() {
@@ -38,8 +40,9 @@ class UringBackend final : public Backend, Offload {
                                      IORING_SETUP_SINGLE_ISSUER | IORING_SETUP_DEFER_TASKRUN);
     if (status == -EINVAL) status = io_uring_queue_init(ring_entries, &ring_, 0);
     if (status < 0) return system_error("io_uring_setup", -status);
+    opened_ = true;
     // A child that held the ring would keep its requests alive, and with them our sockets.
-    descriptor_ = Descriptor::closed_on_fork(ring_.ring_fd);
+    close_on_fork(ring_.ring_fd);
     io_uring_ring_dontfork(&ring_);
 
     const std::unique_ptr<io_uring_probe, decltype(&io_uring_free_probe)> probe(
@@ -255,7 +258,7 @@ class UringBackend final : public Backend, Offload {
 
   Counters& counters_;
   io_uring ring_{};
-  Descriptor descriptor_;
+  bool opened_ = false;
   bool zero_copy_ = false;
   std::span<std::byte> registered_;
   std::unordered_map<std::uint64_t, Polls> polls_;

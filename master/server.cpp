@@ -1,12 +1,12 @@
 // Puts the coordinator on a reactor and a listening socket.
 #include <ferrule/master.h>
-#include <unistd.h>
 
 #include <optional>
 
 #include "engine/acceptor.h"
 #include "engine/diagnostics.h"
 #include "engine/environment.h"
+#include "engine/fork.h"
 #include "engine/random.h"
 #include "engine/reactor.h"
 #include "master/channel.h"
@@ -152,12 +152,12 @@ class Master::Server {
     return count;
   }
   /// Whether this is the copy in a forked child, which has no thread.
-  [[nodiscard]] bool inherited() const { return ::getpid() != process_; }
+  [[nodiscard]] bool inherited() const { return birthplace_.is_parent_process(); }
 
   const std::string address;
 
  private:
-  const pid_t process_ = ::getpid();
+  Birthplace birthplace_;
   std::unique_ptr<Reactor> reactor_;
   std::optional<Service> service_;
 };

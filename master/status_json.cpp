@@ -35,7 +35,7 @@ std::string status_json(const Status& status) {
                              {"retransmissions", link.load.retransmissions},
                              {"slow_percent", link.load.slow_percent},
                              {"congested", link.load.congested},
-                             {"path", path_name(link.load.path)},
+                             {"path", name_of(link.load.path)},
                              {"bottleneck", link.bottleneck}});
   }
   // As ASCII, so that a terminal that shows it meets no control character.

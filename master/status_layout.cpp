@@ -108,7 +108,7 @@ std::vector<std::string> link_cells(const GroupLayout& group, const StatusLink& 
           std::to_string(load.streams),
           networked ? std::to_string(load.retransmissions) : "-",
           fmt::format("{}%", load.slow_percent),
-          path_name(load.path),
+          std::string(name_of(load.path)),
           note};
 }
 
@@ -125,18 +125,6 @@ std::string legible(std::string_view text) {
 
 std::string rate_text(std::uint64_t bytes_per_second) {
   return scaled(bytes_per_second, {"B/s", "kB/s", "MB/s", "GB/s", "TB/s"});
-}
-
-const char* path_name(Path path) {
-  switch (path) {
-    case Path::primary:
-      return "primary";
-    case Path::backup:
-      return "backup";
-    case Path::shared_memory:
-      return "shared_memory";
-  }
-  return "unknown";
 }
 
 }  // namespace ferrule

@@ -43,6 +43,4 @@ inline bool starts_character(char byte) { return (byte & 0xc0) != 0x80; }
 /// "1.25 GB/s".
 std::string rate_text(std::uint64_t bytes_per_second);
 
-const char* path_name(Path path);
-
 }  // namespace ferrule

@@ -60,6 +60,7 @@ void for_each_vector(Scalars scalars, std::byte* out, const std::byte* left, con
     if (block + prefetch_bytes < bytes) {
       hwy::Prefetch(left + block + prefetch_bytes);
       hwy::Prefetch(right + block + prefetch_bytes);
+      if (out != left) hwy::Prefetch(out + block + prefetch_bytes);
     }
     for (std::size_t offset = 0; offset < block_bytes; offset += vector_bytes<D>) {
       const std::size_t at = block + offset;

@@ -42,6 +42,14 @@ set_tests_properties(master.command PROPERTIES
 if(NOT FERRULE_SANITIZE)
   add_subdirectory(misuse)
   add_subdirectory(package)
+  foreach(case programs links)
+    add_test(NAME docs.${case}
+      COMMAND Python3::Interpreter ${CMAKE_CURRENT_SOURCE_DIR}/docs/docs_test.py Docs.test_${case})
+    set_tests_properties(docs.${case} PROPERTIES
+      TIMEOUT 300 ENVIRONMENT BUILD=${PROJECT_BINARY_DIR} RESOURCE_LOCK install)
+  endforeach()
+  add_test(NAME api.surface COMMAND Python3::Interpreter ${CMAKE_CURRENT_SOURCE_DIR}/api/surface.py
+    check native ${PROJECT_BINARY_DIR})
   foreach(case averaging diloco bad_data)
     add_test(NAME example.${case}
       COMMAND Python3::Interpreter ${CMAKE_CURRENT_SOURCE_DIR}/examples/train_test.py Train.test_${case})

@@ -46,8 +46,8 @@ class Call {
   std::uint64_t roster = 0;  ///< The members that the caller believed in.
   bool retry = false;        ///< It may run among other members than those.
   bool repeatable = true;    ///< An attempt that failed leaves its inputs as they were.
-  bool admits = false;       ///< It runs alone, and ends the epoch so that newcomers come in.
-  bool reorders = false;     ///< Likewise, so that a new ring takes effect.
+  /// It runs alone, and ends the epoch for this cause: to admit newcomers, or for a new ring.
+  std::optional<Testimony::Cause> ends_epoch;
   TimePoint deadline = never;
   std::optional<Error> refusal;  ///< Its arguments are wrong.
 };

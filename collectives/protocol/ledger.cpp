@@ -100,7 +100,7 @@ bool Ledger::start_next(TimePoint now) {
   if (started_ == entries_.size() || started_ == call_window) return false;
   const auto runs_alone = [&](std::size_t index) {
     const Call* call = entries_[index].call.get();
-    return call != nullptr && (call->admits || call->reorders);
+    return call != nullptr && call->ends_epoch;
   };
   if (started_ > 0 && (runs_alone(0) || runs_alone(started_))) return false;
 
@@ -153,8 +153,7 @@ bool Ledger::commit_next() {
     kept->call = first_;
     kept->bytes.assign(reinterpret_cast<const char*>(result.data()), result.size());
     // This one commits by the verdict, which also brings the newcomers or the ring.
-    if (entry.call->admits) freeze(Cause::admit, first_);
-    if (entry.call->reorders) freeze(Cause::reorder, first_);
+    if (entry.call->ends_epoch) freeze(*entry.call->ends_epoch, first_);
     if (frozen_) return false;
   } else if (std::cmp_less(std::countr_one(entry.rounds_heard), rounds_)) {
     return false;

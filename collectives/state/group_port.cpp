@@ -47,12 +47,11 @@ class GroupPort final : public SyncPort {
   }
 
   void send(std::span<const std::byte> bytes, int to, TimePoint deadline) override {
-    messages_.emplace_back(
-        caller_.transmit(true, borrow(bytes), to, tag_, within(deadline - now())));
+    messages_.push_back(caller_.transmit(true, borrow(bytes), to, tag_, within(deadline - now())));
   }
 
   void receive(std::span<std::byte> bytes, int from, TimePoint deadline) override {
-    messages_.emplace_back(
+    messages_.push_back(
         caller_.transmit(false, borrow(bytes), from, tag_, within(deadline - now())));
   }
 

@@ -19,10 +19,6 @@
 
 namespace ferrule {
 
-namespace detail {
-class Caller;
-}
-
 /// The run as the master last described it to this peer. Peers may briefly differ.
 struct Census {
   std::size_t peers_in_run = 0;

@@ -8,6 +8,7 @@
 #include <cstdint>
 #include <span>
 #include <string>
+#include <string_view>
 #include <vector>
 
 namespace ferrule {
@@ -30,6 +31,11 @@ struct FlowSample {
 };
 
 enum class Path : std::uint8_t { primary, backup, shared_memory };
+
+constexpr std::string_view name_of(Path path) {
+  constexpr std::string_view names[] = {"primary", "backup", "shared_memory"};
+  return names[static_cast<std::size_t>(path)];
+}
 
 struct Flow {
   Peer peer;  ///< The other end.

@@ -13,9 +13,12 @@
 
 namespace ferrule {
 
+class Communicator;
+
 namespace detail {
+class Caller;
 class Operation;
-}
+}  // namespace detail
 
 struct Peer {
   std::uint64_t id = 0;  ///< Drawn at `join`, so a peer that joins again has a new one.
@@ -42,7 +45,6 @@ struct Report {
 /// outlive its communicator.
 class [[nodiscard]] Pending {
  public:
-  explicit Pending(std::shared_ptr<detail::Operation> operation);
   Pending(Pending&& other) noexcept = default;
   Pending& operator=(Pending&& other) noexcept;
   ~Pending();
@@ -58,6 +60,10 @@ class [[nodiscard]] Pending {
   Result<Report> wait() &&;
 
  private:
+  friend Communicator;
+  friend detail::Caller;
+  explicit Pending(std::shared_ptr<detail::Operation> operation);
+
   std::shared_ptr<detail::Operation> operation_;
 };
 
@@ -70,10 +76,10 @@ class [[nodiscard]] PendingBuffer {
     Result<Report> report;
   };
 
-  PendingBuffer(Owned buffer, Pending pending)
-      : buffer_(std::move(buffer)), pending_(std::move(pending)) {}
-
   [[nodiscard]] bool ready() const { return pending_.ready(); }
+  [[nodiscard]] bool ready_within(std::chrono::milliseconds timeout) const {
+    return pending_.ready_within(timeout);
+  }
 
   Outcome wait() && {
     Result<Report> report = std::move(pending_).wait();
@@ -81,6 +87,10 @@ class [[nodiscard]] PendingBuffer {
   }
 
  private:
+  friend Communicator;
+  PendingBuffer(Owned buffer, Pending pending)
+      : buffer_(std::move(buffer)), pending_(std::move(pending)) {}
+
   Owned buffer_;
   Pending pending_;
 };

@@ -46,6 +46,10 @@ class [[nodiscard]] Result : public tl::expected<T, Error> {
   Result() = default;
   Result(Error error) : tl::expected<T, Error>(tl::unexpect, std::move(error)) {}
 
+  decltype(auto) value() & {
+    throw_if_failed();
+    if constexpr (!std::is_void_v<T>) return **this;
+  }
   decltype(auto) value() const& {
     throw_if_failed();
     if constexpr (!std::is_void_v<T>) return **this;

@@ -73,8 +73,7 @@ nb::object Records::of(const std::vector<Flow>& flows) {
   };
   return tuple_of(flows, [&](const Flow& flow) {
     return types_.attr("Flow")(of(flow.peer), flow.epoch, flow.reactor, flow.stream,
-                               pick(flow.path, {"primary", "backup", "shared_memory"}),
-                               tuple_of(flow.samples, of_sample));
+                               to_text(name_of(flow.path)), tuple_of(flow.samples, of_sample));
   });
 }
 

@@ -7,7 +7,6 @@
 #include <random>
 
 #include "collectives/executor/executor.h"
-#include "collectives/planner.h"
 #include "tests/support/cluster.h"
 #include "tests/support/trial.h"
 

@@ -136,7 +136,10 @@ class Harness final : MembershipHost {
     call->needs_same_members = (bits & 4) != 0;
     call->repeatable = (bits & 8) == 0;
     if ((bits & 16) != 0) call->deadline = now_ + 2s;
-    if (bits >> 5 == 6) call->admits = call->terms.early = true;
+    if (bits >> 5 == 6) {
+      call->ends_epoch = Testimony::Cause::admit;
+      call->terms.early = true;
+    }
     if (bits >> 5 == 7) call->refusal = Error{ErrorCode::invalid_argument, "refused"};
     membership_.submit(call, now_);
   }

@@ -36,13 +36,12 @@ json reduce_and_check(Communicator& communicator, std::size_t bytes) {
 }
 
 json describe_flows(const Communicator& communicator) {
-  constexpr const char* path_names[] = {"primary", "backup", "shared_memory"};
   json flows = json::array();
   for (const ferrule::Flow& flow : communicator.flows()) {
     flows.push_back({{"peer", flow.peer.name},
                      {"epoch", flow.epoch},
                      {"stream", flow.stream},
-                     {"path", path_names[static_cast<int>(flow.path)]},
+                     {"path", name_of(flow.path)},
                      {"bytes_sent", flow.samples.back().bytes_sent}});
   }
   return {{"flows", flows}};

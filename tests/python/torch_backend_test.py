@@ -3,12 +3,14 @@
 import json
 import os
 import signal
+import socket
 from datetime import timedelta
 
 import pytest
 import torch
 import torch.distributed as dist
 from support import die, eventually
+from torch.distributed.algorithms.ddp_comm_hooks import powerSGD_hook
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import Shard, distribute_tensor
 from torch_tensors_test import DEVICES
@@ -46,6 +48,10 @@ def odd_tensors(rank, device):
     with pytest.raises(ferrule.Mismatch, match="int32"):
         dist.all_reduce(torch.ones(2, dtype=torch.int32 if rank == 0 else torch.float32))
 
+    with pytest.raises(ferrule.Error, match="float8"):
+        wrong = torch.float8_e5m2 if rank == 0 else torch.float32
+        dist.group.WORLD.allreduce_coalesced([torch.empty(0), torch.empty(0, dtype=wrong)]).wait()
+
     # Calls on the same memory run one behind the other, also if nobody waits for them.
     values = torch.ones(1 << 20)
     dist.all_reduce(values, async_op=True)
@@ -65,6 +71,41 @@ def odd_tensors(rank, device):
 @pytest.mark.parametrize("device", DEVICES)
 def test_any_tensor_gets_the_right_answer(cluster, device):
     cluster.run_torch(3, odd_tensors, device)
+
+
+def with_a_hook(rank):
+    model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(64, 64))
+    state = powerSGD_hook.PowerSGDState(None, start_powerSGD_iter=2)
+    model.register_comm_hook(state, powerSGD_hook.powerSGD_hook)
+    for _ in range(20):
+        model.zero_grad()
+        model(torch.full((64,), rank + 1.0)).sum().backward()
+    torch.testing.assert_close(
+        model.module.weight.grad, torch.full((64, 64), 1.5), rtol=0.01, atol=0
+    )
+
+
+def test_a_callback_can_wait_for_another_future(cluster):
+    cluster.run_torch(2, with_a_hook)
+
+
+def preempted(rank, folder):
+    if rank == 1:
+        return eventually((folder / "left").exists)
+
+    def leave(*_):
+        dist.group.WORLD.abort()
+        (folder / "left").touch()
+
+    work = dist.barrier(async_op=True)
+    signal.signal(signal.SIGALRM, leave)
+    signal.setitimer(signal.ITIMER_REAL, 0.1)
+    with pytest.raises(ferrule.OutcomeUnknown):
+        work.wait()
+
+
+def test_a_signal_handler_can_end_the_group_inside_a_wait(cluster, tmp_path):
+    cluster.run_torch(2, preempted, tmp_path)
 
 
 def on_a_mesh(rank):
@@ -168,7 +209,7 @@ def test_env_works_twice_on_a_store_that_an_earlier_launch_left_behind(cluster):
     store = dist.TCPStore("127.0.0.1", 0, is_master=True)
     with ferrule.Master("127.0.0.1:0") as dead:
         key = "default_pg/0//cpu//ferrule/master"
-        store.set(key, json.dumps({"master": dead.address, "secret": "a" * 32}))
+        store.set(key, json.dumps([socket.gethostname(), dead.address, {"secret": "a" * 32}]))
     ranks = [cluster.spawn(through_the_environment, rank, store.port) for rank in (1, 0)]
     assert [rank.result() for rank in ranks] == [None, None]
     assert not store.check([key])

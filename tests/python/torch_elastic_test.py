@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 import logging
+import math
 import os
 import signal
 import zlib
@@ -274,3 +275,52 @@ def test_a_run_resumes_from_a_checkpoint(cluster, tmp_path):
     torch.save(run(4), tmp_path / "outer.pt")
     resumed = run(8, torch.load(tmp_path / "outer.pt"))
     assert torch.equal(resumed["outer_weights"], run(8)["outer_weights"])
+
+
+class WithSharedState(torch.optim.SGD):
+    def step(self):
+        table = torch.ones(2)
+        for parameter in self.param_groups[0]["params"]:
+            self.state[parameter].setdefault("table", table)
+        super().step()
+
+
+def unlike(master, index):
+    model = nn.Linear(2, 2)
+    model.register_buffer("cache", torch.zeros(index), persistent=False)
+    optimizer = WithSharedState(model.parameters(), lr=0.1 + index)
+    scaler = torch.amp.GradScaler("cpu", init_scale=4.0 + 4 * index)
+    options = {"min_peers": 2, "rank_key": index, "port": 0}
+    with GradientAveraging(
+        model, optimizer, master, scaler=scaler, sync_every=2, **options
+    ) as trainer:
+        start = model.bias.detach().clone()
+        for factor in (1, math.inf if index else 1, 1):
+            trainer.zero_grad()
+            scaler.scale(model(torch.ones(2)).sum() * factor).backward()
+            trainer.step()
+        torch.testing.assert_close(model.bias.detach(), start - 0.2)
+        optimizer.add_param_group({"params": nn.Parameter(torch.ones(1))})
+        with pytest.raises(ferrule.InvalidArgument, match="have changed"):
+            trainer.step()
+
+
+def test_founders_that_differ_and_a_gradient_that_overflows(cluster):
+    peers = [cluster.spawn(unlike, cluster.address, index) for index in range(2)]
+    assert [peer.result() for peer in peers] == [None, None]
+
+
+def diverging(master, index):
+    model = nn.Linear(2, 2)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    with DiLoCo(model, optimizer, master, inner_steps=1, min_peers=2, port=0) as trainer:
+        (model(torch.ones(2)).sum() * (math.nan if index else 1)).backward()
+        trainer.step()
+    return len(trainer.contributors), bool(model.weight.isfinite().all())
+
+
+def test_a_peer_that_diverges_leaves_alone(cluster):
+    sound, diverged = (cluster.spawn(diverging, cluster.address, index) for index in range(2))
+    assert sound.result() == (1, True)
+    with pytest.raises(AssertionError, match="not finite"):
+        diverged.result()

@@ -49,4 +49,6 @@ class TestUpstream(
 
 
 for name in filter(ALSO_OURS.fullmatch, dir(TestUpstream)):
-    setattr(TestUpstream, name, inspect.unwrap(getattr(TestUpstream, name)))
+    bare = inspect.unwrap(getattr(TestUpstream, name))
+    vars(bare).pop("_skipped_reason", None)
+    setattr(TestUpstream, name, bare)

@@ -82,7 +82,7 @@ std::shared_ptr<ModelCall> Trainer::call(Arguments arguments) {
   call->input = call->buffer = world_.random.next();
   call->roster = believed_ ? believed_->roster : 0;
   call->retry = arguments.retry;
-  call->admits = arguments.purpose == Purpose::admit;
+  if (arguments.purpose == Purpose::admit) call->ends_epoch = Testimony::Cause::admit;
   if (mistake == Mistake::refusal) {
     call->refusal = invalid("its arguments are wrong");
   } else {

@@ -17,7 +17,7 @@ class GradientAveraging(Elastic):
 
     The constructor returns with the run's model, optimiser and scheduler. Every `sync_every` steps
     it repairs members that have drifted, as different processors can make them. `max_grad_norm`
-    clips the mean.
+    clips the mean, and a mean that is not finite is skipped. `scaler` is a `GradScaler`.
     """
 
     _shares_optimizer = True
@@ -29,6 +29,7 @@ class GradientAveraging(Elastic):
         master: str | None = None,
         *,
         scheduler: Any = None,
+        scaler: Any = None,
         max_grad_norm: float | None = None,
         sync_every: int = 100,
         site_group: dist.ProcessGroup | None = None,
@@ -39,6 +40,7 @@ class GradientAveraging(Elastic):
         self._max_grad_norm, self._sync_every = max_grad_norm, sync_every
         max_grad_norm = None if max_grad_norm is None else float(max_grad_norm)
         method = f"GradientAveraging({max_grad_norm=}, {sync_every=})"
+        self._scaler = scaler
         replica = Replica(model, optimizer, scheduler, method)
         self._parameters = list(replica.trained.values())
         shards = [local(parameter) for parameter in self._parameters]
@@ -64,7 +66,21 @@ class GradientAveraging(Elastic):
         return group.start.all_reduce(self._flat, "avg", restore=False)
 
     def _step(self) -> None:
+        if self._scaler is not None:  # Each peer has a scale of its own.
+            self._scaler.unscale_(self._replica.optimizer)
+            self._scaler.update()
         someone_waits = self._commit(self._begin)
+        if self._is_finite(self._flat):
+            self._apply_mean()
+        else:
+            self.contributors = ()
+        self._count_step()
+        if someone_waits:
+            self._admit()
+        if someone_waits or self.steps % self._sync_every == 0:
+            self._sync()
+
+    def _apply_mean(self) -> None:
         for parameter, part, used in zip(
             self._parameters, self._parts, self._used.tolist(), strict=True
         ):
@@ -78,11 +94,7 @@ class GradientAveraging(Elastic):
                 local(parameter.grad).copy_(part)
         if self._max_grad_norm is not None:
             torch.nn.utils.clip_grad_norm_(self._parameters, self._max_grad_norm)
-        self._step_optimizer()
-        if someone_waits:
-            self._admit()
-        if someone_waits or self.steps % self._sync_every == 0:
-            self._sync()
+        self._replica.optimizer.step()
 
     def _after_sync(self) -> None:
         """The sync has written into the model itself."""

@@ -18,7 +18,7 @@ class DiLoCo(Elastic):
 
     With `overlap`, a round's changes cross the network during the next round, and are applied at
     its end. `quantize` names a codec for them. Peers come in between rounds. The outer state takes
-    16 bytes of host memory for each trained value.
+    16 bytes of host memory for each trained value. `scaler` is a `GradScaler`.
     """
 
     _shares_optimizer = False
@@ -35,6 +35,7 @@ class DiLoCo(Elastic):
         overlap: bool = False,
         quantize: str | None = None,
         scheduler: Any = None,
+        scaler: Any = None,
         site_group: dist.ProcessGroup | None = None,
         resume: dict[str, Any] | None = None,
         **options: Unpack[ferrule.JoinOptions],
@@ -45,6 +46,7 @@ class DiLoCo(Elastic):
         self._inner_steps, self._overlap, self._quantize = inner_steps, overlap, quantize
         self._outer_lr, self._outer_momentum = outer_lr, outer_momentum
         method = f"DiLoCo({inner_steps=}, {outer_lr=}, {outer_momentum=}, {overlap=}, {quantize=})"
+        self._scaler = scaler
         replica = Replica(model, optimizer, scheduler, method)
         self._parameters = list(replica.trained.values())
         count = sum(local(parameter).numel() for parameter in self._parameters)
@@ -93,6 +95,8 @@ class DiLoCo(Elastic):
             self._pairs(self._weights), self._pairs(self._change), strict=True
         ):
             torch.sub(start.to(shard.dtype).float(), shard.to(change), out=change)
+        if not self._is_finite(self._change):
+            raise ferrule.Error("this peer's weights are not finite, so it leaves the run")
 
     def _step_outer(self) -> None:
         self.contributors = tuple(peer for peer in self.contributors if peer.id not in self._idle)
@@ -104,7 +108,12 @@ class DiLoCo(Elastic):
         self._weights.sub_(mean.add_(self._momentum * self._outer_momentum).mul_(self._outer_lr))
 
     def _step(self) -> None:
-        self._step_optimizer()
+        if self._scaler is None:
+            self._replica.optimizer.step()
+        else:
+            self._scaler.step(self._replica.optimizer)
+            self._scaler.update()
+        self._count_step()
         if self.steps % self._inner_steps != 0:
             return
         if self._overlap:

@@ -9,6 +9,7 @@ from typing import Any, Self
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.distributed.fsdp import FullyShardedDataParallel
 
 import ferrule
 from ferrule.torch._membership import Evicted, Membership
@@ -25,6 +26,10 @@ def check_count(name: str, value: object) -> None:
 
 def _site_of(replica: Replica, group: dist.ProcessGroup | None) -> Site:
     parameters = list(replica.trained.values())
+    if group is None and any(
+        isinstance(each, FullyShardedDataParallel) for each in replica.model.modules()
+    ):
+        raise ferrule.InvalidArgument("a model under FullyShardedDataParallel needs `site_group`")
     meshes = [each.device_mesh for each in parameters if hasattr(each, "device_mesh")]
     if group is None and meshes:
         if any(mesh.ndim != 1 or mesh != meshes[0] for mesh in meshes):
@@ -39,7 +44,7 @@ class Elastic(abc.ABC):
     _shares_optimizer: bool
 
     contributors: tuple[ferrule.Peer, ...] = ()
-    """Whose work is in the last update. Empty if this peer was evicted during it."""
+    """Whose work is in the last update. Empty if it was skipped, or this peer missed it."""
 
     def __init__(
         self,
@@ -53,7 +58,9 @@ class Elastic(abc.ABC):
         self._is_open = True
         if resume is not None:
             self._resume(resume)
-        self._membership = Membership(master, _site_of(replica, site_group), dict(options))
+        site = _site_of(replica, site_group)
+        replica.method += f", in sites of {site.shards}"
+        self._membership = Membership(master, site, dict(options))
         with self._aborting_on_failure():
             self._enter()
 
@@ -86,6 +93,7 @@ class Elastic(abc.ABC):
         if not self._is_open:
             raise ferrule.Closed("this optimiser has left the run")
         with self._aborting_on_failure():
+            self._replica.check_unchanged()
             try:
                 self._step()
             except Evicted as cause:
@@ -149,7 +157,7 @@ class Elastic(abc.ABC):
                 _log.warning("joining the run again, after %s", cause)
 
     def _sync(self) -> None:
-        replica = self._replica
+        replica, before = self._replica, self.steps
         steps = self._membership.agree(
             lambda group: (
                 replica.sync(group, self._shared(), self._shares_optimizer),
@@ -159,6 +167,10 @@ class Elastic(abc.ABC):
         if len(set(steps)) > 1:
             raise ferrule.NoState(
                 f"the shards of this site are at steps {steps}; load a checkpoint"
+            )
+        if self.steps < before:
+            _log.warning(
+                "the run is at step %d, so this peer drops its step %d", self.steps, before
             )
         replica.standing = Standing.MEMBER
         self._after_sync()
@@ -183,8 +195,12 @@ class Elastic(abc.ABC):
         with contextlib.suppress(ferrule.Error):
             self.communicator.admit_peers()
 
-    def _step_optimizer(self) -> None:
-        self._replica.optimizer.step()
+    def _is_finite(self, values: Tensor) -> bool:
+        """On every shard of the site."""
+        own = values.numel() == 0 or all(bound.isfinite() for bound in values.aminmax())
+        return all(vote[0] for vote in self._membership.site.vote(own))
+
+    def _count_step(self) -> None:
         if self._replica.scheduler is not None:
             self._replica.scheduler.step()
         self._replica.steps += 1

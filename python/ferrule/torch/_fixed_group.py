@@ -88,8 +88,9 @@ class FixedGroup:
             work.finish()
             callback()
 
-        if work.is_completed():
-            callback()
+        # A callback may wait for another future, as PowerSGD's does, which must not queue behind it.
+        if work.is_completed() or threading.current_thread() is self._completer:
+            complete()
         elif work.is_message:  # It may end at any time, and must not hold the others up.
             threading.Thread(target=complete, name="ferrule-message", daemon=True).start()
         else:

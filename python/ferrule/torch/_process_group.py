@@ -89,13 +89,17 @@ class ProcessGroup(dist.ProcessGroup):
             timeout = self._timeout
 
         def begin(staging: Staging) -> list[ferrule.Pending]:
-            try:
-                calls = [arguments(staging) for arguments in each]
-            except Exception as error:
-                communicator.refuse(f"{call}: {error}")
-                raise
             start = getattr(communicator.start, call)
-            return [start(timeout=timeout, restore=self._restore, **given) for given in calls]
+            pendings, places = [], 0
+            try:
+                for given in [arguments(staging) for arguments in each]:
+                    places += 1  # Also if it is refused.
+                    pendings.append(start(timeout=timeout, restore=self._restore, **given))
+            except Exception as error:
+                for _ in range(places, len(each)):
+                    communicator.refuse(f"{call}: {error}")
+                raise
+            return pendings
 
         return self._group.start(begin, reads, writes, reduces="reduce" in call)
 

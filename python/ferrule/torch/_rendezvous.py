@@ -8,7 +8,6 @@ import os
 import secrets
 import socket
 import sys
-import threading
 import time
 from typing import Any
 
@@ -93,7 +92,7 @@ def found(group: Any, given: dict[str, Any]) -> tuple[ferrule.Communicator, ferr
         made = {} if has_secret else {"secret": secrets.token_hex(32)}
         credentials: dict[str, Any] = secret | made
         master = ferrule.Master(f"{host}:0", **credentials)
-        store.set(_ANNOUNCEMENT, json.dumps({"master": master.address, **made}))
+        store.set(_ANNOUNCEMENT, json.dumps([socket.gethostname(), master.address, made]))
         try:
             return ferrule.Communicator.join(master.address, **credentials, **options), master
         finally:
@@ -101,30 +100,27 @@ def found(group: Any, given: dict[str, Any]) -> tuple[ferrule.Communicator, ferr
 
     while True:
         announced = store.get(_ANNOUNCEMENT)
+        hostname, address, made = json.loads(announced)
         try:
-            return ferrule.Communicator.join(**secret | json.loads(announced), **options), None
+            return ferrule.Communicator.join(address, **secret, **made, **options), None
         except (ferrule.Unreachable, ferrule.ProtocolError) as error:
             # The store can outlive a launch that died, and hold the announcement of its master.
-            is_new = store.check([_ANNOUNCEMENT]) and store.get(_ANNOUNCEMENT) != announced
-            is_late = isinstance(error, ferrule.Unreachable) and time.monotonic() < deadline
-            if not is_new and not is_late:
+            if store.check([_ANNOUNCEMENT]) and store.get(_ANNOUNCEMENT) != announced:
+                continue
+            if address.startswith("127.") and hostname != socket.gethostname():
+                hint = f"rank 0 found no address of {hostname}; set FERRULE_SOCKET_IFNAME"
+                raise ferrule.Unreachable(f"{error}: {hint}") from None
+            if isinstance(error, ferrule.ProtocolError) or time.monotonic() > deadline:
                 raise
 
 
-_retired: list[threading.Thread] = []
+_retired: list[ferrule.Master] = []
+os.register_at_fork(after_in_child=_retired.clear)
 
 
 def retire(master: ferrule.Master) -> None:
-    """Keeps the master until the other ranks have left. They need it to outlive each other."""
-
-    def serve_the_rest() -> None:
-        while master.peers > 0:
-            time.sleep(_POLL_S)
-        master.close()
-
-    _retired[:] = [thread for thread in _retired if thread.is_alive()]
-    _retired.append(threading.Thread(target=serve_the_rest, name="ferrule-master", daemon=True))
-    _retired[-1].start()
+    """Keeps the master while other ranks are there. They need it to outlive each other."""
+    _retired[:] = [each for each in (*_retired, master) if each.peers > 0]
 
 
 @atexit.register
@@ -132,5 +128,5 @@ def _await_retired() -> None:
     if hasattr(sys, "last_value"):  # The script has crashed, and its launcher should hear at once.
         return
     deadline = time.monotonic() + _EXIT_PATIENCE_S
-    for thread in _retired:
-        thread.join(max(deadline - time.monotonic(), 0))
+    while any(master.peers > 0 for master in _retired) and time.monotonic() < deadline:
+        time.sleep(_POLL_S)

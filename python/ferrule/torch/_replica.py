@@ -57,14 +57,29 @@ class Replica:
         if "" in self._settings:
             raise ferrule.InvalidArgument("the optimiser has a parameter that the model lacks")
         self.trained = {name: self.parameters[name] for name in self._settings}
-        self._method = f"{method}, with {type(optimizer).__name__} and " + (
+        self.method = f"{method}, with {type(optimizer).__name__} and " + (
             "no scheduler" if scheduler is None else type(scheduler).__name__
         )
 
+    def check_unchanged(self) -> None:
+        if sum(len(group["params"]) for group in self.optimizer.param_groups) != len(self.trained):
+            raise ferrule.InvalidArgument(
+                "the optimiser's parameters have changed; close this wrapper, and make a new one"
+            )
+
+    def _buffers(self) -> dict[str, Tensor]:
+        """Without those that are not saved either, such as caches, which can change their shape."""
+        passing = {
+            f"{prefix}.{name}".removeprefix(".")
+            for prefix, module in self.model.named_modules()
+            for name in module._non_persistent_buffers_set
+        }
+        return {name: each for name, each in self.model.named_buffers() if name not in passing}
+
     def _outline(self) -> list[str]:
-        tensors = itertools.chain(self.parameters.items(), self.model.named_buffers())
+        tensors = itertools.chain(self.parameters.items(), self._buffers().items())
         return [
-            self._method,
+            self.method,
             *(
                 f'"{name}" as {tuple(local(tensor).shape)} x {tensor.dtype}'
                 + (", optimised" if name in self.trained else "")
@@ -77,6 +92,7 @@ class Replica:
         """All but the contents of tensors. An optimiser has none before its first step."""
         tensors: dict[str, dict[str, Any]] = {}
         values: dict[str, dict[str, Any]] = {}
+        firsts: dict[Tensor, tuple[str, str]] = {}  # Several parameters may share one.
         for name, parameter in self.trained.items():
             for key, value in self.optimizer.state.get(parameter, {}).items():
                 if not isinstance(value, Tensor):
@@ -84,7 +100,11 @@ class Replica:
                     continue
                 like_parameter = value.shape == parameter.shape and key != "step"
                 shape = None if like_parameter else tuple(local(value).shape)
-                tensors.setdefault(name, {})[key] = (value.dtype, shape)
+                tensors.setdefault(name, {})[key] = (
+                    value.dtype,
+                    shape,
+                    firsts.setdefault(value, (name, key)),
+                )
         settings = [
             {key: value for key, value in group.items() if key not in _LOCAL_SETTINGS}
             for group in self.optimizer.param_groups
@@ -101,7 +121,9 @@ class Replica:
         on_host = key == "step" and not settings.get("fused") and not settings.get("capturable")
         return torch.zeros(shape, dtype=dtype, device="cpu" if on_host else parameter.device)
 
-    def _conform(self, description: bytes, is_behind: bool) -> Iterator[tuple[str, Tensor]]:
+    def _conform(
+        self, description: bytes, is_behind: bool, adopts: bool
+    ) -> Iterator[tuple[str, Tensor]]:
         """Yields the tensors of the optimiser that the description lists."""
         outline, tensors, values, settings, scheduler = torch.load(
             io.BytesIO(description), map_location="cpu", weights_only=True
@@ -112,6 +134,7 @@ class Replica:
         if is_behind:
             self.standing = Standing.BROKEN
             self.optimizer.state.clear()
+        if adopts:
             for name, of_parameter in values.items():
                 self.optimizer.state[self.trained[name]].update(of_parameter)
             for group, theirs in zip(self.optimizer.param_groups, settings, strict=True):
@@ -120,7 +143,10 @@ class Replica:
                 self.scheduler.load_state_dict(scheduler)
         for name, of_parameter in tensors.items():
             state = self.optimizer.state[self.trained[name]]
-            for key, (dtype, shape) in of_parameter.items():
+            for key, (dtype, shape, (first_name, first_key)) in of_parameter.items():
+                if (first_name, first_key) != (name, key):
+                    state[key] = self.optimizer.state[self.trained[first_name]][first_key]
+                    continue
                 if key not in state:
                     state[key] = self._allocate(name, key, dtype, shape)
                 yield f"{key} of {name}", state[key]
@@ -141,8 +167,9 @@ class Replica:
         text = bytearray(description if root == communicator.rank else int(claims[root, 2]))
         communicator.broadcast(text, root)
 
-        of_optimizer = dict(self._conform(bytes(text), is_behind=own != best))
-        personal = dict(self.model.named_buffers()) | ({} if shares_optimizer else of_optimizer)
+        adopts = own != best or (shares_optimizer and root != communicator.rank)
+        of_optimizer = dict(self._conform(bytes(text), own != best, adopts))
+        personal = self._buffers() | ({} if shares_optimizer else of_optimizer)
         tensors = {name: local(each) for name, each in (shared | of_optimizer | personal).items()}
         packed = {name: tensor.contiguous() for name, tensor in tensors.items()}
         state = ferrule.SharedState(

@@ -67,8 +67,8 @@ class Work(dist.Work):
         self._pendings = pendings
         self._staging = staging
         self._outputs = list(outputs)
-        self._lock = threading.Lock()
-        self._finished = False
+        self._lock = threading.RLock()
+        self._is_finishing = self._finished = False
         self._failure: Exception | None = None
         self._source = -1
         with _users_lock:
@@ -78,32 +78,40 @@ class Work(dist.Work):
     def finish(self) -> None:
         """Waits, and keeps a failure for `wait`."""
         with self._lock:
-            if self._finished:
+            # A signal handler that closes the group comes here from inside this very wait.
+            if self._finished or self._is_finishing:
                 return
-            for pending in self._pendings:
-                try:
-                    self._source = self._group.conclude(pending).source
-                except ferrule.Error as error:
-                    self._failure = self._failure or error.with_traceback(None)
+            self._is_finishing = True
             try:
-                if self._failure is None:
-                    self._staging.copy_back()
-            except RuntimeError as error:
-                self._failure = error
-            with _users_lock:
-                for storage in {extent[0] for extent in self.extents}:
-                    users = _users.get(storage, {})
-                    users.pop(self, None)
-                    if not users:
-                        _users.pop(storage, None)
-            self._finished = True
-            self._group.forget(self)
+                self._finish()
+            finally:
+                self._is_finishing = False
+
+    def _finish(self) -> None:
+        for pending in self._pendings:
+            try:
+                self._source = self._group.conclude(pending).source
+            except ferrule.Error as error:
+                self._failure = self._failure or error.with_traceback(None)
+        try:
+            if self._failure is None:
+                self._staging.copy_back()
+        except RuntimeError as error:
+            self._failure = error
+        with _users_lock:
+            for storage in {extent[0] for extent in self.extents}:
+                users = _users.get(storage, {})
+                users.pop(self, None)
+                if not users:
+                    _users.pop(storage, None)
+        self._finished = True
+        self._group.forget(self)
 
     def is_completed(self) -> bool:
         if not all(pending.ready() for pending in self._pendings):
             return False
         self.finish()
-        return True
+        return self._finished
 
     def wait(self, timeout: timedelta | None = None) -> bool:
         seconds = timeout.total_seconds() if timeout else math.inf
