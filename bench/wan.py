@@ -56,8 +56,11 @@ class Launch:
         self.loop += ["--peers", len(self.hosts), "-w", 0, "-n", iterations, "-J", self.results]
         self.peers: list[subprocess.Popen[str]] = []
 
-    def ferrule(self, *flags: str, secret: bool = False, backup: bool = False) -> "Launch":
+    def ferrule(
+        self, *flags: str, secret: bool = False, backup: bool = False, **variables: str
+    ) -> "Launch":
         environment = {k: v for k, v in os.environ.items() if not k.startswith("FERRULE_SECRET")}
+        environment |= variables
         if secret:
             environment["FERRULE_SECRET"] = secrets.token_hex(16)
         insecure = [] if secret else ["--insecure"]
@@ -146,7 +149,7 @@ def against_model(peers: int, setup: Setup) -> Figures:
             for one, other in itertools.combinations(hosts, 2):
                 lab.link(one, other, setup.shape)
             launch = Launch(lab, replace(setup, bytes=bytes_), setup.options.iters)
-            seconds = launch.ferrule("--algorithm", algorithm).report()["time_us"] / 1e6
+            seconds = launch.ferrule(FERRULE_ALGO=algorithm).report()["time_us"] / 1e6
         predicted = all_reduce_seconds(algorithm, peers, bytes_, network)
         figures[f"{algorithm}, {peers} peers, measured over predicted"] = seconds / predicted
     return figures

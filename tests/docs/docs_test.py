@@ -56,7 +56,8 @@ class Docs(unittest.TestCase):
                 )
                 programs.append(folder / "build" / name)
         (folder / "fragments.cpp").write_text(fragments)
-        project += "add_library(fragments fragments.cpp)\ntarget_link_libraries(fragments ferrule::ferrule)\n"
+        project += "add_library(fragments fragments.cpp)\n"
+        project += "target_link_libraries(fragments ferrule::ferrule)\n"
         (folder / "CMakeLists.txt").write_text(project)
         run(
             "cmake",

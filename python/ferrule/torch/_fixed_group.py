@@ -1,7 +1,6 @@
 """A communicator whose members never change: once one is lost, every call fails and says who."""
 
 import atexit
-import math
 import os
 import queue
 import threading
@@ -12,11 +11,15 @@ from typing import Any
 from torch import Tensor
 
 import ferrule
+from ferrule._memory import lend
+from ferrule._native import Operation
+from ferrule._options import choose
 from ferrule.torch import _rendezvous
 from ferrule.torch._staging import Staging
-from ferrule.torch._work import Work, await_earlier_users, extents_of
+from ferrule.torch._work import Work, await_earlier_users, extents_of, users_of
 
 Begin = Callable[[Staging], list[ferrule.Pending]]
+_FOREVER = 10**12  # In any unit.
 
 
 class FixedGroup:
@@ -46,18 +49,37 @@ class FixedGroup:
             pass  # Nobody may ever wait for it.
         staging = Staging(reduces)
         with self._lock:
-            if self.communicator.size != self._size:
-                raise ferrule.PeerLost(f"the process group is broken, after {self._loss}")
+            self._check_whole()
             work = Work(self, begin(staging), staging, extents, writes, is_message)
             self._unfinished[work] = None
         return work
+
+    def all_reduce_now(self, tensor: Tensor, op: str, options: dict[str, Any]) -> bool:
+        """Blocks. False for a call that needs `start`, which takes three times as long if small."""
+        if users_of or not tensor.is_cpu:
+            return False
+        try:
+            lent = lend(tensor, "tensor", True)
+        except ferrule.InvalidArgument:
+            return False
+        with self._lock:
+            self._check_whole()
+            operation = self.communicator._member.start(
+                "all_reduce", (lent, lent), choose("op", op), 0, None, None, options
+            )
+        self.conclude(operation)
+        return True
+
+    def _check_whole(self) -> None:
+        if self.communicator.size != self._size:
+            raise ferrule.PeerLost(f"the process group is broken, after {self._loss}")
 
     def _oldest(self) -> Work | None:
         with self._lock:
             return next(iter(self._unfinished), None)
 
-    def conclude(self, pending: ferrule.Pending) -> ferrule.Report:
-        pending.ready(math.inf)
+    def conclude(self, pending: ferrule.Pending | Operation) -> ferrule.Report:
+        pending.ready(_FOREVER)
         with self._lock:
             was_whole = self.communicator.size == self._size
             try:
@@ -88,7 +110,7 @@ class FixedGroup:
             work.finish()
             callback()
 
-        # A callback may wait for another future, as PowerSGD's does, which must not queue behind it.
+        # A callback may wait for another future, as PowerSGD's does, so that one cannot queue.
         if work.is_completed() or threading.current_thread() is self._completer:
             complete()
         elif work.is_message:  # It may end at any time, and must not hold the others up.

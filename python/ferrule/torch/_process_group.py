@@ -14,9 +14,10 @@ import torch.distributed as dist
 from torch import Tensor
 
 import ferrule
+from ferrule._options import for_native
 from ferrule.torch._fixed_group import FixedGroup
 from ferrule.torch._staging import Staging, counts_of
-from ferrule.torch._work import Work
+from ferrule.torch._work import Done, Work
 
 _Op: Any = dist.ReduceOp.RedOpType
 _OPS = {
@@ -31,6 +32,9 @@ _OPS = {
     _Op.PREMUL_SUM: "premul_sum",
 }
 _BOOL_OPS = {"sum": "max", "prod": "min"}
+
+_UNSET = timedelta(0)
+_DONE = Done()
 
 # Stages the tensors of one call, and returns the arguments for Ferrule.
 Arguments = Callable[[Staging], dict[str, Any]]
@@ -69,7 +73,7 @@ class ProcessGroup(dist.ProcessGroup):
         super().__init__(group.group_rank, group.group_size)
         options = dict(options)
         self._restore = options.pop("restore", False)
-        self._timeout: timedelta = group.timeout
+        self.set_timeout(group.timeout)
         self._name, self._description = group.group_id, "undefined"
         self._store = group.store
         self._ranks: int = group.group_size
@@ -85,7 +89,7 @@ class ProcessGroup(dist.ProcessGroup):
     ) -> Work:
         communicator = self._group.communicator
         timeout = getattr(opts, "timeout", None)
-        if timeout is None or timeout.total_seconds() <= 0:
+        if timeout is None or timeout <= _UNSET:
             timeout = self._timeout
 
         def begin(staging: Staging) -> list[ferrule.Pending]:
@@ -110,11 +114,15 @@ class ProcessGroup(dist.ProcessGroup):
             raise ferrule.InvalidArgument(f"each tensor must have {like.numel()} elements")
         return tensors
 
-    def allreduce(self, tensors: Any, opts: Any = None) -> Work:
+    def allreduce(self, tensors: Any, opts: Any = None) -> dist.Work:
         [tensor] = _listed(tensors)
-        if isinstance(opts, dist.ReduceOp | _Op):
+        if type(opts) is not dist.AllreduceOptions:
             opts, op = dist.AllreduceOptions(), opts
-            opts.reduceOp = op
+            opts.reduceOp = _Op.SUM if op is None else op
+        elif not opts.asyncOp and opts.timeout <= _UNSET:
+            op = _OPS[opts.reduceOp.op]
+            if op != "premul_sum" and self._group.all_reduce_now(tensor, op, self._usual_options):
+                return _DONE
         return self.allreduce_coalesced([tensor], opts)
 
     def allreduce_coalesced(self, tensors: list[Tensor], opts: Any = None) -> Work:
@@ -354,6 +362,7 @@ class ProcessGroup(dist.ProcessGroup):
 
     def set_timeout(self, timeout: timedelta) -> None:
         self._timeout = timeout
+        self._usual_options = for_native({"timeout": timeout, "restore": self._restore})
 
     # The base class looks all that follows up in C++ backends, of which this group has none.
 

@@ -23,9 +23,9 @@ Extent = tuple[int, int, int, bool]
 
 # By storage. Ferrule refuses a call on memory that is still lent, where PyTorch's users expect it
 # to run behind the earlier one.
-_users: dict[int, dict["Work", None]] = {}
+users_of: dict[int, dict["Work", None]] = {}
 _users_lock = threading.Lock()
-os.register_at_fork(after_in_child=_users.clear)
+os.register_at_fork(after_in_child=users_of.clear)
 
 
 def extents_of(reads: Sequence[Tensor], writes: Sequence[Tensor]) -> list[Extent]:
@@ -42,12 +42,22 @@ def extents_of(reads: Sequence[Tensor], writes: Sequence[Tensor]) -> list[Extent
 
 def await_earlier_users(extents: list[Extent]) -> None:
     for storage, start, end, written in extents:
-        for work in tuple(_users.get(storage, ())):
+        for work in tuple(users_of.get(storage, ())):
             if any(
                 (written or other_written) and other == storage and start < last and first < end
                 for other, first, last, other_written in work.extents
             ):
                 work.finish()
+
+
+class Done(dist.Work):
+    """For a blocking call, whose caller only waits."""
+
+    def wait(self, timeout: timedelta | None = None) -> bool:
+        return True
+
+    def is_completed(self) -> bool:
+        return True
 
 
 class Work(dist.Work):
@@ -73,7 +83,7 @@ class Work(dist.Work):
         self._source = -1
         with _users_lock:
             for extent in extents:
-                _users.setdefault(extent[0], {})[self] = None
+                users_of.setdefault(extent[0], {})[self] = None
 
     def finish(self) -> None:
         """Waits, and keeps a failure for `wait`."""
@@ -100,10 +110,10 @@ class Work(dist.Work):
             self._failure = error
         with _users_lock:
             for storage in {extent[0] for extent in self.extents}:
-                users = _users.get(storage, {})
+                users = users_of.get(storage, {})
                 users.pop(self, None)
                 if not users:
-                    _users.pop(storage, None)
+                    users_of.pop(storage, None)
         self._finished = True
         self._group.forget(self)
 
