@@ -9,5 +9,5 @@ ferrule_layer(collectives
   schedules/schedule.cpp schedules/trees.cpp
   state/chunk_access.cpp state/election.cpp state/group_port.cpp state/replica.cpp state/sync.cpp
   state/tensors.cpp
-  telemetry/flow_log.cpp telemetry/load_meter.cpp telemetry/trace.cpp)
+  telemetry/flow_log.cpp telemetry/flow_sampler.cpp telemetry/load_meter.cpp telemetry/trace.cpp)
 target_link_libraries(ferrule_collectives PUBLIC fmt::fmt PRIVATE PkgConfig::xxhash nlohmann_json::nlohmann_json)

@@ -41,8 +41,12 @@ Lane::Lane(Reactor& reactor, std::uint32_t index, LaneOptions options, Callbacks
                 if (const auto fault = std::exchange(fault_, {}))
                   callbacks_.on_fault(epoch_->id, *fault);
               }),
-      flow_log_(index),
-      sample_timer_(reactor, [this] { on_sample_timer(); }) {
+      sampler_(reactor, index, links_,
+               {[this] { return executor_->busy(); },
+                [this](const std::vector<LinkSample>& samples) {
+                  callbacks_.on_samples(epoch_->id, samples);
+                  deepen();
+                }}) {
   if (Offload* offload = reactor.offload()) {
     if (const auto memory = slots_.grow(registered_bytes)) offload->register_memory(*memory);
   }
@@ -55,12 +59,11 @@ void Lane::begin_epoch(EpochPtr epoch, int rank, std::uint32_t lanes) {
   executor_ = std::make_unique<Executor>(static_cast<ExecutorPort&>(*this), slots_, undo_pages_,
                                          Executor::Share{index_, lanes},
                                          options_.max_in_flight_bytes / lanes);
-  flow_log_.begin_epoch(epoch_);
+  sampler_.begin_epoch(epoch_);
 }
 
 void Lane::end_epoch(std::uint64_t first_failed) {
-  if (std::exchange(sampling_, false)) sample();
-  sample_timer_.cancel();
+  sampler_.end_epoch();
   detoured_.clear();
   for (const auto& [rank, link] : links_) {
     if (link.detoured()) detoured_.insert(epoch_->members[rank].id);
@@ -95,7 +98,7 @@ void Lane::accept(Greeting greeting) {
 }
 
 void Lane::start(Job job) {
-  if (!std::exchange(sampling_, true)) sample_timer_.fire_by(Clock::now() + sample_interval);
+  sampler_.start();
   executor_->start(std::move(job));
   pump_.schedule();
 }
@@ -110,31 +113,6 @@ void Lane::send_probe(int rank, std::size_t bytes) {
 bool Lane::is_detoured(int rank) const {
   const auto found = links_.find(rank);
   return found != links_.end() && found->second.detoured();
-}
-
-void Lane::append_flows(std::vector<Flow>& flows) {
-  if (sampling_) sample();
-  flow_log_.append_to(flows);
-}
-
-void Lane::on_sample_timer() {
-  sample();
-  deepen();
-  sampling_ = executor_->busy();
-  if (sampling_) sample_timer_.fire_by(Clock::now() + sample_interval);
-}
-
-void Lane::sample() {
-  const TimePoint now = Clock::now();
-  samples_.clear();
-  for (const auto& [rank, link] : links_) {
-    gauges_.clear();
-    link.read_gauges(gauges_);
-    if (!gauges_.empty())
-      samples_.push_back(flow_log_.record(rank, gauges_, executor_->busy(), now));
-  }
-  flow_log_.end_round();
-  callbacks_.on_samples(epoch_->id, samples_);
 }
 
 /// A wave lasts for a credit, all its hops and an acknowledgement, and waits in queues on the way.

@@ -9,7 +9,7 @@
 #include <set>
 
 #include "collectives/executor/executor.h"
-#include "collectives/telemetry/flow_log.h"
+#include "collectives/telemetry/flow_sampler.h"
 #include "engine/link.h"
 #include "master/messages.h"
 
@@ -63,13 +63,12 @@ class Lane final : LinkHandler, ExecutorPort {
   void send_probe(int rank, std::size_t bytes);
   [[nodiscard]] bool is_detoured(int rank) const;
 
-  void append_flows(std::vector<Flow>& flows);
+  void append_flows(std::vector<Flow>& flows) { sampler_.append_flows(flows); }
 
  private:
   Link& link_to(int rank);
   void pump();
-  void on_sample_timer();
-  void sample();
+
   void deepen();
   void report(LaneFault fault);
   /// A task for the copier's thread that brings the news to the executor of this epoch.
@@ -106,11 +105,7 @@ class Lane final : LinkHandler, ExecutorPort {
   int rank_ = 0;
   std::size_t affordable_streams_ = 0;
   std::set<PeerId> detoured_;  // In the last epoch.
-  FlowLog flow_log_;
-  Timer sample_timer_;
-  bool sampling_ = false;
-  std::vector<Gauge> gauges_;  // These two keep their memory between samples.
-  std::vector<LinkSample> samples_;
+  FlowSampler sampler_;
   std::vector<std::byte> probe_sink_;
   std::unique_ptr<Executor> executor_;
   cuda::Copier* copier_ = nullptr;  // Set once this epoch has used it.

@@ -280,8 +280,11 @@ void Node::release(Call& call) {
 
 void Node::send(int rank, const FrameHeader& header) { lanes_[0]->send(rank, header); }
 
+void Node::send_survey(const Survey& survey) {
+  if (membership_.attached()) line_.send(survey);
+}
+
 void Node::send_master(const Message& message) {
-  if (std::holds_alternative<Survey>(message) && !membership_.attached()) return;
   const auto* plain = std::get_if<Heartbeat>(&message);
   if (plain == nullptr || epoch_ == 0) return line_.send(message);
   Heartbeat heartbeat = *plain;

@@ -72,6 +72,7 @@ class Node final : MembershipHost, MailboxHost, SurveyorHost {
   void connect_master() override { line_.connect(); }
   void disconnect_master() override { line_.disconnect(); }
   void send_master(const Message& message) override;
+  void send_survey(const Survey& survey) override;
   void send_probe(int rank, std::size_t bytes) override { lanes_[0]->send_probe(rank, bytes); }
   [[nodiscard]] bool is_detoured(int rank) const override { return lanes_[0]->is_detoured(rank); }
   void end_epoch(std::uint64_t first_failed) override;

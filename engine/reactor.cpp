@@ -19,8 +19,11 @@ using namespace std::chrono_literals;
 constexpr Duration lease = 1ms;
 /// How long a guest spins without an event before it goes to sleep.
 constexpr Duration guest_patience = 500us;
-/// How long the thread keeps polling shared memory after it last found work there.
+/// How long the thread keeps polling shared memory after it last found work there, and how long
+/// work there keeps a guest from the sockets.
 constexpr Duration poller_patience = 50us;
+/// How long a guest looks at shared memory alone. The system calls of a whole turn take as long.
+constexpr Duration guest_spin = 3us;
 constexpr Duration longest_sleep = 1h;
 
 /// The watch that stands for `wake_event_`. Guests must not consume it.
@@ -237,7 +240,13 @@ void Reactor::drive(const Latch& done) {
 }
 
 bool Reactor::turn_as_guest() {
-  const bool worked = run_pollers();
+  bool worked = run_pollers();
+  if (!pollers_.empty()) {
+    const TimePoint start = Clock::now();
+    while (!worked && Clock::now() < start + guest_spin) worked = run_pollers();
+    if (worked && start < sockets_due_) return true;
+    sockets_due_ = start + poller_patience;
+  }
   polled_.clear();
   for (const auto& [id, watch] : watches_) {
     polled_.push_back(

@@ -107,6 +107,7 @@ class Reactor {
   bool as_guest_ = false;
   bool in_backend_ = false;
   TimePoint spin_until_;
+  TimePoint sockets_due_;
   std::uint64_t next_watch_ = 1;
   std::map<std::uint64_t, Watch*> watches_;
   std::vector<std::uint64_t> changed_watches_;

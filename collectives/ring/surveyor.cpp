@@ -84,11 +84,11 @@ void Surveyor::consult(std::uint64_t roster, std::uint64_t survey, Done done) {
                                                                 : found->second.bytes_per_second);
   }
   timer_.fire_by(Clock::now() + patience_);
-  host_.send_master(*survey_);
+  host_.send_survey(*survey_);
 }
 
 void Surveyor::on_master_open() {
-  if (survey_) host_.send_master(*survey_);
+  if (survey_) host_.send_survey(*survey_);
 }
 
 void Surveyor::on_outlook(const Outlook& outlook) {

@@ -16,7 +16,7 @@ class SurveyorHost {
   /// A probe frame of that many zeros.
   virtual void send_probe(int rank, std::size_t bytes) = 0;
   [[nodiscard]] virtual bool is_detoured(int rank) const = 0;
-  virtual void send_master(const Message& message) = 0;
+  virtual void send_survey(const Survey& survey) = 0;
 
  protected:
   ~SurveyorHost() = default;

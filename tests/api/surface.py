@@ -41,7 +41,9 @@ def declarations(text, scope="", is_public=True):
         while access := re.match(r"(public|private): ?", head):
             is_public, head = access[1] == "public", head[access.end() :]
         opened = SCOPE.search(re.sub(r"^template <.*?> ", "", head)) if has_body else None
-        if not head or not is_public or (opened and opened[2] == "detail"):
+        if not head or (re.fullmatch(r"(class|struct) \w+", head) and not has_body):
+            continue
+        if not is_public or (opened and opened[2] == "detail"):
             continue
         if opened and opened[1].startswith("enum"):
             names = [name.strip() for name in body.split(",") if name.strip()]
@@ -49,7 +51,9 @@ def declarations(text, scope="", is_public=True):
         elif opened:
             inner = f"{scope}{opened[2]}::" if opened[1] in ("struct", "class") else scope
             yield from declarations(body, inner, opened[1] != "class")
-        elif scope and not re.search(r"\w\(|operator|^using", re.sub(r"<.*>| = .*", "", head)):
+        elif scope and not re.search(
+            r"\w\(|operator|^using", re.sub(r"std::function<.*?>| = .*", "", head)
+        ):
             yield f"{scope} #{fields} {head}"
             fields += 1
         else:

@@ -1,6 +1,9 @@
 enable_language(C)
 add_executable(ferrule_c_test c_api_test.c)
 set_target_properties(ferrule_c_test PROPERTIES C_STANDARD 99)
+if(FERRULE_SANITIZE)  # The library needs the sanitizer's C++ runtime.
+  set_target_properties(ferrule_c_test PROPERTIES LINKER_LANGUAGE CXX)
+endif()
 target_compile_options(ferrule_c_test PRIVATE -pedantic)
 target_link_libraries(ferrule_c_test PRIVATE ferrule::c)
 add_test(NAME c_api COMMAND ferrule_c_test)

@@ -112,5 +112,26 @@ TEST(MasterRestart, AMasterThatWasFrozenEvictsNobody) {
   });
 }
 
+TEST(MasterRestart, WithoutASuccessorALossFailsAtOnceAndNamesTheLink) {
+  Cluster cluster;
+  cluster.options.peer_timeout = 30min;
+  cluster.options.call_timeout = 1h;
+  cluster.options.master_timeout = 0s;
+  const auto peers = cluster.spawn_group(2, [&](Communicator& comm) {
+    ++cluster.flags[0];
+    cluster.await_flag(1);
+    expect_working(comm);
+    ++cluster.flags[2];
+    cluster.await_flag(2, 2);
+    if (comm.rank() == 1) ::raise(SIGKILL);
+    EXPECT_TRUE(
+        fails(comm.barrier().wait(), ErrorCode::outcome_unknown, {"link to rank 1 (peer-1)"}));
+  });
+  cluster.await_flag(0, 2);
+  cluster.kill_master();
+  cluster.flags[1] = 1;
+  cluster.await_death(peers[1]);
+}
+
 }  // namespace
 }  // namespace ferrule::test

@@ -142,5 +142,15 @@ TEST(BadInput, IsRefusedBeforeAnythingIsWrittenAndTheOthersAreTold) {
   });
 }
 
+TEST(Mismatch, ARefusalKeepsItsPlaceAndSaysWhy) {
+  Cluster cluster;
+  cluster.spawn_group(2, [&](Communicator& comm) {
+    const bool refuses = comm.rank() == 1;
+    EXPECT_TRUE(fails((refuses ? comm.refuse("no data") : comm.barrier()).wait(),
+                      refuses ? ErrorCode::invalid_argument : ErrorCode::mismatch, {"no data"}));
+    expect_working(comm);
+  });
+}
+
 }  // namespace
 }  // namespace ferrule::test
