@@ -25,6 +25,8 @@ for peers, panel in zip(groups, panels[0], strict=True):
     }
     for index, rival in enumerate(("OpenMPI", "Gloo", "PCCL", "raw")):
         sizes = sorted(size for size in ratios if rival in ratios[size])
+        if not sizes:
+            continue
         low, median, high = (
             [ratios[size][rival][key] for size in sizes] for key in ("min", "median", "max")
         )

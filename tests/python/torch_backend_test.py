@@ -70,7 +70,8 @@ def odd_tensors(rank, device):
 
 @pytest.mark.parametrize("device", DEVICES)
 def test_any_tensor_gets_the_right_answer(cluster, device):
-    cluster.run_torch(3, odd_tensors, device)
+    # Without `restore`, the call after a refused one can be interrupted.
+    cluster.run_torch(3, odd_tensors, device, pg_options={"restore": True})
 
 
 def with_a_hook(rank):
@@ -149,17 +150,18 @@ def test_a_lost_peer_is_an_exception_that_names_it(cluster, tmp_path, victim, fa
 
 
 def absent(rank, folder):
-    group = dist.new_group(timeout=AN_HOUR)
+    group, pair = dist.new_group(timeout=AN_HOUR), dist.new_group([0, 1])
     dist.barrier()
     if rank == 2:
         return eventually(lambda: len(list(folder.glob("?"))) == 2)
     work = dist.barrier(group, async_op=True)
     with pytest.raises(ferrule.Timeout, match="goes on"):
         work.wait(timedelta(milliseconds=20))
+    assert not work.is_completed()
+    dist.barrier(pair)
     dist.group.WORLD.set_timeout(timedelta(seconds=1))
     with pytest.raises(ferrule.Error, match="global rank 2"):
         dist.all_reduce(torch.ones(1))
-    assert not work.is_completed()
     group.abort()
     with pytest.raises(ferrule.Error):
         work.wait()
