@@ -120,7 +120,7 @@ class ProcessGroup(dist.ProcessGroup):
             opts, op = dist.AllreduceOptions(), opts
             opts.reduceOp = _Op.SUM if op is None else op
         elif not opts.asyncOp and opts.timeout <= _UNSET:
-            op = _OPS[opts.reduceOp.op]
+            op = _OPS[opts.reduceOp.op]  # type: ignore[union-attr]
             if op != "premul_sum" and self._group.all_reduce_now(tensor, op, self._usual_options):
                 return _DONE
         return self.allreduce_coalesced([tensor], opts)
