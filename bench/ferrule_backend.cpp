@@ -1,6 +1,6 @@
 #include "bench/ferrule_backend.h"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <algorithm>
 #include <stdexcept>

@@ -9,7 +9,7 @@
 //   cut LINE, restore LINE
 //   count LINE                            answers with the bytes carried and dropped
 #include <arpa/inet.h>
-#include <fmt/core.h>
+#include <fmt/format.h>
 #include <linux/if_tun.h>
 #include <net/if.h>
 #include <netinet/ip.h>

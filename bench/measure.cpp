@@ -1,6 +1,6 @@
 #include "bench/measure.h"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 #include <sys/mman.h>
 #include <sys/resource.h>
 

@@ -1,6 +1,6 @@
 #include "bench/recovery.h"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <algorithm>
 #include <csignal>

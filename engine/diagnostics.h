@@ -2,7 +2,7 @@
 #pragma once
 
 #include <ferrule/result.h>
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <string>
 #include <string_view>

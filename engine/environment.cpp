@@ -32,7 +32,8 @@ Result<std::size_t> environment_choice(const char* name,
   }
   const auto* found = std::find(choices.begin(), choices.end(), value);
   if (found == choices.end()) {
-    return invalid("{} is \"{}\"; it takes {}", name, printable(typed), fmt::join(choices, ", "));
+    return invalid("{} is \"{}\"; it takes {}", name, printable(typed),
+                   fmt::join(choices.begin(), choices.end(), ", "));
   }
   return static_cast<std::size_t>(found - choices.begin());
 }

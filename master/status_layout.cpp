@@ -1,6 +1,6 @@
 #include "master/status_layout.h"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <algorithm>
 #include <bit>

@@ -1,8 +1,9 @@
 #include "simd/hash.h"
 
 #include <xxhash.h>
-#ifdef __x86_64__
-// Replaces the call below by one that uses the widest vectors of this CPU.
+#if defined(__x86_64__) && __has_include(<xxh_x86dispatch.h>)
+// Replaces the call below by one that uses the widest vectors of this CPU. Not every build of
+// xxHash has it.
 #include <xxh_x86dispatch.h>
 #endif
 

@@ -34,7 +34,7 @@ enum class Path : std::uint8_t { primary, backup, shared_memory };
 
 constexpr std::string_view name_of(Path path) {
   constexpr std::string_view names[] = {"primary", "backup", "shared_memory"};
-  return names[static_cast<std::size_t>(path)];
+  return path <= Path::shared_memory ? names[static_cast<std::size_t>(path)] : "unknown";
 }
 
 struct Flow {

@@ -1,6 +1,6 @@
 // Every collective over sockets and over shared memory, with and without a death.
 #include <fcntl.h>
-#include <fmt/core.h>
+#include <fmt/format.h>
 #include <sched.h>
 
 #include <csignal>

@@ -2,7 +2,7 @@
 // every choice comes from one seeded generator, so a seed always plays out in the same way.
 #pragma once
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <functional>
 #include <span>

@@ -1,7 +1,7 @@
 // Compares what the peers report of each step, and counts the calls.
 #pragma once
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <algorithm>
 #include <map>

@@ -1,5 +1,5 @@
 // The flags of `ferrule-soak`.
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <charconv>
 #include <stdexcept>

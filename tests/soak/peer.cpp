@@ -1,7 +1,7 @@
 #include "tests/soak/peer.h"
 
 #include <ferrule/communicator.h>
-#include <fmt/core.h>
+#include <fmt/format.h>
 #include <malloc.h>
 
 #include <atomic>

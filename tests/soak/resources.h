@@ -2,7 +2,7 @@
 #pragma once
 
 #include <dirent.h>
-#include <fmt/core.h>
+#include <fmt/format.h>
 #include <sys/types.h>
 
 #include <algorithm>

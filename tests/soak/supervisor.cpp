@@ -2,7 +2,7 @@
 // after the first half the master keeps one process, so that a leak in either has time to show.
 #include "tests/soak/supervisor.h"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <cstring>
 #include <map>

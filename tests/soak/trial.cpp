@@ -3,7 +3,7 @@
 // order.
 #include "tests/soak/trial.h"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 #include <unistd.h>
 
 #include <algorithm>
