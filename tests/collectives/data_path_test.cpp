@@ -186,6 +186,7 @@ TEST(Memory, StaysSmallAndNothingIsAllocatedPerSlice) {
       allocations_of(true);
       EXPECT_LT(allocations_of(true), 64U);
       EXPECT_EQ(comm.statistics().undo_bytes, bytes);
+      comm.barrier().wait().value();  // A peer that left would bring a new epoch into the count.
     });
   }
 }
