@@ -1,5 +1,6 @@
 """Ferrule as a guest of the interpreter: the GIL, Ctrl-C, fork and exit."""
 
+import contextlib
 import os
 import signal
 import subprocess
@@ -23,9 +24,16 @@ with ThreadPoolExecutor(2) as pool:
 """
 
 
+@contextlib.contextmanager
 def start(cluster, script):
     command = [sys.executable, "-W", "error", "-c", script, cluster.address]
-    return subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
+    with subprocess.Popen(
+        command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True
+    ) as process:
+        try:
+            yield process
+        finally:
+            process.kill()
 
 
 def is_asleep(process):
@@ -47,7 +55,9 @@ def is_asleep(process):
     ],
 )
 def test_ctrl_c_ends_any_wait(cluster, call):
-    with start(cluster, f"{PAIR}print(flush=True)\n{call}") as process:
+    # A job that a shell starts in the background ignores SIGINT.
+    listen = "import signal; signal.signal(signal.SIGINT, signal.default_int_handler)"
+    with start(cluster, f"{listen}{PAIR}print(flush=True)\n{call}") as process:
         process.stdout.readline()
         eventually(lambda: is_asleep(process))
         process.send_signal(signal.SIGINT)
