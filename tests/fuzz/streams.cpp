@@ -1,6 +1,6 @@
 // Bytes into everything that reads a socket or a shared ring, on real reactors: the framing of a
-// stream, the master's channel, a peer's port and the reader of the rings. All sockets are this
-// process's own.
+// stream, the master's channel, a peer's port, a bundle and the reader of the rings. All sockets
+// are this process's own.
 #include <sys/ioctl.h>
 #include <sys/mman.h>
 #include <sys/stat.h>
@@ -10,6 +10,7 @@
 
 #include "collectives/link_target.h"
 #include "collectives/port.h"
+#include "engine/bundle.h"
 #include "engine/random.h"
 #include "engine/reactor.h"
 #include "master/channel.h"
@@ -96,6 +97,11 @@ struct SocketPair {
   Descriptor theirs;
 };
 
+bool has_been_read(const Descriptor& socket) {
+  int unread = 0;
+  return ::ioctl(socket.get(), TIOCOUTQ, &unread) != 0 || unread == 0;
+}
+
 /// Sends in pieces, each once the one before has been read, and then ends the connection.
 void trickle(Input& input, Reactor& reactor, const Descriptor& socket,
              std::span<const std::byte> bytes) {
@@ -106,10 +112,7 @@ void trickle(Input& input, Reactor& reactor, const Descriptor& socket,
                piece == 0 ? bytes.size() : std::min(piece, bytes.size()), MSG_NOSIGNAL);
     if (sent < 0) break;
     bytes = bytes.subspan(static_cast<std::size_t>(sent));
-    turn_until(reactor, [&] {
-      int unread = 0;
-      return ::ioctl(socket.get(), TIOCOUTQ, &unread) != 0 || unread == 0;
-    });
+    turn_until(reactor, [&] { return has_been_read(socket); });
   }
   ::shutdown(socket.get(), SHUT_WR);
 }
@@ -258,6 +261,98 @@ void fuzz_port(Input& input, Reactor& reactor) {
   FERRULE_ASSERT(links == (is_members ? 1 : 0));
 }
 
+/// Checks the frames that come out of a bundle. Each has its envelope's number in `digest`, and its
+/// content in `wave`.
+struct Tally final : StreamHandler {
+  void on_frame(const FrameHeader& header, std::span<const std::byte> payload) override {
+    FERRULE_ASSERT(!closed && std::ranges::equal(payload, filler(header.length)));
+    FERRULE_ASSERT(static_cast<Envelope::Content>(header.wave) == Envelope::Content::bulk
+                       ? bulk.insert(header.digest).second
+                       : std::exchange(next_ordered, header.digest + 1) <= header.digest);
+  }
+  std::byte* place(const FrameHeader& /*header*/) override { std::abort(); }
+  void on_placed(const FrameHeader& /*header*/) override { std::abort(); }
+  void on_sent(std::uint64_t token) override { FERRULE_ASSERT(lent.erase(token) == 1); }
+  void on_closed(const Error& /*cause*/) override { FERRULE_ASSERT(!std::exchange(closed, true)); }
+
+  std::uint64_t next_ordered = 0;
+  std::set<std::uint64_t> bulk;
+  std::set<std::uint64_t> lent;
+  bool closed = false;
+};
+
+/// The far end of one of a bundle's streams. It keeps none of the bundle's rules.
+struct Forger final : BundledStream::Owner {
+  Forger(Reactor& reactor, Descriptor end, SlotPool& slots)
+      : socket(::dup(end.get())), stream(reactor, Connection(std::move(end)), slots, true, *this) {}
+
+  void on_envelope(const Envelope& /*envelope*/, const FrameHeader& /*header*/,
+                   std::span<const std::byte> /*payload*/) override {}
+  void on_written(std::uint64_t /*number*/) override {}
+  void on_lost(BundledStream& /*stream*/, const Error& /*cause*/) override { lost = true; }
+
+  void forge(Input& input) {
+    const Envelope envelope{static_cast<Envelope::Content>(input.below(4)), input.number(),
+                            static_cast<std::uint32_t>(input.number()),
+                            static_cast<std::uint8_t>(input.number()), input.flag()};
+    FrameHeader header{.kind = input.flag() ? FrameKind::delivered : FrameKind::slice,
+                       .call = input.number(),
+                       .digest = envelope.number,
+                       .wave = static_cast<std::uint32_t>(envelope.content)};
+    if (envelope.content == Envelope::Content::none) return stream.send(envelope);
+    header.length = std::min<std::uint64_t>(input.number(), max_placed_bytes);
+    stream.send(envelope, header, filler(header.length).data());
+  }
+
+  [[nodiscard]] bool drained() const {
+    return lost || (stream.backlog_bytes() == 0 && has_been_read(socket));
+  }
+
+  Descriptor socket;
+  BundledStream stream;
+  bool lost = false;
+};
+
+/// Whatever the envelopes say, a frame comes out whole, once and in its order, and a payload is
+/// given back at most once.
+void fuzz_bundle(Input& input, Reactor& reactor) {
+  static SlotPool& slots = *new SlotPool(*new Counter());
+  Tally tally;
+  StreamPtr bundle;
+  std::deque<Forger> forgers;
+  reactor.call([&] {
+    SocketPair first;
+    SocketPair second;
+    auto* made = new Bundle(reactor, slots, {.checksums = true, .has_backup = true},
+                            Connection(std::move(first.theirs)), Path::primary, tally);
+    bundle.reset(made);
+    made->add(Connection(std::move(second.theirs)), input.flag() ? Path::primary : Path::backup);
+    forgers.emplace_back(reactor, std::move(first.ours), slots);
+    forgers.emplace_back(reactor, std::move(second.ours), slots);
+  });
+  for (std::uint64_t step = 0; !input.empty(); ++step) {
+    Forger& forger = forgers[input.below(forgers.size())];
+    reactor.call([&] {
+      if (input.flag()) {
+        FrameHeader header{.kind = FrameKind::slice};
+        header.length = input.flag() ? max_placed_bytes : input.below(64);
+        if (!bundle->send(header, filler(header.length).data(), step)) tally.lent.insert(step);
+      }
+      if (input.rarely()) {
+        FrameHeader stray{.kind = FrameKind::envelope};
+        input.mutate(stray);
+        ::send(forger.socket.get(), &stray, 1 + input.below(sizeof(stray)), MSG_NOSIGNAL);
+      }
+      if (!forger.lost) forger.forge(input);
+    });
+    if (input.flag()) turn_until(reactor, [&] { return forger.drained(); });
+  }
+  reactor.call([&] {
+    bundle.reset();
+    forgers.clear();
+  });
+}
+
 /// A real writer and reader, and a third party that writes anywhere in their memory.
 void fuzz_rings(Input& input, Reactor& reactor) {
   const Address address = local_address_of(random_id());
@@ -336,7 +431,7 @@ extern "C" int LLVMFuzzerTestOneInput(const std::uint8_t* data, std::size_t size
   static const std::array reactors{Reactor::start({Engine::epoll}).value(),
                                    Reactor::start({Engine::automatic}).value()};
   constexpr std::array parts{fuzz::fuzz_framing, fuzz::fuzz_channel, fuzz::fuzz_port,
-                             fuzz::fuzz_rings};
+                             fuzz::fuzz_bundle, fuzz::fuzz_rings};
   fuzz::Input input(data, size);
   const std::size_t choice = input.below(parts.size() * reactors.size());
   parts[choice % parts.size()](input, *reactors[choice / parts.size()]);
