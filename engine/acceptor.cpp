@@ -41,8 +41,9 @@ Acceptor::Acceptor(Reactor& reactor, Descriptor listener, SecretPtr secret, Call
 void Acceptor::accept() {
   // A bounded batch, so that a flood of connections cannot keep the reactor from its members.
   for (int taken = 0; taken < 16; ++taken) {
-    Descriptor socket = Descriptor::closed_on_fork(
-        ::accept4(listener_.get(), nullptr, nullptr, SOCK_NONBLOCK | SOCK_CLOEXEC));
+    Descriptor socket = Descriptor::closed_on_fork([this] {
+      return ::accept4(listener_.get(), nullptr, nullptr, SOCK_NONBLOCK | SOCK_CLOEXEC);
+    });
     if (!socket) {
       if (errno == EAGAIN || errno == ECONNABORTED) return;
       // Out of descriptors or memory. The listener stays readable, so pause instead of spinning.

@@ -5,18 +5,19 @@
 #include <unistd.h>
 
 #include <mutex>
-#include <set>
+#include <vector>
 
 namespace ferrule {
+
+struct Closing {
+  std::mutex mutex;
+  std::vector<bool> marked;  ///< By descriptor.
+};
+
 namespace {
 
 /// How many forks lie between the first process and this one. `getpid` would cost a system call.
 std::uint64_t forks = 0;
-
-struct Closing {
-  std::mutex mutex;
-  std::set<int> descriptors;
-};
 
 Closing& closing();
 
@@ -24,8 +25,13 @@ Closing& closing();
 void on_child() {
   ++forks;
   const int nothing = ::open("/dev/null", O_RDONLY | O_CLOEXEC);
-  for (const int descriptor : closing().descriptors) ::dup3(nothing, descriptor, O_CLOEXEC);
+  std::vector<bool>& marked = closing().marked;
+  for (int descriptor = 0; descriptor < std::ssize(marked); ++descriptor) {
+    if (marked[descriptor]) ::dup3(nothing, descriptor, O_CLOEXEC);
+  }
   ::close(nothing);
+  // The child may close them all, open files of its own under those numbers, and fork again.
+  marked.clear();
   closing().mutex.unlock();
 }
 
@@ -44,14 +50,13 @@ Birthplace::Birthplace() : forks_(forks) { closing(); }
 
 bool Birthplace::is_parent_process() const { return forks_ != forks; }
 
-void close_on_fork(int descriptor) {
-  const std::lock_guard lock(closing().mutex);
-  closing().descriptors.insert(descriptor);
-}
+ForkBarrier::ForkBarrier() : closing_(closing()) { closing_.mutex.lock(); }
 
-void keep_on_fork(int descriptor) {
-  const std::lock_guard lock(closing().mutex);
-  closing().descriptors.erase(descriptor);
+ForkBarrier::~ForkBarrier() { closing_.mutex.unlock(); }
+
+void ForkBarrier::mark(int descriptor, bool marked) {
+  if (descriptor >= std::ssize(closing_.marked)) closing_.marked.resize(descriptor + 1);
+  closing_.marked[descriptor] = marked;
 }
 
 }  // namespace ferrule

@@ -15,9 +15,21 @@ class Birthplace {
   std::uint64_t forks_;
 };
 
-/// In a child that is forked from now on, the descriptor stands for /dev/null.
-void close_on_fork(int descriptor);
-/// Undoes that. It must come before the descriptor is closed.
-void keep_on_fork(int descriptor);
+struct Closing;
+
+/// Holds off `fork` while it exists, so that no child sees a descriptor that is open and unmarked.
+class ForkBarrier {
+ public:
+  ForkBarrier();
+  ForkBarrier(const ForkBarrier&) = delete;
+  ForkBarrier& operator=(const ForkBarrier&) = delete;
+  ~ForkBarrier();
+
+  /// In a child, a marked descriptor stands for /dev/null. Unmark it when it is closed.
+  void mark(int descriptor, bool marked);
+
+ private:
+  Closing& closing_;
+};
 
 }  // namespace ferrule

@@ -13,7 +13,7 @@ namespace {
 
 Descriptor open_socket(const Address& address) {
   return Descriptor::closed_on_fork(
-      ::socket(address.family(), SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0));
+      [&] { return ::socket(address.family(), SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0); });
 }
 
 void enable(const Descriptor& socket, int level, int option) {
@@ -23,14 +23,17 @@ void enable(const Descriptor& socket, int level, int option) {
 
 }  // namespace
 
-Descriptor Descriptor::closed_on_fork(int number) {
-  if (number >= 0) close_on_fork(number);
+Descriptor Descriptor::closed_on_fork(const std::function<int()>& open) {
+  ForkBarrier barrier;
+  const int number = open();
+  if (number >= 0) barrier.mark(number, true);
   return Descriptor(number);
 }
 
 Descriptor::~Descriptor() {
   if (number_ < 0) return;
-  keep_on_fork(number_);
+  ForkBarrier barrier;
+  barrier.mark(number_, false);
   ::close(number_);
 }
 

@@ -3,6 +3,7 @@
 
 #include <ferrule/result.h>
 
+#include <functional>
 #include <utility>
 
 #include "engine/address.h"
@@ -14,7 +15,7 @@ class Descriptor {
  public:
   explicit Descriptor(int number = -1) : number_(number) {}
   /// For a socket. A child that kept it would hide its parent's death, and hold its port.
-  static Descriptor closed_on_fork(int number);
+  static Descriptor closed_on_fork(const std::function<int()>& open);
   Descriptor(Descriptor&& other) noexcept : number_(std::exchange(other.number_, -1)) {}
   Descriptor& operator=(Descriptor&& other) noexcept {
     Descriptor taken(std::move(other));

@@ -30,11 +30,13 @@ class UringBackend final : public Backend, Offload {
   explicit UringBackend(Counters& counters) : counters_(counters) {}
   ~UringBackend() override {
     if (!opened_) return;
-    keep_on_fork(ring_.ring_fd);
+    ForkBarrier barrier;
+    barrier.mark(ring_.ring_fd, false);
     io_uring_queue_exit(&ring_);
   }
 
   Result<void> open() {
+    ForkBarrier barrier;
     // Deferred task work (Linux 6.1) spares the thread an interrupt for each completion.
     int status = io_uring_queue_init(ring_entries, &ring_,
                                      IORING_SETUP_SINGLE_ISSUER | IORING_SETUP_DEFER_TASKRUN);
@@ -42,7 +44,7 @@ class UringBackend final : public Backend, Offload {
     if (status < 0) return system_error("io_uring_setup", -status);
     opened_ = true;
     // A child that held the ring would keep its requests alive, and with them our sockets.
-    close_on_fork(ring_.ring_fd);
+    barrier.mark(ring_.ring_fd, true);
     io_uring_ring_dontfork(&ring_);
 
     const std::unique_ptr<io_uring_probe, decltype(&io_uring_free_probe)> probe(

@@ -1,7 +1,10 @@
-#include <list>
+#include <fcntl.h>
+#include <sys/stat.h>
+#include <sys/wait.h>
 
 #include <fstream>
 #include <future>
+#include <list>
 #include <numeric>
 #include <optional>
 
@@ -24,6 +27,39 @@ TEST(Endpoint, TakesWhatPeopleType) {
        {"", ":80", "host:", "host:x", "host:-1", "host:65536", "[::1", "[::1]80", "a b"}) {
     EXPECT_TRUE(fails(Endpoint::parse(bad, 7), ErrorCode::invalid_argument, {bad}));
   }
+}
+
+/// Runs the check in a forked child.
+bool holds_in_child(const std::function<bool()>& check) {
+  const pid_t child = ::fork();
+  if (child == 0) ::_exit(check() ? 0 : 1);
+  int status = -1;
+  ::waitpid(child, &status, 0);
+  return status == 0;
+}
+
+bool is_of_kind(int descriptor, mode_t kind) {
+  struct stat status {};
+  return ::fstat(descriptor, &status) == 0 && (status.st_mode & S_IFMT) == kind;
+}
+
+TEST(Fork, NoChildGetsASocketThatIsBeingOpenedOrClosed) {
+  const Address address = Address::numeric("127.0.0.1:0").value();
+  const int number = listen_on(address).value().get();
+  const std::jthread churn([&](const std::stop_token& stop) {
+    while (!stop.stop_requested()) ASSERT_EQ(listen_on(address).value().get(), number);
+  });
+  for (int forks = 0; forks < 100; ++forks) {
+    ASSERT_TRUE(holds_in_child([&] { return !is_of_kind(number, S_IFSOCK); }));
+  }
+}
+
+TEST(Fork, AGrandchildKeepsWhatTheChildOpenedInASocketsPlace) {
+  const Descriptor socket = listen_on(Address::numeric("127.0.0.1:0").value()).value();
+  EXPECT_TRUE(holds_in_child([&] {
+    ::dup2(::open("/", O_RDONLY), socket.get());
+    return holds_in_child([&] { return is_of_kind(socket.get(), S_IFDIR); });
+  }));
 }
 
 TEST(Socket, DoesNotConnectToItself) {
