@@ -4,6 +4,8 @@ import json
 import os
 import signal
 import socket
+import subprocess
+import sys
 from datetime import timedelta
 
 import pytest
@@ -59,6 +61,11 @@ def odd_tensors(rank, device):
     future = dist.all_reduce(values, async_op=True).get_future()
     assert future.then(lambda done: done.value()[0][:2].tolist()).wait() == [9, 27]
 
+    blocking = dist.AllreduceOptions()
+    blocking.asyncOp = False
+    work = dist.group.WORLD.allreduce([torch.ones(1)], blocking)
+    assert work.result()[0] == work.get_future().wait()[0] == 3
+
     works = dist.batch_isend_irecv(
         [
             dist.P2POp(dist.isend, torch.tensor([rank]), (rank + 1) % 3),
@@ -88,6 +95,50 @@ def with_a_hook(rank):
 
 def test_a_callback_can_wait_for_another_future(cluster):
     cluster.run_torch(2, with_a_hook)
+
+
+def messages_in_a_callback(rank):
+    def exchange(_):
+        arrived = dist.irecv(got := torch.empty(1), 1 - rank).get_future()
+        dist.send(torch.full((1,), float(rank)), 1 - rank)
+        arrived.wait()
+        return got.item()
+
+    # The barrier cannot end before the last rank is there, so both callbacks are queued by then.
+    if rank == 2:
+        for other in range(2):
+            dist.recv(torch.empty(1), other)
+        return dist.barrier()
+    future = dist.barrier(async_op=True).get_future().then(exchange)
+    dist.send(torch.empty(1), 2)
+    return future.wait()
+
+
+def test_a_callback_can_take_the_future_of_a_message(cluster):
+    assert cluster.run_torch(3, messages_in_a_callback) == [1, 0, None]
+
+
+BLOCKED_AT_EXIT = """
+import sys, threading, torch, torch.distributed as dist
+from support import eventually
+dist.init_process_group("ferrule", sys.argv[1], rank=1, world_size=2)
+thread = threading.Thread(target=dist.all_reduce, args=(torch.ones(1),), daemon=True)
+thread.start()
+eventually(lambda: sys._current_frames()[thread.ident].f_code.co_name == "conclude")
+"""
+
+
+def bystander(store, folder):
+    dist.init_process_group("ferrule", store, rank=0, world_size=2)
+    eventually((folder / "gone").exists)
+
+
+def test_exit_does_not_wait_for_a_daemon_thread_in_a_call(cluster, tmp_path):
+    store = f"file://{tmp_path}/store"
+    other = cluster.spawn(bystander, store, tmp_path)
+    subprocess.run([sys.executable, "-c", BLOCKED_AT_EXIT, store], check=True, timeout=60)
+    (tmp_path / "gone").touch()
+    other.result()
 
 
 def preempted(rank, folder):
@@ -215,3 +266,14 @@ def test_env_works_twice_on_a_store_that_an_earlier_launch_left_behind(cluster):
     ranks = [cluster.spawn(through_the_environment, rank, store.port) for rank in (1, 0)]
     assert [rank.result() for rank in ranks] == [None, None]
     assert not store.check([key])
+
+
+def test_a_master_that_another_host_put_on_loopback_gets_a_hint():
+    store = dist.HashStore()
+    with ferrule.Master("127.0.0.1:0") as dead:
+        announcement = json.dumps(["elsewhere", dead.address, {}])
+    store.set("default_pg/0//cpu//ferrule/master", announcement)
+    with pytest.raises(ferrule.Unreachable, match="of elsewhere; set FERRULE_SOCKET_IFNAME"):
+        dist.init_process_group(
+            "ferrule", store=store, rank=1, world_size=2, pg_options={"connect_timeout": 0.1}
+        )

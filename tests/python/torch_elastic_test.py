@@ -15,7 +15,7 @@ import torch.distributed as dist
 from support import eventually
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 
 import ferrule
 from ferrule.torch import DiLoCo, GradientAveraging
@@ -324,3 +324,13 @@ def test_a_peer_that_diverges_leaves_alone(cluster):
     assert sound.result() == (1, True)
     with pytest.raises(AssertionError, match="not finite"):
         diverged.result()
+
+
+def under_the_first_fsdp(rank, master):
+    model = FullyShardedDataParallel(nn.Linear(2, 2), device_id=torch.device("cpu"))
+    with pytest.raises(ferrule.InvalidArgument, match="needs `site_group`"):
+        GradientAveraging(model, torch.optim.SGD(model.parameters()), master, port=0)
+
+
+def test_shards_without_a_mesh_are_not_taken_for_whole_models(cluster):
+    assert cluster.run_torch(2, under_the_first_fsdp, cluster.address) == [None, None]

@@ -31,6 +31,7 @@ class FixedGroup:
         # Waiting can renumber the ranks, which must not happen between a check and a call.
         self._lock = threading.RLock()
         self._unfinished: OrderedDict[Work, None] = OrderedDict()
+        self._blocking: set[Operation] = set()  # Calls in flight that have no `Work`.
         self._callbacks: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
         self._completer: threading.Thread | None = None
         _open.add(self)
@@ -67,7 +68,11 @@ class FixedGroup:
             operation = self.communicator._member.start(
                 "all_reduce", (lent, lent), choose("op", op), 0, None, None, options
             )
-        self.conclude(operation)
+            self._blocking.add(operation)
+        try:
+            self.conclude(operation)
+        finally:
+            self._blocking.discard(operation)
         return True
 
     def _check_whole(self) -> None:
@@ -111,7 +116,8 @@ class FixedGroup:
             callback()
 
         # A callback may wait for another future, as PowerSGD's does, so that one cannot queue.
-        if work.is_completed() or threading.current_thread() is self._completer:
+        in_callback = threading.current_thread() is self._completer
+        if work.is_completed() or (in_callback and not work.is_message):
             complete()
         elif work.is_message:  # It may end at any time, and must not hold the others up.
             threading.Thread(target=complete, name="ferrule-message", daemon=True).start()
@@ -128,6 +134,9 @@ class FixedGroup:
         while (callback := self._callbacks.get()) is not None:
             callback()
             del callback  # It holds tensors.
+
+    def is_idle(self) -> bool:
+        return not self._blocking and all(work.is_completed() for work in list(self._unfinished))
 
     def close(self, abort: bool = False) -> None:
         if self not in _open:
@@ -154,4 +163,4 @@ os.register_at_fork(after_in_child=_open.clear)
 @atexit.register
 def _close_all() -> None:
     for group in list(_open):
-        group.close(abort=not all(work.is_completed() for work in list(group._unfinished)))
+        group.close(abort=not group.is_idle())

@@ -34,7 +34,6 @@ _OPS = {
 _BOOL_OPS = {"sum": "max", "prod": "min"}
 
 _UNSET = timedelta(0)
-_DONE = Done()
 
 # Stages the tensors of one call, and returns the arguments for Ferrule.
 Arguments = Callable[[Staging], dict[str, Any]]
@@ -122,7 +121,7 @@ class ProcessGroup(dist.ProcessGroup):
         elif not opts.asyncOp and opts.timeout <= _UNSET:
             op = _OPS[opts.reduceOp.op]  # type: ignore[union-attr]
             if op != "premul_sum" and self._group.all_reduce_now(tensor, op, self._usual_options):
-                return _DONE
+                return Done(tensor)
         return self.allreduce_coalesced([tensor], opts)
 
     def allreduce_coalesced(self, tensors: list[Tensor], opts: Any = None) -> Work:

@@ -51,13 +51,25 @@ def await_earlier_users(extents: list[Extent]) -> None:
 
 
 class Done(dist.Work):
-    """For a blocking call, whose caller only waits."""
+    """Of a blocking call on the host that has succeeded."""
+
+    def __init__(self, output: Tensor) -> None:
+        super().__init__()
+        self._output = output
 
     def wait(self, timeout: timedelta | None = None) -> bool:
         return True
 
     def is_completed(self) -> bool:
         return True
+
+    def result(self) -> list[Tensor]:
+        return [self._output]
+
+    def get_future(self) -> "torch.futures.Future[Any]":
+        future: torch.futures.Future[Any] = torch.futures.Future()
+        future.set_result(self.result())
+        return future
 
 
 class Work(dist.Work):
