@@ -140,7 +140,8 @@ def finalists(entrant: Entrant, iterations: int, keep: int) -> list[Setting]:
 
 
 def iterations_for(problem: Problem, options: argparse.Namespace) -> int:
-    return int(options.iters or max(3, min(300, (320 << 20) // max(problem.bytes, 1))))
+    """Small calls get many, since the kernel takes a while to move two peers off one core."""
+    return int(options.iters or max(3, min(3000, (320 << 20) // max(problem.bytes, 1))))
 
 
 def compare(

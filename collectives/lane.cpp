@@ -56,9 +56,12 @@ void Lane::begin_epoch(EpochPtr epoch, int rank, std::uint32_t lanes) {
   epoch_ = std::move(epoch);
   rank_ = rank;
   affordable_streams_ = streams_within_limit(epoch_->members.size() * lanes);
+  const bool on_one_host =
+      std::all_of(epoch_->members.begin(), epoch_->members.end(),
+                  [&](const Member& member) { return member.host == epoch_->members[rank].host; });
   executor_ = std::make_unique<Executor>(static_cast<ExecutorPort&>(*this), slots_, undo_pages_,
                                          Executor::Share{index_, lanes},
-                                         options_.max_in_flight_bytes / lanes);
+                                         options_.max_in_flight_bytes / lanes, on_one_host);
   sampler_.begin_epoch(epoch_);
 }
 

@@ -11,6 +11,9 @@ namespace {
 /// The depth of the pipeline on a LAN: of one job in waves, and of all collectives in bytes.
 constexpr std::size_t max_waves_per_run = 4;
 constexpr std::size_t max_wave_bytes_in_flight = 8 * mib;
+/// Within one host there is no wire to keep full, and more than this only pushes slices out of the
+/// cache. Two waves run all the same, so that one's reduction overlaps the other's copies.
+constexpr std::size_t run_bytes_on_one_host = 2 * mib;
 /// Well above what members can send ahead within the call window.
 constexpr std::size_t max_held_back_bytes = 64 * mib;
 /// Waves that need no peer would otherwise keep the reactor from its heartbeats.
@@ -26,11 +29,12 @@ std::uint64_t extent_of(const FrameHeader& header) {
 }  // namespace
 
 Executor::Executor(ExecutorPort& port, SlotPool& slots, SlotPool& undo_pages, Share share,
-                   std::size_t max_depth_bytes)
+                   std::size_t max_depth_bytes, bool on_one_host)
     : port_(port),
       slots_(slots),
       undo_pages_(undo_pages),
       share_(share),
+      on_one_host_(on_one_host),
       max_extra_bytes_(max_depth_bytes - std::min(max_depth_bytes, max_wave_bytes_in_flight)) {}
 
 void Executor::deepen(std::size_t extra_bytes) {
@@ -121,13 +125,20 @@ bool Executor::pump() {
   }
 }
 
+std::size_t Executor::max_waves_of(const Plan& plan) const {
+  const std::size_t wave_bytes = std::max(plan.wave_bytes, max_slot_bytes);
+  const std::size_t usual = on_one_host_
+                                ? std::max<std::size_t>(run_bytes_on_one_host / wave_bytes, 2)
+                                : max_waves_per_run;
+  return usual + extra_bytes_ / wave_bytes;
+}
+
 void Executor::begin_waves(Run& run) {
   if (run.streams_due > 0) return;
   const Plan& plan = *run.job.plan;
   const std::size_t cost = run.is_transfer() ? 0 : plan.wave_bytes;
   const std::uint32_t first = run.next_wave;
-  const std::size_t max_waves =
-      max_waves_per_run + extra_bytes_ / std::max(plan.wave_bytes, max_slot_bytes);
+  const std::size_t max_waves = max_waves_of(plan);
   while (run.has_waves_to_begin() && run.waves.size() < max_waves &&
          (cost == 0 || wave_bytes_in_flight_ == 0 ||
           wave_bytes_in_flight_ + cost <= max_wave_bytes_in_flight + extra_bytes_)) {

@@ -46,7 +46,7 @@ class Executor {
   };
 
   Executor(ExecutorPort& port, SlotPool& slots, SlotPool& undo_pages, Share share,
-           std::size_t max_depth_bytes = 0);
+           std::size_t max_depth_bytes = 0, bool on_one_host = false);
 
   /// Collectives start in the order of their keys.
   void start(Job job);
@@ -125,6 +125,7 @@ class Executor {
   void on_extent(Run& run, const Plan::Partner& partner, const FrameHeader& header);
   Slot take_slot(std::size_t bytes);
   void begin_waves(Run& run);
+  [[nodiscard]] std::size_t max_waves_of(const Plan& plan) const;
   void unblock_sends(ActiveWave& active);
   void advance(ActiveWave& active);
   void send_slice(ActiveWave& active, std::uint32_t node);
@@ -137,6 +138,7 @@ class Executor {
   SlotPool& slots_;
   SlotPool& undo_pages_;
   Share share_;
+  bool on_one_host_;
   std::size_t max_extra_bytes_;
   std::size_t extra_bytes_ = 0;
   std::map<std::uint64_t, Run> runs_;

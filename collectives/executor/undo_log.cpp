@@ -9,7 +9,7 @@ namespace ferrule {
 namespace {
 
 /// Up to here the copy is cheapest in cache, where the next call finds its pages again.
-constexpr std::size_t cached_undo_bytes = 4 * mib;
+constexpr std::size_t cached_undo_bytes = 2 * mib;
 
 }  // namespace
 
