@@ -125,9 +125,11 @@ bool Executor::pump() {
   }
 }
 
-std::size_t Executor::max_waves_of(const Plan& plan) const {
-  const std::size_t wave_bytes = std::max(plan.wave_bytes, max_slot_bytes);
-  const std::size_t usual = on_one_host_
+std::size_t Executor::max_waves_of(const Job& job) const {
+  const std::size_t wave_bytes = std::max(job.plan->wave_bytes, max_slot_bytes);
+  // Copies to and from a device are two more stages to keep full.
+  const bool staged = job.load_lease || job.store_lease;
+  const std::size_t usual = on_one_host_ && !staged
                                 ? std::max<std::size_t>(run_bytes_on_one_host / wave_bytes, 2)
                                 : max_waves_per_run;
   return usual + extra_bytes_ / wave_bytes;
@@ -138,7 +140,7 @@ void Executor::begin_waves(Run& run) {
   const Plan& plan = *run.job.plan;
   const std::size_t cost = run.is_transfer() ? 0 : plan.wave_bytes;
   const std::uint32_t first = run.next_wave;
-  const std::size_t max_waves = max_waves_of(plan);
+  const std::size_t max_waves = max_waves_of(run.job);
   while (run.has_waves_to_begin() && run.waves.size() < max_waves &&
          (cost == 0 || wave_bytes_in_flight_ == 0 ||
           wave_bytes_in_flight_ + cost <= max_wave_bytes_in_flight + extra_bytes_)) {

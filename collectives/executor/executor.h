@@ -125,7 +125,7 @@ class Executor {
   void on_extent(Run& run, const Plan::Partner& partner, const FrameHeader& header);
   Slot take_slot(std::size_t bytes);
   void begin_waves(Run& run);
-  [[nodiscard]] std::size_t max_waves_of(const Plan& plan) const;
+  [[nodiscard]] std::size_t max_waves_of(const Job& job) const;
   void unblock_sends(ActiveWave& active);
   void advance(ActiveWave& active);
   void send_slice(ActiveWave& active, std::uint32_t node);
