@@ -268,12 +268,17 @@ def test_env_works_twice_on_a_store_that_an_earlier_launch_left_behind(cluster):
     assert not store.check([key])
 
 
-def test_a_master_that_another_host_put_on_loopback_gets_a_hint():
+def told_of_a_master_on_the_loopback_of_another_host():
     store = dist.HashStore()
     with ferrule.Master("127.0.0.1:0") as dead:
-        announcement = json.dumps(["elsewhere", dead.address, {}])
-    store.set("default_pg/0//cpu//ferrule/master", announcement)
-    with pytest.raises(ferrule.Unreachable, match="of elsewhere; set FERRULE_SOCKET_IFNAME"):
+        store.set("0//cpu//ferrule/master", json.dumps(["elsewhere", dead.address, {}]))
+    with pytest.raises(ferrule.Unreachable) as caught:
         dist.init_process_group(
             "ferrule", store=store, rank=1, world_size=2, pg_options={"connect_timeout": 0.1}
         )
+    return str(caught.value)
+
+
+def test_a_master_that_another_host_put_on_loopback_gets_a_hint(cluster):
+    error = cluster.spawn(told_of_a_master_on_the_loopback_of_another_host).result()
+    assert "of elsewhere; set FERRULE_SOCKET_IFNAME" in error
