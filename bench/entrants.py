@@ -189,10 +189,11 @@ def pccl(problem: Problem, python: str) -> Entrant:
 def through_torch(problem: Problem, python: str) -> list[Entrant]:
     tcp = (("FERRULE_TRANSPORT", "tcp"), ("GLOO_SOCKET_IFNAME", "lo"))
     ours = python_command(python, "ferrule", problem)
+    theirs = (Setting("default", (), tcp), Setting("pinned", ("--pin",), tcp))
     return [
         Entrant("Ferrule", ours, (Setting("default", (), tcp),), variant="default"),
         Entrant("Ferrule", ours, (Setting("restore", ("--restore",), tcp),), variant="restore"),
-        Entrant("Gloo", python_command(python, "gloo", problem), (Setting("default", (), tcp),)),
+        Entrant("Gloo", python_command(python, "gloo", problem), theirs),
     ]
 
 

@@ -20,6 +20,7 @@ from typing import Any
 import numpy as np
 
 PCCL_MASTER = "127.0.0.1:48148"  # In the network namespace of one launch.
+LAYERS = 8
 
 
 @dataclass
@@ -50,8 +51,8 @@ def on_torch(rank: int, flags: argparse.Namespace, folder: str) -> Subject:
             values.numpy(), lambda: values.fill_(rank + 1), lambda: dist.all_reduce(values), total
         )
 
-    width = int((count / 8) ** 0.5)
-    layers = [torch.nn.Linear(width, width, bias=False) for _ in range(8)]
+    width = int((count / LAYERS) ** 0.5)
+    layers = [torch.nn.Linear(width, width, bias=False) for _ in range(LAYERS)]
     for layer in layers:
         torch.nn.init.eye_(layer.weight)
     model = torch.nn.parallel.DistributedDataParallel(
@@ -90,6 +91,9 @@ def on_pccl(rank: int, flags: argparse.Namespace, folder: str) -> Subject:
 
 
 def measure(rank: int, flags: argparse.Namespace, folder: str, gate: Any, results: Any) -> None:
+    if flags.pin:
+        cores = sorted(os.sched_getaffinity(0))
+        os.sched_setaffinity(0, [cores[rank % len(cores)]])
     subject = (on_pccl if flags.library == "pccl" else on_torch)(rank, flags, folder)
 
     def meet() -> None:
@@ -117,10 +121,12 @@ def main() -> None:
     parser.add_argument("collective", choices=["all_reduce", "ddp"])
     for flag, default in {"--peers": 2, "--parts": 1, "-b": 4, "-e": 4, "-n": 20, "-w": 5}.items():
         parser.add_argument(flag, type=int, default=default)
-    for flag in ("--restore", "--in-place"):
+    for flag in ("--restore", "--in-place", "--pin"):
         parser.add_argument(flag, action="store_true")
     parser.add_argument("-J", type=Path, default="/dev/stdout")
     flags = parser.parse_args()
+    if flags.collective == "ddp" and flags.b < 4 * LAYERS:
+        sys.exit(f"ddp needs a size of at least {4 * LAYERS} bytes, for its {LAYERS} layers")
 
     # PCCL's master has threads, so its peers cannot be forked.
     context: Any = multiprocessing.get_context("spawn" if flags.library == "pccl" else "fork")
