@@ -1,7 +1,7 @@
 ferrule_layer(engine
   acceptor.cpp address.cpp approach.cpp bundle.cpp bundled_stream.cpp connection.cpp diagnostics.cpp
   dialer.cpp environment.cpp epoll_backend.cpp events.cpp fork.cpp
-  frame.cpp gauge.cpp link.cpp memory.cpp
+  frame.cpp gauge.cpp link.cpp link_hello.cpp memory.cpp
   path_meter.cpp reactor.cpp secret.cpp shared_stream.cpp slot_pool.cpp socket.cpp splice.cpp
   tcp_stream.cpp uring_backend.cpp)
 target_link_libraries(ferrule_engine

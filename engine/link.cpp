@@ -36,7 +36,7 @@ Result<StreamPtr> Link::dial_locally() {
   if (target_.routes.secret && !is_same_user(*socket)) {
     return Error{ErrorCode::unreachable, "it runs as another user"};
   }
-  return dial_shared_stream(reactor_, std::move(*socket), target_.hello, *this);
+  return dial_shared_stream(reactor_, std::move(*socket), with_check(target_.hello), *this);
 }
 
 void Link::on_connection(Connection connection, Path path) {
@@ -52,7 +52,7 @@ void Link::on_connection(Connection connection, Path path) {
   FrameHeader hello = target_.hello;
   hello.wave = std::bit_cast<std::uint32_t>(terms);
   // It fits a fresh connection, and a failure shows at the next read.
-  connection.write(bytes_of(hello));
+  connection.write(bytes_of(with_check(hello)));
   if (target_.we_dial) adopt(std::move(connection), terms);
 }
 

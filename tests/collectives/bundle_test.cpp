@@ -1,5 +1,6 @@
 
 
+#include "engine/frame.h"
 #include "engine/path_meter.h"
 #include "tests/support/relay.h"
 #include "tests/support/trial.h"
@@ -72,14 +73,35 @@ TEST(Bundle, AStreamThatFailsCostsNoAttempt) {
 
 TEST(Bundle, CorruptionAnywhereIsCaughtAndSentAgain) {
   // After the hello: each field of the first envelope and of its frame, and then a slice.
-  for (const std::size_t at : {32, 35, 36, 40, 48, 56, 60, 63, 67, 68, 69, 72, 3 << 20}) {
+  for (const std::size_t at : {32, 35, 36, 40, 48, 56, 60, 63, 67, 68, 69, 72, 1 << 20}) {
+    SCOPED_TRACE(at);
     Cluster cluster;
     cluster.options.checksums = true;
     const Relay relay(cluster, 1, {Relay::Fault::flip, at});
     cluster.spawn_group(2, [&](Communicator& comm) {
       expect_undisturbed(comm, {.count = 1 << 20});
-      const Statistics statistics = comm.statistics();
-      EXPECT_GT(group_total(comm, statistics.corrupt_frames + statistics.resent_frames), 0U) << at;
+      // On a stream that carried nothing of the call, the fault shows only later.
+      eventually([&] {
+        const Statistics statistics = comm.statistics();
+        return group_total(comm, statistics.corrupt_frames + statistics.resent_frames) > 0;
+      });
+    });
+  }
+}
+
+TEST(Bundle, ACorruptHelloJoinsNoLink) {
+  // One bit turns rank 0 into rank 1, whose frames would have right checksums all the same.
+  for (const std::size_t at : {offsetof(FrameHeader, tag), offsetof(FrameHeader, wave),
+                               offsetof(FrameHeader, digest), offsetof(FrameHeader, call)}) {
+    SCOPED_TRACE(at);
+    Cluster cluster;
+    cluster.options.checksums = true;
+    cluster.options.reactors = 2;
+    const Relay relay(cluster, 2,
+                      {.fault = Relay::Fault::flip, .after_bytes = at, .flipped_bits = 1});
+    cluster.spawn_group(3, [&](Communicator& comm) {
+      expect_undisturbed(comm, {Collective::all_to_all, 1 << 20});
+      EXPECT_EQ(group_total(comm, comm.statistics().corrupt_frames), 1U);
     });
   }
 }

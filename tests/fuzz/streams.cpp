@@ -210,13 +210,15 @@ void fuzz_port(Input& input, Reactor& reactor) {
       Epoch{.id = 5, .parent = 4, .members = {member_with(1), self, member_with(2)}});
   FrameHeader hello{.kind = FrameKind::peer_hello, .call = epoch->id, .digest = self.id};
   for (std::size_t changes = input.below(3); changes > 0; --changes) input.mutate(hello);
+  hello = with_check(hello);
   Bytes bytes;
   append(bytes, bytes_of(hello));
   append(bytes, input.bytes(input.below(4)));
   damage(input, bytes);
   const bool is_members = is_header(bytes, 0, hello) && hello.kind == FrameKind::peer_hello &&
-                          hello.length == 0 && hello.call == epoch->id && hello.digest == self.id &&
-                          HelloTerms::of(hello).lane < lanes && (hello.tag == 0 || hello.tag == 2);
+                          is_intact(hello) && hello.length == 0 && hello.call == epoch->id &&
+                          hello.digest == self.id && HelloTerms::of(hello).lane < lanes &&
+                          (hello.tag == 0 || hello.tag == 2);
 
   std::optional<Port> port;
   int links = 0;

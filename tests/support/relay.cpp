@@ -14,6 +14,7 @@ struct Pipe {
   std::shared_ptr<Descriptor> to;
   bool inward;
   int bytes_per_second = 0;
+  std::size_t bytes_read = 0;
   std::string buffered{};
   std::chrono::steady_clock::time_point free_at{};
 
@@ -27,6 +28,7 @@ struct Pipe {
       if (got < 0 && errno != EAGAIN) reset_connection(*to);
       if (got <= 0) return got < 0 && errno == EAGAIN ? 0 : -1;
       buffered.assign(bytes, got);
+      bytes_read += got;
       if (inward) on_read(*this);
       if (bytes_per_second > 0)
         free_at = std::max(free_at, now - 5ms) + 1'000'000us * got / bytes_per_second;
@@ -63,17 +65,19 @@ void Relay::serve(Flags& flags, const Script& script) const {
     return passed > script.after_bytes && (script.for_ever || flags[script.flag] == 0);
   };
   const auto on_read = [&](Pipe& pipe) {
-    const std::size_t before = std::exchange(passed, passed + pipe.buffered.size());
+    passed += pipe.buffered.size();
     last_read = pipe.from.get();
     if (pipe.bytes_per_second < script.bytes_per_second)
       flags[script.flag] += static_cast<int>(pipe.buffered.size());
     if (!script.watch_for.empty() && pipe.buffered.find(script.watch_for) != std::string::npos)
       flags[script.flag] = 1;
     if (script.fault != Fault::flip || !is_due()) return;
-    if (flags[script.flag].exchange(1) == 0) {
-      pipe.buffered[script.after_bytes - before] ^= 16;
-    } else if (pipe.buffered.size() > 4096) {
-      pipe.buffered[4000] ^= 16;
+    if (flags[script.flag] == 1) {
+      if (pipe.buffered.size() > 4096) pipe.buffered[4000] ^= script.flipped_bits;
+    } else if (pipe.bytes_read > script.after_bytes) {
+      flags[script.flag] = 1;
+      const std::size_t before = pipe.bytes_read - pipe.buffered.size();
+      pipe.buffered[script.after_bytes - before] ^= script.flipped_bits;
     }
   };
   while (true) {

@@ -11,8 +11,8 @@ class Relay {
     none,
     stall,
     reset,
-    stall_one,     ///< Only the connection that carried the last of those bytes.
-    flip,          ///< A bit of the next byte; with `for_ever`, of each large read too.
+    stall_one,  ///< Only the connection that carried the last of those bytes.
+    flip,  ///< The next byte, counted on one connection; with `for_ever`, in each large read too.
     refuse_first,  ///< Resets the first connection, which fails a dial only if that needs a
                    ///< handshake.
   };
@@ -28,6 +28,7 @@ class Relay {
     int slow_connection =
         -1;  ///< The one, counted from 0, that has a tenth. `flag` counts its bytes.
     std::string watch_for{};  ///< Raises `flag` when it passes.
+    char flipped_bits = 16;
   };
 
   /// Puts it in front of the peer of that index, which must not be rank 0: lower ranks dial.
