@@ -72,12 +72,13 @@ void Relay::serve(Flags& flags, const Script& script) const {
     if (!script.watch_for.empty() && pipe.buffered.find(script.watch_for) != std::string::npos)
       flags[script.flag] = 1;
     if (script.fault != Fault::flip || !is_due()) return;
+    const auto flip = [&](char& byte) { byte = static_cast<char>(byte ^ script.flipped_bits); };
     if (flags[script.flag] == 1) {
-      if (pipe.buffered.size() > 4096) pipe.buffered[4000] ^= script.flipped_bits;
+      if (pipe.buffered.size() > 4096) flip(pipe.buffered[4000]);
     } else if (pipe.bytes_read > script.after_bytes) {
       flags[script.flag] = 1;
       const std::size_t before = pipe.bytes_read - pipe.buffered.size();
-      pipe.buffered[script.after_bytes - before] ^= script.flipped_bits;
+      flip(pipe.buffered[script.after_bytes - before]);
     }
   };
   while (true) {
