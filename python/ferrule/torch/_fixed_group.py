@@ -22,6 +22,10 @@ Begin = Callable[[Staging], list[ferrule.Pending]]
 _FOREVER = 10**12  # In any unit.
 
 
+class _ThreadState(threading.local):
+    runs_callbacks = False
+
+
 class FixedGroup:
     def __init__(self, group: Any, options: dict[str, Any]) -> None:
         self.communicator, self._master = _rendezvous.found(group, options)
@@ -34,6 +38,7 @@ class FixedGroup:
         self._blocking: set[Operation] = set()  # Calls in flight that have no `Work`.
         self._callbacks: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
         self._completer: threading.Thread | None = None
+        self._thread = _ThreadState()
         _open.add(self)
 
     def start(
@@ -116,19 +121,24 @@ class FixedGroup:
             callback()
 
         # A callback may wait for another future, as PowerSGD's does, so that one cannot queue.
-        in_callback = threading.current_thread() is self._completer
-        if work.is_completed() or (in_callback and not work.is_message):
+        if work.is_completed() or (self._thread.runs_callbacks and not work.is_message):
             complete()
         elif work.is_message:  # It may end at any time, and must not hold the others up.
-            threading.Thread(target=complete, name="ferrule-message", daemon=True).start()
+            self._start_thread(complete, "ferrule-message")
         else:
             with self._lock:
                 if self._completer is None:
-                    self._completer = threading.Thread(
-                        target=self._run_callbacks, name="ferrule-futures", daemon=True
-                    )
-                    self._completer.start()
+                    self._completer = self._start_thread(self._run_callbacks, "ferrule-futures")
             self._callbacks.put(complete)
+
+    def _start_thread(self, body: Callable[[], None], name: str) -> threading.Thread:
+        def run() -> None:
+            self._thread.runs_callbacks = True
+            body()
+
+        thread = threading.Thread(target=run, name=name, daemon=True)
+        thread.start()
+        return thread
 
     def _run_callbacks(self) -> None:
         while (callback := self._callbacks.get()) is not None:
@@ -136,7 +146,9 @@ class FixedGroup:
             del callback  # It holds tensors.
 
     def is_idle(self) -> bool:
-        return not self._blocking and all(work.is_completed() for work in list(self._unfinished))
+        with self._lock:
+            is_blocked, works = bool(self._blocking), list(self._unfinished)
+        return not is_blocked and all(work.is_completed() for work in works)
 
     def close(self, abort: bool = False) -> None:
         if self not in _open:
