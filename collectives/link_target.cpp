@@ -20,10 +20,10 @@ std::vector<Route> detours_between(const Epoch& epoch, int self, int other) {
     if (std::find(tried.begin(), tried.end(), rank) != tried.end()) continue;
     tried.push_back(rank);
     const Member& middle = epoch.members[rank];
-    detours.push_back({middle.address, FrameHeader{.kind = FrameKind::detour,
+    detours.push_back({middle.address, with_check({.kind = FrameKind::detour,
                                                    .call = epoch.id,
                                                    .digest = middle.id,
-                                                   .tag = static_cast<std::uint32_t>(other)}});
+                                                   .tag = static_cast<std::uint32_t>(other)})});
   }
   return detours;
 }

@@ -8,7 +8,6 @@
 #include "collectives/digest.h"
 #include "collectives/link_target.h"
 #include "engine/diagnostics.h"
-#include "engine/reactor.h"
 
 namespace ferrule {
 namespace {
@@ -101,11 +100,7 @@ void Port::begin_epoch(EpochPtr epoch, std::uint32_t lanes) {
 
 void Port::on_greeting(Greeting greeting) {
   const FrameHeader& hello = greeting.hello;
-  if (hello.kind == FrameKind::peer_hello && !is_intact(hello)) {
-    reactor_.counters().corrupt_frames += 1;
-    // A bundle dials again after a reset, where an orderly close would end its link.
-    return reset_connection(greeting.connection.socket());
-  }
+  if (!is_intact(hello)) return refuse_corrupt(reactor_, greeting);
   // Our id is new at each join, so this also turns away those who seek an earlier owner of the
   // port.
   if ((hello.kind != FrameKind::peer_hello && hello.kind != FrameKind::detour) ||

@@ -30,6 +30,11 @@ ssize_t receive_with_descriptor(Greeting& greeting, std::span<std::byte> bytes) 
 
 }  // namespace
 
+void refuse_corrupt(Reactor& reactor, const Greeting& greeting) {
+  reactor.counters().corrupt_frames += 1;
+  reset_connection(greeting.connection.socket());
+}
+
 Acceptor::Acceptor(Reactor& reactor, Descriptor listener, SecretPtr secret, Callback callback)
     : reactor_(reactor),
       listener_(std::move(listener)),
@@ -108,7 +113,8 @@ void Acceptor::read(Position stranger) {
   if (stranger->received < sizeof(FrameHeader)) return;
   Greeting complete = std::move(greeting);
   drop(stranger);
-  if (complete.hello.length == 0) callback_(std::move(complete));
+  if (complete.hello.length != 0) return refuse_corrupt(reactor_, complete);
+  callback_(std::move(complete));
 }
 
 void Acceptor::drop(Position stranger) {

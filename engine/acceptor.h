@@ -24,6 +24,10 @@ struct Greeting {
   Descriptor attached;  ///< What came with the hello, on a Unix socket.
 };
 
+/// Counts it and resets its connection. A bundle dials again after a reset, where an orderly close
+/// would end its link.
+void refuse_corrupt(Reactor& reactor, const Greeting& greeting);
+
 class Acceptor {
  public:
   using Callback = std::function<void(Greeting)>;

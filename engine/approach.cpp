@@ -19,6 +19,7 @@ Approach::Approach(Reactor& reactor, Routes routes, Callbacks callbacks)
 
 void Approach::open(bool with_head_start) {
   racing_ = true;
+  alternatives_started_ = false;
   start(primary_, Path::primary);
   with_head_start ? head_start_.fire_by(Clock::now() + routes_.head_start) : start_alternatives();
 }

@@ -34,6 +34,7 @@ class Approach {
   void dial(Path path, std::size_t count);
   void stop();
 
+  [[nodiscard]] bool is_dialling() const { return !attempts_.empty(); }
   [[nodiscard]] bool detoured() const { return primary_.detour.has_value(); }
   [[nodiscard]] bool has_backup() const { return !routes_.backup.empty(); }
 

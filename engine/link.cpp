@@ -118,6 +118,8 @@ void Link::check_alive(int patience, Duration interval) {
     return on_closed(make_error(ErrorCode::timeout, "nothing arrived for {:g} s",
                                 to_seconds(patience * interval)));
   }
+  // Nothing answers a knock but the call back, so a lost one shows only here.
+  if (!target_.we_dial && !stream_ && !approach_.is_dialling()) approach_.open(true);
   send({.kind = FrameKind::ping});
 }
 

@@ -1,6 +1,3 @@
-
-
-#include "engine/frame.h"
 #include "engine/path_meter.h"
 #include "tests/support/relay.h"
 #include "tests/support/trial.h"
@@ -91,8 +88,8 @@ TEST(Bundle, CorruptionAnywhereIsCaughtAndSentAgain) {
 
 TEST(Bundle, ACorruptHelloJoinsNoLink) {
   // One bit turns rank 0 into rank 1, whose frames would have right checksums all the same.
-  for (const std::size_t at : {offsetof(FrameHeader, tag), offsetof(FrameHeader, wave),
-                               offsetof(FrameHeader, digest), offsetof(FrameHeader, call)}) {
+  // The offsets are those of each field.
+  for (const std::size_t at : {0, 2, 3, 4, 8, 16, 24, 28}) {
     SCOPED_TRACE(at);
     Cluster cluster;
     cluster.options.checksums = true;
@@ -104,6 +101,26 @@ TEST(Bundle, ACorruptHelloJoinsNoLink) {
       EXPECT_EQ(group_total(comm, comm.statistics().corrupt_frames), 1U);
     });
   }
+}
+
+TEST(Bundle, ACorruptKnockIsRepeated) {
+  Cluster cluster;
+  cluster.options.checksums = true;
+  cluster.flags[0] = 1;  // Spares the knocks of the founding.
+  const Relay relay(cluster, 0, {Relay::Fault::flip, 28});
+  cluster.spawn_group(8, [&](Communicator& comm) {
+    // Ranks 0 and 3 have no link yet, and rank 0 has no reason of its own to dial.
+    int value = comm.rank();
+    if (comm.rank() == 3) {
+      cluster.flags[0] = 0;
+      EXPECT_TRUE(succeeds(comm.send({borrow(&value, 1), 0}).wait()));
+    } else if (comm.rank() == 0) {
+      EXPECT_TRUE(succeeds(comm.receive({borrow_mut(&value, 1), any_rank}).wait()));
+      EXPECT_EQ(value, 3);
+    }
+    expect_undisturbed(comm, {.count = 1});
+    EXPECT_EQ(group_total(comm, comm.statistics().corrupt_frames), 1U);
+  });
 }
 
 TEST(Bundle, APathThatNeverCarriesASliceEndsInAnEviction) {

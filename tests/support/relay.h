@@ -31,7 +31,7 @@ class Relay {
     char flipped_bits = 16;
   };
 
-  /// Puts it in front of the peer of that index, which must not be rank 0: lower ranks dial.
+  /// Puts it in front of the peer of that index. Lower ranks dial, so rank 0 gets only knocks.
   Relay(Cluster& cluster, int index, Script script);
   Relay(const Relay&) = delete;
   Relay& operator=(const Relay&) = delete;
