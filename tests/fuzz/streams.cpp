@@ -1,7 +1,5 @@
-// Bytes into everything that reads a socket or a shared ring, on real reactors: the framing of a
-// stream, the master's channel, a peer's port, a bundle and the reader of the rings. All sockets
-// are this process's own.
-#include <sys/ioctl.h>
+// Bytes into everything that reads an open connection: the framing of a stream, the master's
+// channel, a bundle and the reader of the shared rings.
 #include <sys/mman.h>
 #include <sys/stat.h>
 #include <unistd.h>
@@ -9,30 +7,17 @@
 #include <cstring>
 
 #include "collectives/link_target.h"
-#include "collectives/port.h"
+#include "engine/acceptor.h"
 #include "engine/bundle.h"
 #include "engine/random.h"
-#include "engine/reactor.h"
 #include "master/channel.h"
 #include "tests/fuzz/messages.h"
+#include "tests/fuzz/sockets.h"
 
 namespace ferrule::fuzz {
 namespace {
 
-using Bytes = std::vector<std::byte>;
-
 constexpr std::size_t max_placed_bytes = 100 * kib;
-
-/// Each call lets the loop turn once. One that never ends is a hang, which libFuzzer reports.
-template <class Condition>
-void turn_until(Reactor& reactor, const Condition& condition) {
-  bool met = false;
-  while (!met) reactor.call([&] { met = condition(); });
-}
-
-void append(Bytes& bytes, std::span<const std::byte> more) {
-  bytes.insert(bytes.end(), more.begin(), more.end());
-}
 
 /// Differs from place to place, and costs the fuzzer no input.
 std::span<const std::byte> filler(std::size_t size) {
@@ -42,18 +27,6 @@ std::span<const std::byte> filler(std::size_t size) {
     return bytes;
   }();
   return std::span(pattern).first(std::min(size, pattern.size()));
-}
-
-void damage(Input& input, Bytes& bytes) {
-  if (!input.rarely() || bytes.empty()) return;
-  const std::size_t at = input.below(bytes.size());
-  input.flag() ? bytes.resize(at) : void(bytes[at] = static_cast<std::byte>(input.raw(1)));
-}
-
-bool is_header(const Bytes& bytes, std::size_t at, FrameHeader& header) {
-  if (bytes.size() - at < sizeof(header)) return false;
-  std::memcpy(&header, &bytes[at], sizeof(header));
-  return header.magic == wire_magic && header.version == wire_version;
 }
 
 /// Keeps the frames that it is given, as they were sent.
@@ -85,38 +58,6 @@ struct Recorder final : StreamHandler {
   bool closed = false;
 };
 
-struct SocketPair {
-  SocketPair() {
-    int ends[2];
-    FERRULE_ASSERT(::socketpair(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0, ends) == 0);
-    ours = Descriptor(ends[0]);
-    theirs = Descriptor(ends[1]);
-  }
-
-  Descriptor ours;
-  Descriptor theirs;
-};
-
-bool has_been_read(const Descriptor& socket) {
-  int unread = 0;
-  return ::ioctl(socket.get(), TIOCOUTQ, &unread) != 0 || unread == 0;
-}
-
-/// Sends in pieces, each once the one before has been read, and then ends the connection.
-void trickle(Input& input, Reactor& reactor, const Descriptor& socket,
-             std::span<const std::byte> bytes) {
-  while (!bytes.empty()) {
-    const std::size_t piece = input.number();
-    const ssize_t sent =
-        ::send(socket.get(), bytes.data(),
-               piece == 0 ? bytes.size() : std::min(piece, bytes.size()), MSG_NOSIGNAL);
-    if (sent < 0) break;
-    bytes = bytes.subspan(static_cast<std::size_t>(sent));
-    turn_until(reactor, [&] { return has_been_read(socket); });
-  }
-  ::shutdown(socket.get(), SHUT_WR);
-}
-
 /// However the bytes are cut, exactly the whole frames before the first bad one come out.
 void fuzz_framing(Input& input, Reactor& reactor) {
   Bytes bytes;
@@ -134,6 +75,7 @@ void fuzz_framing(Input& input, Reactor& reactor) {
   reactor.call(
       [&] { stream = make_tcp_stream(reactor, Connection(std::move(sockets.theirs)), recorder); });
   trickle(input, reactor, sockets.ours, bytes);
+  ::shutdown(sockets.ours.get(), SHUT_WR);
   turn_until(reactor, [&] { return recorder.closed; });
   reactor.call([&] { stream.reset(); });
 
@@ -181,86 +123,8 @@ void fuzz_channel(Input& input, Reactor& reactor) {
     channel = std::make_unique<Channel>(reactor, Connection(std::move(sockets.theirs)), callbacks);
   });
   trickle(input, reactor, sockets.ours, bytes);
+  ::shutdown(sockets.ours.get(), SHUT_WR);
   turn_until(reactor, [&] { return channel == nullptr; });
-}
-
-void send_with(const Descriptor& socket, std::span<const std::byte> bytes,
-               const std::vector<int>& descriptors) {
-  iovec part{const_cast<std::byte*>(bytes.data()), bytes.size()};
-  alignas(cmsghdr) char control[CMSG_SPACE(4 * sizeof(int))] = {};
-  const std::size_t size = descriptors.size() * sizeof(int);
-  const msghdr message{nullptr, 0, &part, 1, control, CMSG_SPACE(size), 0};
-  cmsghdr* rights = CMSG_FIRSTHDR(&message);
-  *rights = {CMSG_LEN(size), SOL_SOCKET, SCM_RIGHTS};
-  std::memcpy(CMSG_DATA(rights), descriptors.data(), size);
-  ::sendmsg(socket.get(), &message, MSG_NOSIGNAL);
-}
-
-/// Whether every other holder of the connection has closed it.
-bool has_hung_up(const Descriptor& socket) {
-  pollfd state{socket.get(), 0, 0};
-  return ::poll(&state, 1, 0) == 1;
-}
-
-/// Only the hello of another member becomes a link, and no descriptor that came with one is kept.
-void fuzz_port(Input& input, Reactor& reactor) {
-  constexpr std::uint32_t lanes = 2;
-  Member self = member_with(random_id());
-  const auto epoch = std::make_shared<const Epoch>(
-      Epoch{.id = 5, .parent = 4, .members = {member_with(1), self, member_with(2)}});
-  FrameHeader hello{.kind = FrameKind::peer_hello, .call = epoch->id, .digest = self.id};
-  for (std::size_t changes = input.below(3); changes > 0; --changes) input.mutate(hello);
-  hello = with_check(hello);
-  Bytes bytes;
-  append(bytes, bytes_of(hello));
-  append(bytes, input.bytes(input.below(4)));
-  damage(input, bytes);
-  const bool is_members = is_header(bytes, 0, hello) && hello.kind == FrameKind::peer_hello &&
-                          is_intact(hello) && hello.length == 0 && hello.call == epoch->id &&
-                          hello.digest == self.id && HelloTerms::of(hello).lane < lanes &&
-                          (hello.tag == 0 || hello.tag == 2);
-
-  std::optional<Port> port;
-  int links = 0;
-  const bool comes_early = input.flag();
-  reactor.call([&] {
-    port.emplace(reactor, nullptr, [&](Greeting greeting) {
-      ++links;
-      Recorder unused;
-      // A socket in place of sealed memory.
-      FERRULE_ASSERT(
-          !accept_shared_stream(reactor, greeting.connection.release(), greeting.attached, unused));
-    });
-    FERRULE_ASSERT(port->open({.port = 0}, *Address::numeric("127.0.0.1"), self).has_value());
-    if (!comes_early) port->begin_epoch(epoch, lanes);
-  });
-  const Descriptor socket = connect_to(local_address_of(self.id)).value();
-  SocketPair attached;
-  std::span<const std::byte> rest = bytes;
-  for (std::size_t parts = input.below(3); parts > 0 && !rest.empty(); --parts) {
-    const auto part = rest.first(1 + input.below(rest.size()));
-    send_with(socket, part, std::vector(1 + input.below(4), attached.theirs.get()));
-    rest = rest.subspan(part.size());
-  }
-  attached.theirs = Descriptor();
-  ::send(socket.get(), rest.data(), rest.size(), MSG_NOSIGNAL);
-  ::shutdown(socket.get(), SHUT_WR);
-
-  if (comes_early) {
-    // A second connection is taken after the first, so its end shows that the first has been read.
-    const Descriptor second = connect_to(local_address_of(self.id)).value();
-    ::shutdown(second.get(), SHUT_WR);
-    turn_until(reactor, [&] { return has_hung_up(second); });
-    reactor.call([&] { port->begin_epoch(epoch, lanes); });
-  }
-  // A hello for another epoch is kept until the next one begins.
-  turn_until(reactor, [&] {
-    port->begin_epoch(epoch, lanes);
-    return has_hung_up(socket);
-  });
-  turn_until(reactor, [&] { return has_hung_up(attached.ours); });
-  reactor.call([&] { port.reset(); });
-  FERRULE_ASSERT(links == (is_members ? 1 : 0));
 }
 
 /// Checks the frames that come out of a bundle. Each has its envelope's number in `digest`, and its
@@ -429,13 +293,7 @@ void fuzz_rings(Input& input, Reactor& reactor) {
 }  // namespace ferrule::fuzz
 
 extern "C" int LLVMFuzzerTestOneInput(const std::uint8_t* data, std::size_t size) {
-  using namespace ferrule;
-  static const std::array reactors{Reactor::start({Engine::epoll}).value(),
-                                   Reactor::start({Engine::automatic}).value()};
-  constexpr std::array parts{fuzz::fuzz_framing, fuzz::fuzz_channel, fuzz::fuzz_port,
-                             fuzz::fuzz_bundle, fuzz::fuzz_rings};
-  fuzz::Input input(data, size);
-  const std::size_t choice = input.below(parts.size() * reactors.size());
-  parts[choice % parts.size()](input, *reactors[choice / parts.size()]);
+  using namespace ferrule::fuzz;
+  run_one_of({fuzz_framing, fuzz_channel, fuzz_bundle, fuzz_rings}, {data, size});
   return 0;
 }
