@@ -3,7 +3,6 @@
 #include <netinet/tcp.h>
 #include <poll.h>
 
-#include <array>
 #include <cerrno>
 
 #include "engine/diagnostics.h"
@@ -43,11 +42,14 @@ Result<unsigned> Dialer::advance() {
     connection_.write(bytes_of(*detour_));
     stage_ = Stage::awaiting_detour;
   }
-  std::array<std::byte, sizeof(FrameHeader)> answer;
-  const ssize_t result = connection_.read(std::span(answer).subspan(answered_bytes_));
-  if (result <= 0 && result != -EAGAIN) return Error{ErrorCode::unreachable, "the detour failed"};
+  const ssize_t result =
+      connection_.read(std::as_writable_bytes(std::span(&answer_, 1)).subspan(answered_bytes_));
   answered_bytes_ += std::max<ssize_t>(result, 0);
-  return answered_bytes_ == answer.size() ? 0U : unsigned{POLLIN};
+  const bool is_whole = answered_bytes_ == sizeof(answer_);
+  if (!is_whole && (result > 0 || result == -EAGAIN)) return unsigned{POLLIN};
+  // A port that cannot read the request answers with a header too, of another kind.
+  if (is_whole && answer_.kind == FrameKind::detour) return 0U;
+  return Error{ErrorCode::unreachable, "the detour failed"};
 }
 
 void Dialer::on_ready() {

@@ -36,6 +36,7 @@ class Dialer {
   SecretPtr secret_;
   Callback callback_;
   Stage stage_ = Stage::connecting;
+  FrameHeader answer_;
   std::size_t answered_bytes_ = 0;
   Connection connection_;
   std::optional<Watch> watch_;

@@ -8,6 +8,8 @@
 #include <numeric>
 #include <optional>
 
+#include "engine/acceptor.h"
+#include "engine/dialer.h"
 #include "engine/reactor.h"
 #include "engine/slot_pool.h"
 #include "engine/stream.h"
@@ -71,6 +73,26 @@ TEST(Socket, DoesNotConnectToItself) {
     std::ofstream("/proc/sys/net/ipv4/ip_local_port_range") << "48148 48148";
     EXPECT_TRUE(fails(connect_to(Address::numeric("127.0.0.1:48148").value()), ErrorCode::system,
                       {"refused"}));
+  });
+}
+
+TEST(Dialer, DoesNotTakeARefusalForADetour) {
+  const auto reactor = Reactor::start({}).value();
+  std::optional<Acceptor> acceptor;
+  std::optional<Dialer> dialer;
+  std::promise<Result<Connection>> outcome;
+  reactor->call([&] {
+    acceptor.emplace(*reactor, listen_on(Address::numeric("127.0.0.1:0").value()).value(), nullptr,
+                     [](Greeting) {});
+    const FrameHeader corrupt{.magic = wire_magic ^ 1, .kind = FrameKind::detour};
+    dialer.emplace(
+        *reactor, Route{acceptor->address().text(), corrupt}, nullptr,
+        [&](Result<Connection> connection) { outcome.set_value(std::move(connection)); });
+  });
+  EXPECT_TRUE(fails(outcome.get_future().get(), ErrorCode::unreachable, {"detour"}));
+  reactor->call([&] {
+    dialer.reset();
+    acceptor.reset();
   });
 }
 
