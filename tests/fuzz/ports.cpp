@@ -46,11 +46,12 @@ bool drain(const Descriptor& socket, Bytes& bytes) {
   return size < 0 && errno == EAGAIN;
 }
 
-/// Mostly the hello as it is. A field may change before the check is made, and a byte after it.
+/// A field of the hello may change before the check is made, and a byte after it.
 Bytes spoilt(Input& input, FrameHeader hello) {
   for (std::size_t changes = input.below(3); changes > 0; --changes) input.mutate(hello);
   Bytes bytes;
   append(bytes, bytes_of(with_check(hello)));
+  if (input.below(4) == 3) bytes[input.below(bytes.size())] ^= std::byte{1} << input.below(8);
   append(bytes, input.bytes(input.below(4)));
   damage(input, bytes);
   return bytes;
