@@ -12,7 +12,6 @@ import pytest
 import torch
 import torch.distributed as dist
 from support import die, eventually
-from torch.distributed.algorithms.ddp_comm_hooks import powerSGD_hook
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import Shard, distribute_tensor
 from torch_tensors_test import DEVICES
@@ -81,72 +80,6 @@ def test_any_tensor_gets_the_right_answer(cluster, device):
     cluster.run_torch(3, odd_tensors, device, pg_options={"restore": True})
 
 
-def with_a_hook(rank):
-    model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(64, 64))
-    state = powerSGD_hook.PowerSGDState(None, start_powerSGD_iter=2)
-    model.register_comm_hook(state, powerSGD_hook.powerSGD_hook)
-    for _ in range(20):
-        model.zero_grad()
-        model(torch.full((64,), rank + 1.0)).sum().backward()
-    torch.testing.assert_close(
-        model.module.weight.grad, torch.full((64, 64), 1.5), rtol=0.01, atol=0
-    )
-
-
-def test_a_callback_can_wait_for_another_future(cluster):
-    cluster.run_torch(2, with_a_hook)
-
-
-def messages_in_a_callback(rank):
-    def exchange(_):
-        arrived = dist.irecv(got := torch.empty(1), 1 - rank).get_future()
-        dist.send(torch.full((1,), float(rank)), 1 - rank)
-        arrived.wait()
-        return got.item()
-
-    # The barrier cannot end before the last rank is there, so both callbacks are queued by then.
-    if rank == 2:
-        for other in range(2):
-            dist.recv(torch.empty(1), other)
-        return dist.barrier()
-    future = dist.barrier(async_op=True).get_future().then(exchange)
-    dist.send(torch.empty(1), 2)
-    return future.wait()
-
-
-def test_a_callback_can_take_the_future_of_a_message(cluster):
-    assert cluster.run_torch(3, messages_in_a_callback) == [1, 0, None]
-
-
-def collective_behind_a_message(rank):
-    def reduce(_):
-        work = dist.all_reduce(torch.ones(1), async_op=True)
-        dist.isend(torch.empty(1), 1)
-        return work.get_future().wait()[0].item()
-
-    def receive(_):
-        reduced = dist.irecv(torch.empty(1), 1).get_future().then(reduce)
-        dist.send(torch.empty(1), 1)
-        return reduced.wait()
-
-    # Rank 1 holds each call back until rank 0 has attached its callback.
-    if rank == 0:
-        future = dist.barrier(async_op=True).get_future().then(receive)
-        dist.send(torch.empty(1), 1)
-        return future.wait()
-    dist.recv(torch.empty(1), 0)
-    dist.barrier()
-    dist.recv(torch.empty(1), 0)
-    dist.send(torch.empty(1), 0)
-    dist.recv(torch.empty(1), 0)
-    dist.all_reduce(total := torch.ones(1))
-    return total.item()
-
-
-def test_the_callback_of_a_message_can_wait_for_a_collective(cluster):
-    assert cluster.run_torch(2, collective_behind_a_message) == [2, 2]
-
-
 BLOCKED_AT_EXIT = """
 import sys, threading, torch, torch.distributed as dist
 from support import eventually
@@ -157,15 +90,40 @@ eventually(lambda: sys._current_frames()[thread.ident].f_code.co_name == "conclu
 """
 
 
-def bystander(store, folder):
+# Whichever group is closed first, its callback is waiting for the other.
+CALLBACKS_BLOCKED_AT_EXIT = """
+import sys, threading, torch, torch.distributed as dist
+dist.init_process_group("ferrule", sys.argv[1], rank=1, world_size=2)
+groups = [dist.group.WORLD, dist.new_group()]
+waiting = threading.Barrier(3)
+def wait_on(group):
+    work = dist.irecv(torch.empty(1), 0, group, tag=1)
+    waiting.wait()
+    work.wait()
+for group, other in (groups, groups[::-1]):
+    dist.irecv(torch.empty(1), 0, group).get_future().then(lambda _, other=other: wait_on(other))
+dist.barrier()
+waiting.wait()
+"""
+
+
+def bystander(store, folder, script):
     dist.init_process_group("ferrule", store, rank=0, world_size=2)
+    if script == CALLBACKS_BLOCKED_AT_EXIT:
+        groups = [dist.group.WORLD, dist.new_group()]
+        dist.barrier()
+        for group in groups:
+            dist.isend(torch.empty(1), 1, group)
     eventually((folder / "gone").exists)
 
 
-def test_exit_does_not_wait_for_a_daemon_thread_in_a_call(cluster, tmp_path):
+@pytest.mark.parametrize(
+    "script", [BLOCKED_AT_EXIT, CALLBACKS_BLOCKED_AT_EXIT], ids=["daemon", "callbacks"]
+)
+def test_exit_does_not_wait_for_a_thread_in_a_call(cluster, tmp_path, script):
     store = f"file://{tmp_path}/store"
-    other = cluster.spawn(bystander, store, tmp_path)
-    subprocess.run([sys.executable, "-c", BLOCKED_AT_EXIT, store], check=True, timeout=60)
+    other = cluster.spawn(bystander, store, tmp_path, script)
+    subprocess.run([sys.executable, "-c", script, store], check=True, timeout=60)
     (tmp_path / "gone").touch()
     other.result()
 

@@ -2,7 +2,6 @@
 
 import atexit
 import os
-import queue
 import threading
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
@@ -15,15 +14,12 @@ from ferrule._memory import lend
 from ferrule._native import Operation
 from ferrule._options import choose
 from ferrule.torch import _rendezvous
+from ferrule.torch._callbacks import Callbacks
 from ferrule.torch._staging import Staging
 from ferrule.torch._work import Work, await_earlier_users, extents_of, users_of
 
 Begin = Callable[[Staging], list[ferrule.Pending]]
 _FOREVER = 10**12  # In any unit.
-
-
-class _ThreadState(threading.local):
-    runs_callbacks = False
 
 
 class FixedGroup:
@@ -36,9 +32,7 @@ class FixedGroup:
         self._lock = threading.RLock()
         self._unfinished: OrderedDict[Work, None] = OrderedDict()
         self._blocking: set[Operation] = set()  # Calls in flight that have no `Work`.
-        self._callbacks: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
-        self._completer: threading.Thread | None = None
-        self._thread = _ThreadState()
+        self._callbacks = Callbacks()
         _open.add(self)
 
     def start(
@@ -120,30 +114,10 @@ class FixedGroup:
             work.finish()
             callback()
 
-        # A callback may wait for another future, as PowerSGD's does, so that one cannot queue.
-        if work.is_completed() or (self._thread.runs_callbacks and not work.is_message):
+        if work.is_completed():
             complete()
-        elif work.is_message:  # It may end at any time, and must not hold the others up.
-            self._start_thread(complete, "ferrule-message")
-        else:
-            with self._lock:
-                if self._completer is None:
-                    self._completer = self._start_thread(self._run_callbacks, "ferrule-futures")
-            self._callbacks.put(complete)
-
-    def _start_thread(self, body: Callable[[], None], name: str) -> threading.Thread:
-        def run() -> None:
-            self._thread.runs_callbacks = True
-            body()
-
-        thread = threading.Thread(target=run, name=name, daemon=True)
-        thread.start()
-        return thread
-
-    def _run_callbacks(self) -> None:
-        while (callback := self._callbacks.get()) is not None:
-            callback()
-            del callback  # It holds tensors.
+        else:  # A message may end at any time, and must not hold the others up.
+            self._callbacks.run(complete, in_turn=not work.is_message)
 
     def is_idle(self) -> bool:
         with self._lock:
@@ -160,9 +134,7 @@ class FixedGroup:
         while (oldest := self._oldest()) is not None:
             oldest.finish()
             self.forget(oldest)
-        self._callbacks.put(None)
-        if self._completer not in (None, threading.current_thread()):
-            self._completer.join()
+        self._callbacks.close()
         if self._master is not None:
             _rendezvous.retire(self._master)
             self._master = None
@@ -174,5 +146,9 @@ os.register_at_fork(after_in_child=_open.clear)
 
 @atexit.register
 def _close_all() -> None:
+    # Closing a group waits for its callbacks, and those may be waiting for another group.
+    for group in list(_open):
+        if not group.is_idle():
+            group.communicator.abort()
     for group in list(_open):
         group.close(abort=not group.is_idle())
