@@ -27,16 +27,6 @@ bool has_hung_up(const Descriptor& socket) {
   return ::poll(&state, 1, 0) == 1;
 }
 
-struct Unheard final : StreamHandler {
-  void on_frame(const FrameHeader& /*header*/, std::span<const std::byte> /*payload*/) override {
-    std::abort();
-  }
-  std::byte* place(const FrameHeader& /*header*/) override { std::abort(); }
-  void on_placed(const FrameHeader& /*header*/) override { std::abort(); }
-  void on_sent(std::uint64_t /*token*/) override { std::abort(); }
-  void on_closed(const Error& /*cause*/) override { std::abort(); }
-};
-
 /// Appends what has arrived, and tells whether more can follow.
 bool drain(const Descriptor& socket, Bytes& bytes) {
   std::array<std::byte, 4096> part;
@@ -84,7 +74,7 @@ void fuzz_hello(Input& input, Reactor& reactor) {
   reactor.call([&] {
     port.emplace(reactor, nullptr, [&](Greeting greeting) {
       ++links;
-      Unheard unused;
+      Recorder unused;
       // A socket in place of sealed memory.
       FERRULE_ASSERT(
           !accept_shared_stream(reactor, greeting.connection.release(), greeting.attached, unused));

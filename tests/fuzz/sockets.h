@@ -8,12 +8,16 @@
 #include <cstring>
 
 #include "engine/diagnostics.h"
+#include "engine/memory.h"
 #include "engine/reactor.h"
+#include "engine/stream.h"
 #include "tests/fuzz/input.h"
 
 namespace ferrule::fuzz {
 
 using Bytes = std::vector<std::byte>;
+
+inline constexpr std::size_t max_placed_bytes = 100 * kib;
 
 /// Each call lets the loop turn once. One that never ends is a hang, which libFuzzer reports.
 template <class Condition>
@@ -37,6 +41,35 @@ inline bool is_header(const Bytes& bytes, std::size_t at, FrameHeader& header) {
   std::memcpy(&header, &bytes[at], sizeof(header));
   return header.magic == wire_magic && header.version == wire_version;
 }
+
+/// Keeps the frames that it is given, as they were sent.
+struct Recorder final : StreamHandler {
+  void on_frame(const FrameHeader& header, std::span<const std::byte> payload) override {
+    FERRULE_ASSERT(!closed && payload.size() == header.length);
+    if (first_payload == nullptr) first_payload = payload.data();
+    FERRULE_ASSERT(reach == 0 || (payload.data() >= first_payload &&
+                                  payload.data() + payload.size() <= first_payload + reach));
+    append(frames, bytes_of(header));
+    append(frames, payload.first(std::min(payload.size(), kept_bytes)));
+  }
+  std::byte* place(const FrameHeader& header) override {
+    if (header.length > max_placed_bytes) return nullptr;
+    placed = Bytes(header.length);
+    return placed.data();
+  }
+  void on_placed(const FrameHeader& header) override {
+    on_frame(header, std::exchange(placed, {}));
+  }
+  void on_sent(std::uint64_t /*token*/) override {}
+  void on_closed(const Error& /*cause*/) override { FERRULE_ASSERT(!std::exchange(closed, true)); }
+
+  std::size_t kept_bytes = SIZE_MAX;  ///< Of each payload.
+  std::size_t reach = 0;              ///< If set, all payloads lie this near to the first.
+  const std::byte* first_payload = nullptr;
+  Bytes frames;
+  Bytes placed;
+  bool closed = false;
+};
 
 struct SocketPair {
   SocketPair() {

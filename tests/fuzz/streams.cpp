@@ -17,8 +17,6 @@
 namespace ferrule::fuzz {
 namespace {
 
-constexpr std::size_t max_placed_bytes = 100 * kib;
-
 /// Differs from place to place, and costs the fuzzer no input.
 std::span<const std::byte> filler(std::size_t size) {
   static const Bytes pattern = [] {
@@ -28,35 +26,6 @@ std::span<const std::byte> filler(std::size_t size) {
   }();
   return std::span(pattern).first(std::min(size, pattern.size()));
 }
-
-/// Keeps the frames that it is given, as they were sent.
-struct Recorder final : StreamHandler {
-  void on_frame(const FrameHeader& header, std::span<const std::byte> payload) override {
-    FERRULE_ASSERT(!closed && payload.size() == header.length);
-    if (first_payload == nullptr) first_payload = payload.data();
-    FERRULE_ASSERT(reach == 0 || (payload.data() >= first_payload &&
-                                  payload.data() + payload.size() <= first_payload + reach));
-    append(frames, bytes_of(header));
-    append(frames, payload.first(std::min(payload.size(), kept_bytes)));
-  }
-  std::byte* place(const FrameHeader& header) override {
-    if (header.length > max_placed_bytes) return nullptr;
-    placed = Bytes(header.length);
-    return placed.data();
-  }
-  void on_placed(const FrameHeader& header) override {
-    on_frame(header, std::exchange(placed, {}));
-  }
-  void on_sent(std::uint64_t /*token*/) override {}
-  void on_closed(const Error& /*cause*/) override { FERRULE_ASSERT(!std::exchange(closed, true)); }
-
-  std::size_t kept_bytes = SIZE_MAX;  ///< Of each payload.
-  std::size_t reach = 0;              ///< If set, all payloads lie this near to the first.
-  const std::byte* first_payload = nullptr;
-  Bytes frames;
-  Bytes placed;
-  bool closed = false;
-};
 
 /// However the bytes are cut, exactly the whole frames before the first bad one come out.
 void fuzz_framing(Input& input, Reactor& reactor) {

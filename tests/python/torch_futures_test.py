@@ -48,6 +48,35 @@ def test_a_callback_can_take_the_future_of_a_message(cluster):
     assert cluster.run_torch(3, messages_in_a_callback) == [1, 0, None]
 
 
+def collective_behind_a_message(rank):
+    def reduce(_):
+        work = dist.all_reduce(torch.ones(1), async_op=True)
+        dist.isend(torch.empty(1), 1)
+        return work.get_future().wait()[0].item()
+
+    def receive(_):
+        reduced = dist.irecv(torch.empty(1), 1).get_future().then(reduce)
+        dist.send(torch.empty(1), 1)
+        return reduced.wait()
+
+    # Rank 1 holds each call back until rank 0 has attached its callback.
+    if rank == 0:
+        future = dist.barrier(async_op=True).get_future().then(receive)
+        dist.send(torch.empty(1), 1)
+        return future.wait()
+    dist.recv(torch.empty(1), 0)
+    dist.barrier()
+    dist.recv(torch.empty(1), 0)
+    dist.send(torch.empty(1), 0)
+    dist.recv(torch.empty(1), 0)
+    dist.all_reduce(total := torch.ones(1))
+    return total.item()
+
+
+def test_the_callback_of_a_message_can_wait_for_a_collective(cluster):
+    assert cluster.run_torch(2, collective_behind_a_message) == [2, 2]
+
+
 def let_go():
     dist.send(torch.empty(1), 1)
 
