@@ -3,7 +3,7 @@ ferrule_layer(engine
   dialer.cpp environment.cpp epoll_backend.cpp events.cpp fork.cpp
   frame.cpp gauge.cpp link.cpp link_hello.cpp memory.cpp
   path_meter.cpp reactor.cpp secret.cpp shared_stream.cpp slot_pool.cpp socket.cpp splice.cpp
-  tcp_stream.cpp uring_backend.cpp)
+  tcp_stream.cpp thread.cpp uring_backend.cpp)
 target_link_libraries(ferrule_engine
   PUBLIC fmt::fmt PRIVATE OpenSSL::SSL PkgConfig::liburing PkgConfig::xxhash)
 set_source_files_properties(memory.cpp PROPERTIES

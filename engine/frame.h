@@ -13,7 +13,7 @@ namespace ferrule {
 static_assert(std::endian::native == std::endian::little, "headers and slices are sent as stored");
 
 inline constexpr std::uint16_t wire_magic = 0xE7FE;
-inline constexpr std::uint8_t wire_version = 1;
+inline constexpr std::uint8_t wire_version = 2;
 
 /// The first byte of a TLS alert.
 inline constexpr std::byte tls_alert{21};
@@ -38,6 +38,7 @@ enum class FrameKind : std::uint8_t {
   delivered,
   probe,
   probe_echo,
+  check_hello,
 };
 
 struct FrameHeader {

@@ -5,7 +5,6 @@
 #include <sys/eventfd.h>
 
 #include <algorithm>
-#include <csignal>
 #include <future>
 
 #include "engine/diagnostics.h"
@@ -30,21 +29,6 @@ constexpr Duration longest_sleep = 1h;
 constexpr std::uint64_t wake_watch = 0;
 
 }  // namespace
-
-Result<std::thread> start_thread(Task task) {
-  sigset_t all;
-  sigset_t previous;
-  ::sigfillset(&all);
-  ::pthread_sigmask(SIG_SETMASK, &all, &previous);
-  Result<std::thread> thread;
-  try {
-    thread = std::thread(std::move(task));
-  } catch (const std::system_error& error) {
-    thread = system_error("cannot start a thread", error.code().value());
-  }
-  ::pthread_sigmask(SIG_SETMASK, &previous, nullptr);
-  return thread;
-}
 
 Result<std::unique_ptr<Reactor>> Reactor::start(const ReactorOptions& options) {
   std::unique_ptr<Reactor> reactor(new Reactor());

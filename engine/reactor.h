@@ -26,6 +26,7 @@
 #include "engine/events.h"
 #include "engine/latch.h"
 #include "engine/socket.h"
+#include "engine/thread.h"
 
 namespace ferrule {
 
@@ -119,8 +120,5 @@ class Reactor {
   std::vector<Readiness> ready_;
   std::vector<pollfd> polled_;
 };
-
-/// Starts a thread that takes no signal, so that the host's handlers run on the host's threads.
-Result<std::thread> start_thread(Task task);
 
 }  // namespace ferrule
