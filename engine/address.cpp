@@ -8,6 +8,7 @@
 #include <algorithm>
 #include <charconv>
 #include <cstring>
+#include <memory>
 #include <optional>
 
 #include "engine/diagnostics.h"
@@ -29,12 +30,21 @@ Result<std::vector<Address>> look_up(const Endpoint& endpoint, int flags) {
     return make_error(ErrorCode::unreachable, "cannot resolve \"{}\": {}", endpoint.host,
                       ::gai_strerror(status));
   }
+  const std::unique_ptr<addrinfo, void (*)(addrinfo*)> owner(list, ::freeaddrinfo);
   std::vector<Address> addresses;
   for (const addrinfo* entry = list; entry != nullptr; entry = entry->ai_next) {
     addresses.emplace_back(entry->ai_addr, entry->ai_addrlen);
   }
-  ::freeaddrinfo(list);
   return addresses;
+}
+
+Address make_address(int family, in_addr_t ipv4, const in6_addr& ipv6) {
+  if (family == AF_INET) {
+    const sockaddr_in address{.sin_family = AF_INET, .sin_addr = {htonl(ipv4)}};
+    return {reinterpret_cast<const sockaddr*>(&address), sizeof(address)};
+  }
+  const sockaddr_in6 address{.sin6_family = AF_INET6, .sin6_addr = ipv6};
+  return {reinterpret_cast<const sockaddr*>(&address), sizeof(address)};
 }
 
 bool is_host_character(char character) {
@@ -77,6 +87,13 @@ Result<Endpoint> Endpoint::parse(std::string_view text, std::uint16_t default_po
   return endpoint;
 }
 
+Result<Endpoint> Endpoint::parse_listening(std::string_view text, std::uint16_t default_port) {
+  text = trim(text);
+  const bool only_port =
+      !text.empty() && text.find_first_not_of("0123456789") == std::string_view::npos;
+  return parse(fmt::format("{}{}", only_port ? "127.0.0.1:" : "", text), default_port);
+}
+
 std::string Endpoint::text() const {
   if (host.find(':') != std::string::npos) return fmt::format("[{}]:{}", host, port);
   return fmt::format("{}:{}", host, port);
@@ -84,6 +101,14 @@ std::string Endpoint::text() const {
 
 Address::Address(const sockaddr* address, socklen_t length) : length_(length) {
   std::memcpy(&storage_, address, length);
+  if (family() != AF_INET6) return;
+  sockaddr_in6 ipv6{};
+  std::memcpy(&ipv6, &storage_, sizeof(ipv6));
+  if (!IN6_IS_ADDR_V4MAPPED(&ipv6.sin6_addr)) return;
+  const sockaddr_in ipv4{AF_INET, ipv6.sin6_port, {ipv6.sin6_addr.s6_addr32[3]}};
+  storage_ = {};
+  length_ = sizeof(ipv4);
+  std::memcpy(&storage_, &ipv4, sizeof(ipv4));
 }
 
 Result<Address> Address::numeric(std::string_view text, std::uint16_t default_port) {
@@ -101,6 +126,7 @@ Result<std::vector<Address>> Address::resolve(const Endpoint& endpoint) {
 Result<Address> Address::of_interface(const std::string& name, int family) {
   ifaddrs* list = nullptr;
   if (::getifaddrs(&list) != 0) return system_error("cannot list the network interfaces", errno);
+  const std::unique_ptr<ifaddrs, void (*)(ifaddrs*)> owner(list, ::freeifaddrs);
   std::optional<Address> best;
   for (const ifaddrs* entry = list; entry != nullptr; entry = entry->ifa_next) {
     if (entry->ifa_addr == nullptr || name != entry->ifa_name) continue;
@@ -112,9 +138,14 @@ Result<Address> Address::of_interface(const std::string& name, int family) {
     if (found == AF_INET6 && IN6_IS_ADDR_LINKLOCAL(&v6->sin6_addr)) continue;
     if (!best || (found == family && best->family() != family)) best = address;
   }
-  ::freeifaddrs(list);
   if (!best) return invalid("no network interface \"{}\" with an IP address", printable(name));
   return *best;
+}
+
+Address Address::wildcard(int family) { return make_address(family, INADDR_ANY, in6addr_any); }
+
+Address Address::loopback(int family) {
+  return make_address(family, INADDR_LOOPBACK, in6addr_loopback);
 }
 
 Address Address::abstract(std::string_view name) {
@@ -137,6 +168,14 @@ bool Address::is_loopback() const {
   }
   return ntohl(reinterpret_cast<const sockaddr_in*>(&storage_)->sin_addr.s_addr) >> 24 ==
          IN_LOOPBACKNET;
+}
+
+bool Address::is_wildcard() const {
+  if (family() == AF_INET6) {
+    return IN6_IS_ADDR_UNSPECIFIED(&reinterpret_cast<const sockaddr_in6*>(&storage_)->sin6_addr);
+  }
+  return family() == AF_INET &&
+         reinterpret_cast<const sockaddr_in*>(&storage_)->sin_addr.s_addr == INADDR_ANY;
 }
 
 Address Address::with_port(std::uint16_t port) const {

@@ -3,6 +3,8 @@
 #include <linux/tcp.h>
 #include <netinet/in.h>
 
+#include <algorithm>
+
 namespace ferrule {
 
 Gauge read_gauge(const Descriptor& tcp_socket) {
@@ -11,6 +13,13 @@ Gauge read_gauge(const Descriptor& tcp_socket) {
   info.tcpi_snd_wnd = UINT32_MAX;
   socklen_t length = sizeof(info);
   ::getsockopt(tcp_socket.get(), IPPROTO_TCP, TCP_INFO, &info, &length);
+  // gVisor leaves the least round trip at 0. The first that we see, of the handshake, is close to
+  // it, whereas the current one would hide every queue.
+  if (info.tcpi_min_rtt == 0 && info.tcpi_rtt != 0) {
+    std::uint32_t& least_us = tcp_socket.least_round_trip_us_;
+    if (least_us == 0 || info.tcpi_rtt < least_us) least_us = info.tcpi_rtt;
+    info.tcpi_min_rtt = least_us;
+  }
   return {.bytes_sent = info.tcpi_bytes_acked,
           .bytes_received = info.tcpi_bytes_received,
           .backlog_bytes = info.tcpi_notsent_bytes,

@@ -16,8 +16,7 @@ Descriptor open_socket(const Address& address) {
       [&] { return ::socket(address.family(), SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0); });
 }
 
-void enable(const Descriptor& socket, int level, int option) {
-  const int on = 1;
+void enable(const Descriptor& socket, int level, int option, int on = 1) {
   ::setsockopt(socket.get(), level, option, &on, sizeof(on));
 }
 
@@ -37,10 +36,18 @@ Descriptor::~Descriptor() {
   ::close(number_);
 }
 
+Address listenable(const Address& address) {
+  const bool lacks_ipv6 = address.family() == AF_INET6 && address.is_wildcard() &&
+                          !open_socket(address) && errno == EAFNOSUPPORT;
+  return lacks_ipv6 ? Address::wildcard(AF_INET).with_port(address.port()) : address;
+}
+
 Result<Descriptor> listen_on(const Address& address, int spare_ports) {
-  for (Address next = address;; next = next.with_port(next.port() + 1)) {
+  for (Address next = listenable(address);; next = next.with_port(next.port() + 1)) {
     Descriptor socket = open_socket(next);
     if (socket) enable(socket, SOL_SOCKET, SO_REUSEADDR);
+    // The default is the host's net.ipv6.bindv6only.
+    if (socket && next.family() == AF_INET6) enable(socket, IPPROTO_IPV6, IPV6_V6ONLY, 0);
     if (socket && ::bind(socket.get(), next.data(), next.length()) == 0 &&
         ::listen(socket.get(), SOMAXCONN) == 0) {
       return socket;

@@ -5,22 +5,19 @@
 #include <future>
 #include <mutex>
 
-#include "engine/address.h"
 #include "engine/diagnostics.h"
 #include "engine/environment.h"
+#include "engine/socket.h"
 #include "master/views.h"
 
 namespace ferrule {
 namespace {
 
 Result<Endpoint> parse_http_address(std::string_view text) {
-  text = trim(text);
-  const bool only_port = text.find_first_not_of("0123456789") == std::string_view::npos;
-  const std::string full = fmt::format("{}{}", only_port ? "127.0.0.1:" : "", text);
-  auto endpoint = Endpoint::parse(full, 0);
+  auto endpoint = Endpoint::parse_listening(text, 0);
   // The default shows through only if the text has no port.
-  if (endpoint && endpoint->port != Endpoint::parse(full, 1)->port) {
-    return invalid("bad address \"{}\": expected PORT or HOST:PORT", printable(text));
+  if (endpoint && endpoint->port != Endpoint::parse_listening(text, 1)->port) {
+    return invalid("bad address \"{}\": expected PORT or HOST:PORT", printable(trim(text)));
   }
   return endpoint;
 }
@@ -123,7 +120,8 @@ Result<std::unique_ptr<StatusServer>> StatusServer::start(std::string_view liste
   const auto addresses = Address::resolve(*endpoint);
   if (!addresses) return invalid("--http: {}", addresses.error().message);
   auto server = std::make_unique<HttpServer>(std::move(source));
-  if (const auto served = server->serve(addresses->front()); !served) return served.error();
+  const auto served = server->serve(listenable(addresses->front()));
+  if (!served) return served.error();
   return std::unique_ptr<StatusServer>(std::move(server));
 }
 
