@@ -1,6 +1,7 @@
 #include "bench/ferrule_backend.h"
 
 #include <fmt/format.h>
+#include <sched.h>
 
 #include <algorithm>
 #include <stdexcept>
@@ -115,6 +116,8 @@ void start_local_group(Children& children, const Options& options,
   children.start_peers([&](int index) {
     join.name = std::to_string(index);
     join.rank_key = index;
+    // Reactors do not inherit a binding to one core, as the other libraries' threads do.
+    if (options.pin) join.cores.assign(join.reactors, checked(sched_getcpu(), "sched_getcpu"));
     Communicator communicator = join_group(options, join);
     body(communicator);
   });

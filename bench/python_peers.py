@@ -36,7 +36,11 @@ def on_torch(rank: int, flags: argparse.Namespace, folder: str) -> Subject:
     import torch.distributed as dist
 
     torch.set_num_threads(1)
-    options = {"pg_options": {"restore": True}} if flags.restore else {}
+    ours: dict[str, object] = {"restore": True} if flags.restore else {}
+    if flags.pin and flags.library == "ferrule":
+        # A reactor does not inherit a binding to one core, as the other libraries' threads do.
+        ours["cores"] = list(os.sched_getaffinity(0))
+    options = {"pg_options": ours} if ours else {}
     dist.init_process_group(
         flags.library,
         f"file://{folder}/store",
