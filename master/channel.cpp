@@ -3,22 +3,44 @@
 #include "master/codec.h"
 
 namespace ferrule {
+namespace {
 
-Channel::Channel(Reactor& reactor, Connection connection, Callbacks callbacks)
-    : callbacks_(std::move(callbacks)),
-      stream_(make_tcp_stream(reactor, std::move(connection), *this)) {
-  stream_->send({.kind = FrameKind::master_hello}, nullptr, 0);
+// The `tag` of a hello. It is 0 from a peer, and from a master that listens on one address.
+constexpr std::uint32_t ipv4_wildcard = 4;
+constexpr std::uint32_t ipv6_wildcard = 6;
+
+std::uint32_t hello_tag(const Address& listening) {
+  if (!listening.is_wildcard()) return 0;
+  return listening.family() == AF_INET ? ipv4_wildcard : ipv6_wildcard;
 }
 
-void Channel::send(const Message& message) {
+}  // namespace
+
+EncodedMessage::EncodedMessage(const Message& message)
+    : type(static_cast<std::uint32_t>(message.index())),
+      bytes(std::make_shared<const std::string>(encode(message))) {}
+
+Channel::Channel(Reactor& reactor, Connection connection, Callbacks callbacks,
+                 const Address& listening)
+    : callbacks_(std::move(callbacks)),
+      stream_(make_tcp_stream(reactor, std::move(connection), *this)) {
+  stream_->send({.kind = FrameKind::master_hello, .tag = hello_tag(listening)}, nullptr, 0);
+}
+
+void Channel::send(const EncodedMessage& message) {
   if (!stream_) return;
-  const std::string& bytes = outgoing_.emplace_back(encode(message));
-  FrameHeader header{.kind = FrameKind::message,
-                     .tag = static_cast<std::uint32_t>(message.index())};
+  const std::string& bytes = *outgoing_.emplace_back(message.bytes);
+  FrameHeader header{.kind = FrameKind::message, .tag = message.type};
   header.length = bytes.size();
   if (stream_->send(header, reinterpret_cast<const std::byte*>(bytes.data()), 0)) {
     outgoing_.pop_back();
   }
+}
+
+std::optional<Address> Channel::their_wildcard() const {
+  if (their_hello_tag_ == ipv4_wildcard) return Address::wildcard(AF_INET);
+  if (their_hello_tag_ == ipv6_wildcard) return Address::wildcard(AF_INET6);
+  return std::nullopt;
 }
 
 bool Channel::clogged() const {
@@ -28,6 +50,7 @@ bool Channel::clogged() const {
 // Each callback is copied first, since running it may destroy the original.
 void Channel::on_frame(const FrameHeader& header, std::span<const std::byte> payload) {
   if (header.kind == FrameKind::master_hello) {
+    their_hello_tag_ = header.tag;
     if (const auto callback = std::exchange(callbacks_.on_hello, nullptr)) callback();
     return;
   }

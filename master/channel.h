@@ -3,12 +3,23 @@
 
 #include <deque>
 #include <functional>
+#include <memory>
+#include <optional>
 
 #include "engine/memory.h"
 #include "engine/stream.h"
 #include "master/messages.h"
 
 namespace ferrule {
+
+/// A message as it goes on the wire. Any number of channels can send it from the one buffer.
+struct EncodedMessage {
+  EncodedMessage() = default;
+  explicit EncodedMessage(const Message& message);
+
+  std::uint32_t type = 0;
+  std::shared_ptr<const std::string> bytes;
+};
 
 /// Both ends open with a hello frame. The callbacks may destroy the channel.
 class Channel final : StreamHandler {
@@ -19,9 +30,15 @@ class Channel final : StreamHandler {
     std::function<void(const Error&)> on_closed;
   };
 
-  Channel(Reactor& reactor, Connection connection, Callbacks callbacks);
+  /// A master passes the address that it listens on, and its hello says whether that is a wildcard.
+  Channel(Reactor& reactor, Connection connection, Callbacks callbacks,
+          const Address& listening = {});
 
-  void send(const Message& message);
+  void send(const Message& message) { send(EncodedMessage(message)); }
+  void send(const EncodedMessage& message);
+
+  /// The wildcard address that the other end's hello named, with port 0.
+  [[nodiscard]] std::optional<Address> their_wildcard() const;
 
   /// Whether the other end has stopped reading what we send.
   [[nodiscard]] bool clogged() const;
@@ -34,8 +51,9 @@ class Channel final : StreamHandler {
   void on_closed(const Error& cause) override;
 
   Callbacks callbacks_;
+  std::uint32_t their_hello_tag_ = 0;
   Memory incoming_;
-  std::deque<std::string> outgoing_;
+  std::deque<std::shared_ptr<const std::string>> outgoing_;
   StreamPtr stream_;  // Last, so that it lets go of the two above before they are freed.
 };
 

@@ -22,7 +22,7 @@ constexpr std::size_t max_unattached_connections = max_peers;
 constexpr Duration solver_budget = std::chrono::milliseconds(500);
 
 Result<Descriptor> listen_at(std::string_view text, bool may_be_public) {
-  const auto endpoint = Endpoint::parse(text, default_master_port);
+  const auto endpoint = Endpoint::parse_listening(text, default_master_port);
   if (!endpoint) return endpoint.error();
   auto addresses = Address::resolve(*endpoint);
   if (!addresses) return addresses.error();
@@ -41,6 +41,7 @@ class Service final : CoordinatorPort {
  public:
   Service(Reactor& reactor, Descriptor listener, SecretPtr secret, const MasterOptions& options)
       : reactor_(reactor),
+        address_(local_address(listener)),
         coordinator_(*this, options, random_id(), Clock::now()),
         advance_(reactor, [this] { advance(); }),
         timer_(reactor, [this] { advance(); }),
@@ -65,7 +66,8 @@ class Service final : CoordinatorPort {
         Channel::Callbacks{
             nullptr,
             [this, connection](Message message) { on_message(connection, std::move(message)); },
-            [this, connection](const Error&) { on_closed(connection); }});
+            [this, connection](const Error&) { on_closed(connection); }},
+        address_);
     unattached_[connection] = Clock::now() + hello_timeout;
     timer_.fire_by(unattached_[connection]);
   }
@@ -110,7 +112,14 @@ class Service final : CoordinatorPort {
   }
 
   void send(ConnectionId connection, const Message& message) override {
-    channels_.at(connection)->send(message);
+    const auto* verdict = std::get_if<Verdict>(&message);
+    if (verdict == nullptr) return channels_.at(connection)->send(message);
+    // A verdict lists all members and goes to each in turn, so copies would cost their square.
+    if (verdict->epoch != encoded_epoch_.lock()) {
+      encoded_verdict_ = EncodedMessage(message);
+      encoded_epoch_ = verdict->epoch;
+    }
+    channels_.at(connection)->send(encoded_verdict_);
   }
 
   void close(ConnectionId connection) override {
@@ -119,12 +128,15 @@ class Service final : CoordinatorPort {
   }
 
   Reactor& reactor_;
+  Address address_;
   Coordinator coordinator_;
   Deferred advance_;
   Timer timer_;
   ConnectionId last_connection_ = 0;
   std::map<ConnectionId, std::unique_ptr<Channel>> channels_;
   std::map<ConnectionId, TimePoint> unattached_;
+  std::weak_ptr<const Epoch> encoded_epoch_;
+  EncodedMessage encoded_verdict_;
   std::thread solver_;
   std::shared_ptr<bool> alive_ =
       std::make_shared<bool>();  // For an answer that comes after our end.

@@ -10,7 +10,8 @@
 namespace ferrule {
 
 struct MasterOptions {
-  /// `host`, `host:port` or `[ipv6]:port`. Port 0 takes any free port.
+  /// `host`, `host:port`, `[ipv6]:port`, or a `port` on 127.0.0.1. Port 0 takes any free port.
+  /// The host `[::]` is every address, of IPv4 and IPv6 alike.
   std::string listen = "127.0.0.1:48148";
   /// No new group forms for this long after the start. A master that may be a successor needs it,
   /// so that a newcomer does not found a group whose members are about to reconnect.
