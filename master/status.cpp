@@ -19,14 +19,20 @@ Result<Status> fetch_status(std::string_view master, const std::string& secret_f
   if (!reactor) return reactor.error();
 
   Result<Status> answer = Error{ErrorCode::timeout, "it did not answer"};
+  bool connecting = true;
   std::promise<void> answered;
   std::optional<MasterLine> line;
   const auto finish = [&](Result<Status> result) {
+    connecting = false;
     line->disconnect();
     answer = std::move(result);
     answered.set_value();
   };
-  const MasterLine::Callbacks callbacks{[&](const Address&) { line->send(StatusRequest{}); },
+  const auto ask = [&](const Address&) {
+    connecting = false;
+    line->send(StatusRequest{});
+  };
+  const MasterLine::Callbacks callbacks{ask,
                                         [&](Message message) {
                                           if (auto* status = std::get_if<Status>(&message))
                                             finish(std::move(*status));
@@ -36,7 +42,10 @@ Result<Status> fetch_status(std::string_view master, const std::string& secret_f
   (*reactor)->call(
       [&] { line.emplace(**reactor, *endpoint, *secret, patience, callbacks).connect(); });
   outcome.wait_for(3 * patience);
-  (*reactor)->call([&] { line.reset(); });
+  (*reactor)->call([&] {
+    if (connecting) answer = line->obstacle();
+    line.reset();
+  });
   if (answer) return answer;
   return make_error(answer.error().code, "no status from {}: {}", endpoint->text(),
                     answer.error().message);

@@ -1,7 +1,10 @@
+#include <fstream>
 #include <random>
 
 #include "engine/acceptor.h"
+#include "engine/reactor.h"
 #include "master/codec.h"
+#include "master/master_line.h"
 #include "master/status.h"
 #include "master/views.h"
 #include "tests/support/cluster.h"
@@ -42,6 +45,122 @@ TEST(Master, NamesAPortInUseAndABadAddress) {
                     {first.address(), "in use"}));
   EXPECT_TRUE(
       fails(Master::start({.listen = "localhost:http"}), ErrorCode::invalid_argument, {"port"}));
+}
+
+TEST(Master, TakesABarePort) {
+  const Descriptor reserved = reserve_port("127.0.0.1");
+  const Address address = local_address(reserved);
+  const std::string port = " " + std::to_string(address.port()) + "\n";
+  EXPECT_EQ(Master::start({.listen = port}).value().address(), address.text());
+}
+
+TEST(Address, KnowsIpv4InTheFormOfIpv6) {
+  EXPECT_TRUE(Address::numeric("::ffff:127.0.0.1")->is_loopback());
+  EXPECT_TRUE(Address::numeric("::ffff:0.0.0.0")->is_wildcard());
+  EXPECT_EQ(Address::numeric("[::ffff:192.0.2.1]:7")->text(), "192.0.2.1:7");
+}
+
+/// A line that connects, on a reactor of its own.
+class LineOwner {
+ public:
+  explicit LineOwner(const std::string& master, SecretPtr secret = nullptr) {
+    const MasterLine::Callbacks callbacks{[this](const Address&) { opened = true; },
+                                          [](const Message&) {},
+                                          [this](const Error&) { closed = true; }};
+    reactor_->call([&] {
+      line_.emplace(*reactor_, *Endpoint::parse(master, 0), secret, 1min, callbacks).connect();
+    });
+  }
+  ~LineOwner() {
+    reactor_->call([this] { line_.reset(); });
+  }
+
+  void with_line(const std::function<void(MasterLine&)>& task) {
+    reactor_->call([&] { task(*line_); });
+  }
+
+  std::atomic<bool> opened = false;
+  std::atomic<bool> closed = false;
+
+ private:
+  std::unique_ptr<Reactor> reactor_ = Reactor::start({.engine = Engine::epoll}).value();
+  std::optional<MasterLine> line_;
+};
+
+TEST(MasterLine, KnowsWhereItReachedTheMasterAndWhetherThatListensEverywhere) {
+  const SecretPtr secret = Secret::load(with_secret.secret, {}).value();
+  for (const auto& [listen, wildcard] :
+       {std::pair{"127.0.0.1:0", "none"}, {"0.0.0.0:0", "0.0.0.0:0"}, {"[::]:0", "[::]:0"}}) {
+    const Master master = Master::start({.listen = listen, .secret = with_secret.secret}).value();
+    const std::string port = std::to_string(Address::numeric(master.address())->port());
+    LineOwner client("127.0.0.1:" + port, secret);
+    eventually([&] { return client.opened.load(); });
+    client.with_line([&, expected = wildcard](MasterLine& line) {
+      EXPECT_EQ(line.remote().text(), "127.0.0.1:" + port);
+      const auto named = line.master_wildcard();
+      EXPECT_EQ(named ? named->text() : "none", expected);
+    });
+  }
+}
+
+TEST(MasterLine, NamesItsObstacle) {
+  const Descriptor silent = listen_for_children();
+  const std::string port = std::to_string(local_address(silent).port());
+  LineOwner waiting("0.0.0.0:" + port);
+  waiting.with_line([&](MasterLine& line) {
+    EXPECT_EQ(line.obstacle().message, "no master answered at 127.0.0.1:" + port);
+  });
+
+  const Descriptor reserved = reserve_port("127.0.0.1");
+  LineOwner refused(local_address(reserved).text());
+  eventually([&] { return refused.closed.load(); });
+  refused.with_line([](MasterLine& line) {
+    EXPECT_TRUE(line.obstacle().message.ends_with("refused"));
+    line.connect();
+    EXPECT_TRUE(line.obstacle().message.ends_with("refused"));
+  });
+}
+
+std::size_t peak_memory_bytes(pid_t process) {
+  std::ifstream status("/proc/" + std::to_string(process) + "/status");
+  for (std::string word; status >> word && word != "VmHWM:";) {
+  }
+  std::size_t kibibytes = 0;
+  status >> kibibytes;
+  return kibibytes * 1024;
+}
+
+/// Reads frames up to the first message of that type, and returns its length.
+std::size_t await_message(const Descriptor& socket, const Message& like) {
+  for (FrameHeader header; ::recv(socket.get(), &header, sizeof(header), MSG_WAITALL) > 0;) {
+    std::string payload(header.length, 0);
+    if (!payload.empty()) ::recv(socket.get(), payload.data(), payload.size(), MSG_WAITALL);
+    if (header.kind == FrameKind::message && header.tag == like.index()) return payload.size();
+  }
+  ADD_FAILURE() << "the master closed the connection";
+  return 0;
+}
+
+TEST(Master, HoldsOneCopyOfAVerdictForAllItsPeers) {
+  constexpr std::size_t peers = 400;
+  const Cluster cluster;
+  std::vector<Descriptor> sockets;
+  std::size_t before = 0;
+  for (PeerId id = 1; id <= peers; ++id) {
+    if (id == peers) before = peak_memory_bytes(cluster.master());
+    const std::string name(max_name_bytes, 'n');
+    const std::string attach = encode(Attach{
+        .self = {.id = id, .name = name, .site = name, .timeout_ms = 60'000}, .min_peers = peers});
+    FrameHeader frames[] = {{.kind = FrameKind::master_hello}, {.kind = FrameKind::message}};
+    frames[1].length = attach.size();
+    const std::string bytes = std::string(reinterpret_cast<char*>(frames), sizeof(frames)) + attach;
+    const Descriptor& socket = sockets.emplace_back(connect_blocking(cluster.options.master));
+    ::send(socket.get(), bytes.data(), bytes.size(), 0);
+    if (id < peers) await_message(socket, Outlook{});
+  }
+  std::size_t sent = 0;
+  for (const Descriptor& socket : sockets) sent += await_message(socket, Verdict{});
+  EXPECT_LT(peak_memory_bytes(cluster.master()), before + sent / 2);
 }
 
 bool is_closed_by_far_end(const Descriptor& socket) {
