@@ -30,6 +30,16 @@ Result<void> fill(Choice& choice, const char* variable,
   return {};
 }
 
+/// `text` is what this peer will tell the others to dial.
+Result<void> check_dialable(std::string_view field, const std::string& text) {
+  // Without a port of its own it gets the one that is listened on, which is never 0.
+  const auto address = Address::numeric(text, 1);
+  if (!address || (!address->is_wildcard() && address->port() != 0)) return {};
+  return invalid("`{}` is \"{}\", which other peers cannot dial: {}", field, text,
+                 address->is_wildcard() ? "give an address at which they reach this host"
+                                        : "give a port other than 0, or none");
+}
+
 Result<void> check_texts(JoinOptions& options) {
   for (std::string* text :
        {&options.master, &options.group, &options.name, &options.site, &options.interface,
@@ -50,6 +60,8 @@ Result<void> check_texts(JoinOptions& options) {
         std::pair{"advertise_backup", &options.advertise_backup}}) {
     const auto address = Address::numeric(*text);
     if (!text->empty() && !address) return invalid("`{}`: {}", field, address.error().message);
+    if (text == &options.backup) continue;
+    if (auto dialable = check_dialable(field, *text); !dialable) return dialable;
   }
   if (options.backup.empty() && !options.advertise_backup.empty())
     return invalid("`advertise_backup` needs `backup`");

@@ -1,8 +1,12 @@
 // The `ferrule` command.
+#include <fcntl.h>
 #include <ferrule/master.h>
 #include <sys/resource.h>
+#include <unistd.h>
 
 #include <CLI/CLI.hpp>
+#include <cerrno>
+#include <cmath>
 #include <csignal>
 #include <optional>
 
@@ -14,8 +18,16 @@
 namespace {
 
 int fail(const ferrule::Error& error) {
-  fmt::print(stderr, "ferrule: {}\n", ferrule::printable(error.message));
+  std::fputs(fmt::format("ferrule: {}\n", ferrule::printable(error.message)).c_str(), stderr);
   return 1;
+}
+
+/// The number of a closed standard stream would go to the next file or socket, and our output with
+/// it. What takes its place here refuses to be written, as the closed one does.
+void hold_closed_streams() {
+  for (const int stream : {STDIN_FILENO, STDOUT_FILENO, STDERR_FILENO}) {
+    if (::fcntl(stream, F_GETFD) < 0) ::open("/dev/null", O_RDONLY);
+  }
 }
 
 int run_master(const ferrule::MasterOptions& options, const std::optional<std::string>& http) {
@@ -52,13 +64,17 @@ int run_status(const std::string& master, const std::string& secret_file,
                std::string (*view)(const ferrule::Status&)) {
   const auto status = ferrule::fetch_status(master, secret_file);
   if (!status) return fail(status.error());
-  fmt::print("{}", view(*status));
+  const std::string text = view(*status);
+  if (std::fwrite(text.data(), 1, text.size(), stdout) != text.size() || std::fflush(stdout) != 0) {
+    return fail(ferrule::system_error("cannot write the status", errno));
+  }
   return 0;
 }
 
 }  // namespace
 
 int main(int argc, char** argv) {
+  hold_closed_streams();
   CLI::App app("Ferrule: fault-tolerant collective communication");
   app.require_subcommand(1);
   app.set_version_flag("--version", FERRULE_VERSION);
@@ -67,7 +83,10 @@ int main(int argc, char** argv) {
   double founding_delay_s = 1;
   bool quiet = false;
   CLI::App* master = app.add_subcommand("master", "Run the master of a run")->ignore_case();
-  master->add_option("--listen", options.listen, "HOST:PORT to listen on")->capture_default_str();
+  master
+      ->add_option("--listen", options.listen,
+                   "HOST, HOST:PORT or PORT to listen on; [::] is every address")
+      ->capture_default_str();
   master
       ->add_option("--founding-delay", founding_delay_s,
                    "Seconds after the start in which no new group forms")
@@ -105,6 +124,10 @@ int main(int argc, char** argv) {
                       as_json      ? ferrule::status_json
                       : as_metrics ? ferrule::status_metrics
                                    : ferrule::status_table);
+  }
+  // NaN is neither below nor above a range.
+  if (std::isnan(founding_delay_s)) {
+    return app.exit(CLI::ValidationError("--founding-delay", "nan is not a number of seconds"));
   }
   options.founding_delay = std::chrono::milliseconds(std::lround(founding_delay_s * 1000));
   options.debug = !quiet;

@@ -25,12 +25,19 @@ TEST(JoinErrors, BadOptionsAreNamed) {
       {{.master = "localhost", .peer_timeout = 10s, .call_timeout = 5s}, "call_timeout"},
       {{.master = "localhost", .interface = "nowhere0"}, "nowhere0"},
       {{.master = "localhost", .advertise = "a-name"}, "not an IP address"},
+      {{.master = "localhost", .advertise = "0.0.0.0"}, "cannot dial"},
+      {{.master = "localhost", .advertise = "[::]:48149"}, "cannot dial"},
+      {{.master = "localhost", .advertise = "::ffff:0.0.0.0"}, "cannot dial"},
+      {{.master = "localhost", .advertise = "127.0.0.1:0"}, "other than 0"},
+      {{.master = "localhost", .backup = "127.0.0.2", .advertise_backup = "::"}, "_backup` is"},
       {{.master = "localhost", .reactors = 0}, "reactors"},
       {{.master = "localhost", .reactors = 2, .cores = {0}}, "cores"},
   };
   for (const auto& [options, words] : cases) {
     EXPECT_TRUE(fails(resolve_options(options), ErrorCode::invalid_argument, {words}));
   }
+  EXPECT_TRUE(succeeds(
+      resolve_options({.master = "localhost", .advertise = "127.0.0.1", .backup = "127.0.0.2:0"})));
 }
 
 TEST(JoinErrors, TheEnvironmentIsReadAsTypedOrRefusedByName) {

@@ -127,11 +127,25 @@ class Command(unittest.TestCase):
                 self.assertEqual(json.loads(status.stdout), EMPTY)
                 self.assertEqual(json.loads(fetch(page, "/status.json")[2]), EMPTY)
 
+    def test_fails_if_the_status_cannot_be_written(self):
+        with serving() as (address, _):
+            for view in ("", "--json", "--prometheus"):
+                for output, words in ((">/dev/full", "No space"), (">&-", "Bad file descriptor")):
+                    with self.subTest(view=view, output=output):
+                        line = f'"$0" status --master {address} {view} {output}'
+                        result = subprocess.run(
+                            ["sh", "-c", line, FERRULE], capture_output=True, text=True, timeout=60
+                        )
+                        self.assertEqual(result.returncode, 1)
+                        self.assertIn(f"cannot write the status: {words}", result.stderr)
+
     def test_names_bad_input(self):
         for arguments, words in [
             (["master", "--lissen", "x"], "--lissen"),
             (["master", "--listen", "localhost:70000"], "65535"),
+            (["master", "--listen", "70000"], "65535"),
             (["master", "--founding-delay", "soon"], "--founding-delay"),
+            (["master", "--listen", "localhost:70000", "--founding-delay", "nan"], "nan"),
             (["master", "--listen", "127.0.0.1:0", "--http", "70000"], "65535"),
             (["master", "--listen", "127.0.0.1:0", "--http", "localhost"], "PORT or HOST:PORT"),
             (["master", "--secret", "x"], "--secret"),
