@@ -3,4 +3,4 @@ FROM debian:12-slim
 COPY ferrule_*.deb /tmp/
 RUN apt-get update && apt-get install -y --no-install-recommends /tmp/ferrule_*.deb \
     && rm -rf /tmp/ferrule_*.deb /var/lib/apt/lists
-CMD ["ferrule", "master", "--listen", "0.0.0.0:48148"]
+CMD ["ferrule", "master", "--listen", "[::]:48148"]

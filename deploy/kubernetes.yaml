@@ -7,7 +7,8 @@ kind: Deployment
 metadata:
   name: ferrule-master
 spec:
-  # A run has one master, so the old one must be gone before its successor starts.
+  # A run has one master, so in an upgrade the old one must be gone before its successor starts.
+  # The strategy applies to upgrades alone: a pod that is evicted is replaced at once.
   replicas: 1
   strategy:
     type: Recreate
@@ -21,10 +22,21 @@ spec:
     spec:
       # Service links would set FERRULE_MASTER_PORT and others, which nothing reads.
       enableServiceLinks: false
+      # By default a pod stays on a dead node for 300 s, which is all of the peers' master_timeout.
+      tolerations:
+        - key: node.kubernetes.io/unreachable
+          operator: Exists
+          effect: NoExecute
+          tolerationSeconds: 10
+        - key: node.kubernetes.io/not-ready
+          operator: Exists
+          effect: NoExecute
+          tolerationSeconds: 10
       containers:
         - name: master
           image: ferrule:0.1.0
-          command: ["ferrule", "master", "--listen", "0.0.0.0:48148"]
+          # [::] is every address, whether the pod has IPv4, IPv6 or both.
+          command: ["ferrule", "master", "--listen", "[::]:48148"]
           env:
             - name: FERRULE_SECRET
               valueFrom:
@@ -35,7 +47,8 @@ spec:
             - containerPort: 48148
           livenessProbe:
             exec:
-              command: ["ferrule", "status", "--master", "127.0.0.1:48148"]
+              # To a client, [::] is the loopback address of either family.
+              command: ["ferrule", "status", "--master", "[::]:48148"]
             timeoutSeconds: 10
           resources:
             requests:
