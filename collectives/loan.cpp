@@ -3,10 +3,12 @@
 #include <ferrule/device.h>
 #include <pthread.h>
 
-#include <list>
+#include <array>
+#include <bit>
 #include <map>
 #include <memory>
 #include <mutex>
+#include <set>
 
 #include "cuda/runtime.h"
 #include "engine/diagnostics.h"
@@ -15,32 +17,47 @@
 namespace ferrule {
 namespace {
 
+std::uintptr_t start_of(std::span<const std::byte> range) {
+  return reinterpret_cast<std::uintptr_t>(range.data());
+}
+
+/// Ranges that may overlap one another. Each is kept as its first and its last 2^k bytes, for the
+/// largest k that fits, which together cover it. Among pieces of one length, a single search then
+/// finds whether any reaches into a given range.
 class Ranges {
  public:
   [[nodiscard]] bool overlaps(std::span<const std::byte> range) const {
-    const auto start = reinterpret_cast<std::uintptr_t>(range.data());
-    for (auto other = sizes_.lower_bound(start - std::min(start, longest_));
-         other != sizes_.end() && other->first < start + range.size(); ++other) {
-      if (other->first + other->second > start) return true;
+    const std::uintptr_t start = start_of(range);
+    for (std::size_t lengths = lengths_; lengths != 0; lengths &= lengths - 1) {
+      const int order = std::countr_zero(lengths);
+      const std::uintptr_t reach = (std::uintptr_t{1} << order) - 1;
+      const auto piece = starts_[order].lower_bound(start - std::min(start, reach));
+      if (piece != starts_[order].end() && *piece < start + range.size()) return true;
     }
     return false;
   }
 
   void add(std::span<const std::byte> range) {
-    sizes_.emplace(reinterpret_cast<std::uintptr_t>(range.data()), range.size());
-    longest_ = std::max<std::uintptr_t>(longest_, range.size());
+    const std::size_t length = std::bit_floor(range.size());
+    // If memory runs out, neither piece is added.
+    Starts pieces{start_of(range), start_of(range.last(length))};
+    starts_[std::countr_zero(length)].merge(pieces);
+    lengths_ |= length;
   }
 
   void remove(std::span<const std::byte> range) {
-    auto entry = sizes_.lower_bound(reinterpret_cast<std::uintptr_t>(range.data()));
-    while (entry->second != range.size()) ++entry;
-    sizes_.erase(entry);
-    if (sizes_.empty()) longest_ = 0;
+    const std::size_t length = std::bit_floor(range.size());
+    Starts& starts = starts_[std::countr_zero(length)];
+    starts.erase(starts.find(start_of(range)));
+    starts.erase(starts.find(start_of(range.last(length))));
+    if (starts.empty()) lengths_ &= ~length;
   }
 
  private:
-  std::multimap<std::uintptr_t, std::size_t> sizes_;
-  std::uintptr_t longest_ = 0;  // How far before a range another can start and still reach it.
+  using Starts = std::multiset<std::uintptr_t>;
+
+  std::array<Starts, 64> starts_;  // By k.
+  std::size_t lengths_ = 0;        // Has the bit 2^k if there are pieces of that length.
 };
 
 /// A buffer that was destroyed while on loan.
@@ -49,11 +66,14 @@ struct Orphan {
   std::shared_ptr<void> owner;
 };
 
+/// By the address of their ends. They cannot overlap, since each still owns its memory.
+using Orphans = std::map<std::uintptr_t, Orphan>;
+
 struct Registry {
   std::mutex mutex;
   Ranges read;
   Ranges written;
-  std::list<Orphan> orphans;
+  Orphans orphans;
 
   Ranges& of(Loan::Access access) { return access == Loan::Access::read ? read : written; }
   [[nodiscard]] bool on_loan(std::span<const std::byte> range) const {
@@ -75,9 +95,10 @@ Registry& registry() {
 template <class Free>
 void free_after_loans(void* data, std::size_t bytes, Free free) {
   Orphan orphan{{static_cast<const std::byte*>(data), bytes}, {data, free}};
+  const std::uintptr_t end = start_of(orphan.bytes) + bytes;
   Registry& all = registry();
   const std::lock_guard lock(all.mutex);
-  if (all.on_loan(orphan.bytes)) all.orphans.push_back(std::move(orphan));
+  if (all.on_loan(orphan.bytes)) all.orphans.emplace(end, std::move(orphan));
 }
 
 }  // namespace
@@ -104,12 +125,14 @@ bool Loan::covers(std::span<const std::byte> range) {
 Loan::~Loan() {
   if (range_.empty()) return;
   Registry& all = registry();
-  std::list<Orphan> unused;  // Freed after the lock, since freeing device memory can block.
+  Orphans unused;  // Freed after the lock, since freeing device memory can block.
   const std::lock_guard lock(all.mutex);
   all.of(access_).remove(range_);
-  for (auto next = all.orphans.begin(); next != all.orphans.end();) {
+  const std::uintptr_t start = start_of(range_);
+  for (auto next = all.orphans.upper_bound(start);
+       next != all.orphans.end() && start_of(next->second.bytes) < start + range_.size();) {
     const auto orphan = next++;
-    if (!all.on_loan(orphan->bytes)) unused.splice(unused.end(), all.orphans, orphan);
+    if (!all.on_loan(orphan->second.bytes)) unused.insert(all.orphans.extract(orphan));
   }
 }
 
