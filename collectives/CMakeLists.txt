@@ -1,6 +1,7 @@
 ferrule_layer(collectives
   caller.cpp communicator.cpp detours.cpp digest.cpp lane.cpp link_target.cpp loan.cpp mailbox.cpp
-  node.cpp operation.cpp pending.cpp placement.cpp planner.cpp port.cpp request.cpp settings.cpp
+  matcher.cpp node.cpp operation.cpp pending.cpp placement.cpp planner.cpp port.cpp request.cpp
+  settings.cpp
   executor/executor.cpp executor/plan.cpp executor/staging.cpp executor/undo_log.cpp
   executor/wave.cpp
   protocol/ledger.cpp protocol/membership.cpp

@@ -1,7 +1,5 @@
 #include "collectives/mailbox.h"
 
-#include <algorithm>
-
 #include "engine/diagnostics.h"
 
 namespace ferrule {
@@ -23,16 +21,25 @@ std::string describe_shape(std::uint64_t shape) {
   return fmt::format("{} x {}", shape >> 8, type <= DataType::float64 ? name_of(type) : "?");
 }
 
-std::string describe_mismatch(std::uint64_t sent, std::uint64_t expected) {
-  return fmt::format("the sender passed {}, and the receiver {}", describe_shape(sent),
-                     describe_shape(expected));
+Error mismatch_of(std::uint64_t sent, std::uint64_t expected) {
+  return make_error(ErrorCode::mismatch, "the sender passed {}, and the receiver {}",
+                    describe_shape(sent), describe_shape(expected));
 }
 
-bool takes(const Transmission& receive, PeerId sender, std::uint64_t tag) {
-  return receive.tag == tag && (receive.peer == 0 || receive.peer == sender);
-}
+Error timed_out(const char* cause) { return {ErrorCode::timeout, cause}; }
 
 }  // namespace
+
+int Mailbox::Ranks::find(const Epoch& epoch, PeerId peer) {
+  if (roster_ != epoch.roster) {
+    std::unordered_map<PeerId, int> ranks;
+    for (int rank = 0; const Member& member : epoch.members) ranks.emplace(member.id, rank++);
+    ranks_ = std::move(ranks);
+    roster_ = epoch.roster;
+  }
+  const auto found = ranks_.find(peer);
+  return found == ranks_.end() ? -1 : found->second;
+}
 
 void Mailbox::submit(const std::shared_ptr<Transmission>& transmission) {
   Transmission& call = *transmission;
@@ -44,12 +51,13 @@ void Mailbox::submit(const std::shared_ptr<Transmission>& transmission) {
     return call.fail(ErrorCode::invalid_argument,
                      fmt::format("at most {} sends may be unfinished", max_pending_sends));
   }
-  next_tick_ = std::min(next_tick_, call.deadline);
+  const std::uint64_t number = ++last_number_;
+  deadlines_.emplace(call.deadline, number);
   if (call.sending) {
-    sends_[++last_number_] = {transmission};
-    offer(last_number_, call);
+    sends_[number] = {transmission};
+    offer(number, call);
   } else {
-    find_offer(receives_.insert(receives_.end(), {transmission}));
+    find_offer(receives_[number] = {transmission, {call.tag, call.peer, number}});
   }
 }
 
@@ -71,7 +79,7 @@ bool Mailbox::on_frame(int rank, const FrameHeader& header) {
   if (header.kind == FrameKind::offer) {
     return on_offer({id, std::uint64_t{header.wave} << 32 | header.tag, header.digest});
   }
-  if (header.kind == FrameKind::receipt && header.wave <= refused) {
+  if (header.kind == FrameKind::receipt && header.wave <= abandoned) {
     on_receipt(rank, header);
   } else if (header.kind == FrameKind::settled) {
     on_settled(id);
@@ -83,57 +91,42 @@ bool Mailbox::on_frame(int rank, const FrameHeader& header) {
 
 // The receiver.
 
-Mailbox::Receives::iterator Mailbox::receive_of(const MessageId& id) {
-  return std::find_if(receives_.begin(), receives_.end(), [&](const Incoming& receive) {
-    return receive.matched && receive.matched->id == id;
-  });
-}
-
 bool Mailbox::on_offer(const Offer& offer) {
-  if (answers_.contains(offer.id) || receive_of(offer.id) != receives_.end()) return true;
-  const auto receive = std::find_if(receives_.begin(), receives_.end(), [&](const Incoming& entry) {
-    return !entry.matched && takes(*entry.call, offer.id.first, offer.tag);
-  });
-  if (receive != receives_.end()) {
-    match(receive, offer);
-  } else if (offers_.size() < max_pending_sends * epoch_->members.size()) {
-    offers_.push_back(offer);
+  if (answers_.contains(offer.id) || receive_of_.contains(offer.id)) return true;
+  if (const auto number = matcher_.claim_receive(offer)) {
+    match(receives_.at(*number), offer);
+  } else if (matcher_.offers() < max_pending_sends * epoch_->members.size()) {
+    matcher_.add_offer(offer);
   } else {
     return false;
   }
   return true;
 }
 
-void Mailbox::find_offer(Receives::iterator receive) {
-  const auto found = std::find_if(offers_.begin(), offers_.end(), [&](const Offer& offer) {
-    return takes(*receive->call, offer.id.first, offer.tag);
-  });
-  if (found == offers_.end()) return;
-  const Offer offer = *found;
-  offers_.erase(found);
-  match(receive, offer);
+void Mailbox::find_offer(Incoming& receive) {
+  if (const auto offer = matcher_.add_receive(receive.ticket)) match(receive, *offer);
 }
 
-void Mailbox::match(Receives::iterator receive, const Offer& offer) {
-  Transmission& call = *receive->call;
-  receive->matched = offer;
-  if (offer.shape != shape_of(call.data)) {
-    answer(offer.id, refused, shape_of(call.data));
-    call.fail(ErrorCode::mismatch, describe_mismatch(offer.shape, shape_of(call.data)));
-    receives_.erase(receive);
-  } else if (offer.id.first == self()) {
-    Outgoing& send = sends_.at(offer.id.second);
-    send.moving = send.accepted = true;
-    start_job(rank_, offer.id.second, send.call.get(), &call);
-  } else {
-    start_receiving(*receive);
+void Mailbox::match(Incoming& receive, const Offer& offer) {
+  const std::uint64_t shape = shape_of(receive.call->data);
+  if (offer.shape != shape) {
+    answer(offer.id, refused, shape);
+    return end_receive(receive, mismatch_of(offer.shape, shape));
   }
+  receive_of_[offer.id] = receive.ticket.number;
+  receive.matched = offer.id;
+  start_receiving(offer.id, *receive.call);
 }
 
-void Mailbox::start_receiving(const Incoming& receive) {
-  const MessageId& id = receive.matched->id;
-  answer(id, accepted, 0);
-  start_job(rank_of(id.first), id.second, nullptr, receive.call.get());
+void Mailbox::start_receiving(const MessageId& id, Transmission& call) {
+  if (id.first == self()) {
+    Outgoing& send = sends_.at(id.second);
+    send.moving = send.accepted = true;
+    start_job(rank_, id.second, send.call.get(), &call);
+  } else {
+    answer(id, accepted, 0);
+    start_job(rank_of(id.first), id.second, nullptr, &call);
+  }
 }
 
 void Mailbox::answer(const MessageId& id, Answer word, std::uint64_t shape) {
@@ -143,27 +136,40 @@ void Mailbox::answer(const MessageId& id, Answer word, std::uint64_t shape) {
              {.kind = FrameKind::receipt, .call = id.second, .digest = shape, .wave = word});
 }
 
-void Mailbox::finish_receive(Receives::iterator receive) {
-  Transmission& call = *receive->call;
-  const MessageId id = receive->matched->id;
+void Mailbox::finish_receive(const MessageId& id) {
+  const auto found = receive_of_.find(id);
+  if (found == receive_of_.end()) return;
+  Incoming& receive = receives_.at(found->second);
+  Transmission& call = *receive.call;
   answer(id, delivered, 0);
   // A sender that joined after the call was made has a rank only in the present epoch.
-  const int believed = call.view->epoch->rank_of(id.first);
+  const int believed = believed_ranks_.find(*call.view->epoch, id.first);
   call.report.source = believed >= 0 ? believed : rank_of(id.first);
-  call.report.epoch = epoch_->number;
-  call.complete({});
-  receives_.erase(receive);
+  end_receive(receive, {});
 }
 
 /// Also how a sender withdraws a message that it has not begun to move.
 void Mailbox::on_settled(const MessageId& id) {
   if (answers_.erase(id) > 0) return;
-  offers_.remove_if([&](const Offer& offer) { return offer.id == id; });
-  const auto receive = receive_of(id);
-  if (receive == receives_.end()) return;
+  matcher_.remove_offer(id);
+  const auto matched = receive_of_.extract(id);
+  if (!matched) return;
   host_.release_transfer(key_of(rank_of(id.first), id.second));
-  receive->matched.reset();
-  find_offer(receive);
+  Incoming& receive = receives_.at(matched.mapped());
+  receive.matched.reset();
+  if (matcher_.overtaken(receive.ticket)) {
+    end_receive(receive, timed_out("its send timed out after a later receive had matched"));
+  } else {
+    find_offer(receive);
+  }
+}
+
+void Mailbox::end_receive(Incoming& receive, const Result<void>& outcome) {
+  const std::uint64_t number = receive.ticket.number;
+  matcher_.remove_receive(receive.ticket);
+  if (receive.matched) receive_of_.erase(*receive.matched);
+  end(number, *receive.call, outcome);
+  receives_.erase(number);
 }
 
 // The sender.
@@ -186,18 +192,33 @@ void Mailbox::on_receipt(int rank, const FrameHeader& header) {
 }
 
 void Mailbox::finish_send(std::uint64_t number, Answer word, std::uint64_t their_shape) {
-  const auto call = std::move(sends_.extract(number).mapped().call);
-  if (call->peer != self()) {
-    host_.send(rank_of(call->peer), {.kind = FrameKind::settled, .call = number});
+  const Transmission& call = *sends_.at(number).call;
+  if (call.peer != self()) {
+    host_.send(rank_of(call.peer), {.kind = FrameKind::settled, .call = number});
   }
   if (word == refused) {
-    return call->fail(ErrorCode::mismatch, describe_mismatch(shape_of(call->data), their_shape));
+    end_send(number, mismatch_of(shape_of(call.data), their_shape));
+  } else if (word == abandoned) {
+    end_send(number, timed_out("its receive timed out after a later one had matched"));
+  } else {
+    end_send(number, {});
   }
-  call->report.epoch = epoch_->number;
-  call->complete({});
+}
+
+void Mailbox::end_send(std::uint64_t number, const Result<void>& outcome) {
+  end(number, *sends_.at(number).call, outcome);
+  sends_.erase(number);
 }
 
 // Both.
+
+/// The call is its caller's again after this.
+void Mailbox::end(std::uint64_t number, Transmission& call, const Result<void>& outcome) {
+  deadlines_.erase({call.deadline, number});
+  if (!outcome) return call.fail(outcome.error().code, outcome.error().message);
+  call.report.epoch = epoch_->number;
+  call.complete({});
+}
 
 /// Takes those ends of the message that are on this peer.
 void Mailbox::start_job(int sender, std::uint64_t number, Transmission* send,
@@ -237,8 +258,7 @@ void Mailbox::on_done(std::uint64_t key) {
   const auto sender = static_cast<int>((key & ~transfer_bit) >> number_bits);
   const std::uint64_t number = key & number_mask;
   if (sender != rank_ || sends_.at(number).call->peer == self()) {
-    const auto receive = receive_of({epoch_->members[sender].id, number});
-    if (receive != receives_.end()) finish_receive(receive);
+    finish_receive({epoch_->members[sender].id, number});
   } else if (Outgoing& send = sends_.at(number); send.delivered) {
     finish_send(number, delivered, 0);
   } else {
@@ -246,74 +266,82 @@ void Mailbox::on_done(std::uint64_t key) {
   }
 }
 
+Result<void> Mailbox::may_go_on(const Transmission& call, PeerId peer, TimePoint now) {
+  if (peer != 0 && rank_of(peer) < 0) return Error{ErrorCode::peer_lost, epoch_->change};
+  if (call.deadline <= now) return timed_out("it timed out");
+  return {};
+}
+
+/// Each step in these loops may remove the entry that it is at, and no other of that map.
 void Mailbox::begin_epoch(EpochPtr epoch, int rank, TimePoint now) {
   epoch_ = std::move(epoch);
   rank_ = rank;
-  const auto ends = [&](Transmission& call, PeerId peer) {
-    if (peer != 0 && rank_of(peer) < 0) {
-      call.fail(ErrorCode::peer_lost, epoch_->change);
-    } else if (call.deadline <= now) {
-      call.fail(ErrorCode::timeout, "it timed out");
-    }
-    return call.done.is_set();
-  };
-  std::erase_if(sends_,
-                [&](auto& entry) { return ends(*entry.second.call, entry.second.call->peer); });
-  receives_.remove_if([&](Incoming& receive) {
-    // Our own messages are offered anew below, if they have not ended.
-    if (receive.matched && receive.matched->id.first == self()) receive.matched.reset();
-    return ends(*receive.call, receive.matched ? receive.matched->id.first : receive.call->peer);
-  });
+  ranks_ = {};
+  matcher_.clear_offers();
   std::erase_if(answers_, [&](const auto& entry) { return rank_of(entry.first.first) < 0; });
-  offers_.clear();
-
   for (const auto& [id, word] : answers_) answer(id, word.first, word.second);
-  for (const Incoming& receive : receives_) {
-    if (receive.matched) start_receiving(receive);
-  }
-  // An offer to ourselves can finish the send, and so remove it.
   for (auto next = sends_.begin(); next != sends_.end();) {
     auto& [number, send] = *next++;
     send.moving = send.accepted = send.delivered = false;
+    if (const auto alive = may_go_on(*send.call, send.call->peer, now); !alive) {
+      end_send(number, alive);
+    }
+  }
+  for (auto next = receives_.begin(); next != receives_.end();) resume(next++->second, now);
+  for (auto next = sends_.begin(); next != sends_.end();) {
+    const auto& [number, send] = *next++;
     offer(number, *send.call);
+  }
+}
+
+void Mailbox::resume(Incoming& receive, TimePoint now) {
+  const std::optional<MessageId> id = receive.matched;
+  const auto alive = may_go_on(*receive.call, id ? id->first : receive.call->peer, now);
+  const bool has_send =
+      id && (id->first == self() ? sends_.contains(id->second) : rank_of(id->first) >= 0);
+  if (!alive) {
+    // Otherwise the message is offered again, and goes to the next receive.
+    if (has_send && matcher_.overtaken(receive.ticket)) answer(*id, abandoned, 0);
+    end_receive(receive, alive);
+  } else if (id) {
+    has_send ? start_receiving(*id, *receive.call) : on_settled(*id);
   }
 }
 
 bool Mailbox::expire(TimePoint now) {
   bool stuck = false;
-  next_tick_ = never;
-  const auto ends = [&](Transmission& call, bool begun) {
-    if (call.deadline > now) next_tick_ = std::min(next_tick_, call.deadline);
-    stuck = stuck || (call.deadline <= now && begun);
-    return call.deadline <= now && !begun;
-  };
-  receives_.remove_if([&](Incoming& receive) {
-    if (!ends(*receive.call, receive.matched.has_value())) return false;
-    receive.call->fail(ErrorCode::timeout, "no matching send came in time");
-    return true;
-  });
-  std::erase_if(sends_, [&](auto& entry) {
-    Transmission& call = *entry.second.call;
-    if (!ends(call, entry.second.accepted)) return false;
-    if (call.peer == self()) {
-      on_settled({self(), entry.first});
-    } else {
-      host_.send(rank_of(call.peer), {.kind = FrameKind::settled, .call = entry.first});
-    }
-    call.fail(ErrorCode::timeout, "no matching receive came in time");
-    return true;
-  });
+  while (!deadlines_.empty() && next_tick() <= now) {
+    const std::uint64_t number = deadlines_.extract(deadlines_.begin()).value().second;
+    stuck = !time_out(number) || stuck;
+  }
   return !stuck;
+}
+
+/// False if the call is moving.
+bool Mailbox::time_out(std::uint64_t number) {
+  if (const auto receive = receives_.find(number); receive != receives_.end()) {
+    if (receive->second.matched) return false;
+    end_receive(receive->second, timed_out("no matching send came in time"));
+    return true;
+  }
+  const Outgoing& send = sends_.at(number);
+  if (send.accepted) return false;
+  if (send.call->peer == self()) {
+    on_settled({self(), number});
+  } else {
+    host_.send(rank_of(send.call->peer), {.kind = FrameKind::settled, .call = number});
+  }
+  end_send(number, timed_out("no matching receive came in time"));
+  return true;
 }
 
 void Mailbox::fail_all(const Error& error) {
   failed_ = error;
-  for (const auto& [number, send] : std::exchange(sends_, {}))
-    send.call->fail(error.code, error.message);
-  for (const Incoming& receive : std::exchange(receives_, {}))
-    receive.call->fail(error.code, error.message);
+  while (!sends_.empty()) end_send(sends_.begin()->first, error);
+  while (!receives_.empty()) end_receive(receives_.begin()->second, error);
+  matcher_.clear_offers();
   answers_.clear();
-  next_tick_ = never;
+  deadlines_.clear();
 }
 
 }  // namespace ferrule

@@ -1,4 +1,4 @@
-// Send and receive: matches them, and has the executor move the data. No I/O.
+// Send and receive: has the matcher pair them, and the executor move the data. No I/O.
 //
 //   sender     offer ->               slices ->               settled ->
 //   receiver            <- accepted               <- delivered
@@ -7,10 +7,12 @@
 // a message between two survivors arrives exactly once, whoever else comes or goes.
 #pragma once
 
-#include <list>
 #include <map>
+#include <set>
+#include <unordered_map>
 
 #include "collectives/executor/job.h"
+#include "collectives/matcher.h"
 #include "collectives/operation.h"
 #include "engine/frame.h"
 
@@ -47,21 +49,25 @@ class Mailbox {
 
   /// Fails what has timed out. False if one of those is moving, which only a new epoch can stop.
   [[nodiscard]] bool expire(TimePoint now);
-  [[nodiscard]] TimePoint next_tick() const { return next_tick_; }
+  [[nodiscard]] TimePoint next_tick() const {
+    return deadlines_.empty() ? never : deadlines_.begin()->first;
+  }
   [[nodiscard]] bool busy() const {
     return !sends_.empty() || !receives_.empty() || !answers_.empty();
   }
 
  private:
-  enum Answer : std::uint32_t { accepted, delivered, refused };
+  /// `abandoned` says that the receive timed out, and that no other may take its place.
+  enum Answer : std::uint32_t { accepted, delivered, refused, abandoned };
 
-  /// A sender, and its number for the message.
-  using MessageId = std::pair<PeerId, std::uint64_t>;
+  /// As `Epoch::rank_of`, in constant time once it has been asked about the same members.
+  class Ranks {
+   public:
+    int find(const Epoch& epoch, PeerId peer);
 
-  struct Offer {
-    MessageId id;
-    std::uint64_t tag;
-    std::uint64_t shape;  ///< Count and type.
+   private:
+    std::optional<std::uint64_t> roster_;
+    std::unordered_map<PeerId, int> ranks_;
   };
 
   struct Outgoing {
@@ -73,37 +79,44 @@ class Mailbox {
 
   struct Incoming {
     std::shared_ptr<Transmission> call;
-    std::optional<Offer> matched{};
+    Matcher::Ticket ticket;
+    std::optional<MessageId> matched{};
   };
-
-  using Receives = std::list<Incoming>;
 
   void offer(std::uint64_t number, const Transmission& send);
   bool on_offer(const Offer& offer);
   void on_receipt(int rank, const FrameHeader& header);
   void on_settled(const MessageId& id);
-  void find_offer(Receives::iterator receive);
-  void match(Receives::iterator receive, const Offer& offer);
-  void start_receiving(const Incoming& receive);
+  void find_offer(Incoming& receive);
+  void match(Incoming& receive, const Offer& offer);
+  void start_receiving(const MessageId& id, Transmission& call);
   void start_job(int sender, std::uint64_t number, Transmission* send, Transmission* receive);
   void answer(const MessageId& id, Answer word, std::uint64_t shape);
-  void finish_receive(Receives::iterator receive);
+  void finish_receive(const MessageId& id);
   void finish_send(std::uint64_t number, Answer word, std::uint64_t their_shape);
-  Receives::iterator receive_of(const MessageId& id);
+  void end_receive(Incoming& receive, const Result<void>& outcome);
+  void end_send(std::uint64_t number, const Result<void>& outcome);
+  void end(std::uint64_t number, Transmission& call, const Result<void>& outcome);
+  Result<void> may_go_on(const Transmission& call, PeerId peer, TimePoint now);
+  void resume(Incoming& receive, TimePoint now);
+  bool time_out(std::uint64_t number);
   [[nodiscard]] PeerId self() const { return epoch_->members[rank_].id; }
-  [[nodiscard]] int rank_of(PeerId peer) const { return epoch_->rank_of(peer); }
+  int rank_of(PeerId peer) { return ranks_.find(*epoch_, peer); }
 
   MailboxHost& host_;
   std::size_t slice_limit_;
   EpochPtr epoch_;
   int rank_ = 0;
+  Ranks ranks_;
+  Ranks believed_ranks_;  // In the view of the last receive that succeeded.
   std::optional<Error> failed_;
-  std::uint64_t last_number_ = 0;
+  std::uint64_t last_number_ = 0;  // Sends and receives are numbered together.
   std::map<std::uint64_t, Outgoing> sends_;
-  Receives receives_;
-  std::list<Offer> offers_;
+  std::map<std::uint64_t, Incoming> receives_;
+  std::set<std::pair<TimePoint, std::uint64_t>> deadlines_;  // Those that `expire` has yet to see.
+  Matcher matcher_;
+  std::map<MessageId, std::uint64_t> receive_of_;
   std::map<MessageId, std::pair<Answer, std::uint64_t>> answers_;
-  TimePoint next_tick_ = never;
 };
 
 }  // namespace ferrule

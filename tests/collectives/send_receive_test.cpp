@@ -70,6 +70,31 @@ TEST(SendReceive, ABatchWithEverybodyAndOneselfCannotDeadlock) {
   });
 }
 
+TEST(SendReceive, TensOfThousandsOfReceivesCanWaitAtOnce) {
+  constexpr int batch = 1000;
+  constexpr int count = (sanitized ? 4 : 40) * batch;
+  Cluster cluster;
+  cluster.spawn_group(2, [](Communicator& comm) {
+    std::vector<int> words = message(count, comm.rank() == 0 ? count : 0);
+    std::vector<Pending> receives;
+    for (int tag = 0; comm.rank() == 0 && tag < count; ++tag) {
+      receives.push_back(comm.receive(
+          {borrow_mut(&words[tag], 1), tag % 2 == 0 ? 1 : any_rank, std::uint32_t(tag)}));
+    }
+    comm.barrier().wait().value();
+    // The receive that each message is for is the last of those that wait.
+    std::vector<Send> sends;
+    for (int tag = count - 1; comm.rank() == 1 && tag >= 0; --tag) {
+      sends.push_back({borrow(&words[tag], 1), 0, std::uint32_t(tag)});
+      if (tag % batch != 0) continue;
+      for (const auto& outcome : comm.exchange(sends, {})) ASSERT_TRUE(succeeds(outcome));
+      sends.clear();
+    }
+    for (Pending& receive : receives) ASSERT_TRUE(succeeds(std::move(receive).wait()));
+    EXPECT_TRUE(words == message(count, 0));
+  });
+}
+
 TEST(SendReceive, BadInputFailsThatMessageAlone) {
   Cluster cluster;
   cluster.spawn_group(2, [&](Communicator& comm) {
