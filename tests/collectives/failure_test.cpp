@@ -3,6 +3,7 @@
 #include <deque>
 #include <filesystem>
 #include <fstream>
+#include <optional>
 #include <thread>
 
 #include "master/status.h"
@@ -15,23 +16,77 @@ namespace {
 
 constexpr Spec large{.count = 8'000'000};
 
-/// The relay holds rank 2's links up once it has had a part of the data, so that whatever the test
-/// does next happens in the middle of the operation, with inputs overwritten.
-struct Midway : testing::TestWithParam<Engine> {
-  enum { stalled, ended };
+struct Medium {
+  const char* name;
+  Engine engine;
+  Transport transport;
+};
+
+/// Holds rank 2 up once a part of the data has moved, so that whatever the test does next happens
+/// in the middle of the operation, with inputs overwritten.
+struct Midway : testing::TestWithParam<Medium> {
+  enum { stalled, ended, joined, started, asked, shared_mib };
 
   Midway() {
-    cluster.options.engine = GetParam();
+    cluster.options.engine = GetParam().engine;
+    cluster.options.transport = GetParam().transport;
     cluster.options.algorithm = Algorithm::ring;
   }
 
+  std::vector<pid_t> run_until_stalled(const std::function<void(Communicator&)>& body) {
+    if (GetParam().transport != Transport::tcp) return run_in_turns(body);
+    relay.emplace(cluster, 2, Relay::Script{Relay::Fault::stall, 16 << 20, true, stalled});
+    auto peers = cluster.spawn_group(3, body);
+    cluster.await_flag(stalled);
+    return peers;
+  }
+
+  /// No relay can sit in shared memory, so ranks 1 and 2 take turns at being frozen. A wave needs
+  /// both, so a turn can end only the four waves or fewer that are in flight. Rank 0 sends 2 MiB in
+  /// each of 20 waves. When it has sent 16 MiB through shared memory, some waves have therefore put
+  /// their results in place of the input, and others cannot have begun.
+  std::vector<pid_t> run_in_turns(const std::function<void(Communicator&)>& body) {
+    auto peers = cluster.spawn_group(3, [&](Communicator& comm) {
+      std::jthread meter;
+      if (comm.rank() == 0) meter = std::jthread([&] { report_shared_bytes(comm); });
+      ++cluster.flags[joined];
+      cluster.await_flag(started);
+      body(comm);
+    });
+    cluster.await_flag(joined, 3);
+    Cluster::freeze(peers[2]);
+    cluster.flags[started] = 1;
+    eventually([&] {
+      for (const int rank : {1, 2}) {
+        Cluster::freeze(peers[rank]);
+        ::kill(peers[3 - rank], SIGCONT);
+        cluster.flags[asked] = 1;
+        eventually([&] { return cluster.flags[asked] == 0; });
+      }
+      return cluster.flags[shared_mib] >= 16;
+    });
+    EXPECT_LT(cluster.flags[shared_mib], 40);
+    cluster.flags[stalled] = 1;
+    return peers;
+  }
+
+  void report_shared_bytes(const Communicator& comm) {
+    eventually([&] {
+      if (cluster.flags[asked] == 1) {
+        cluster.flags[shared_mib] = static_cast<int>(comm.statistics().shared_memory_bytes >> 20);
+        cluster.flags[asked] = 0;
+      }
+      return cluster.flags[stalled] == 1;
+    });
+  }
+
   Cluster cluster;
-  Relay relay{cluster, 2, {Relay::Fault::stall, 16 << 20, true, stalled}};
+  std::optional<Relay> relay;
 };
 
 TEST_P(Midway, AKilledPeerFailsTheCallAndInputsAreRestored) {
   cluster.options.zero_copy = ZeroCopy::always;
-  const auto peers = cluster.spawn_group(3, [](Communicator& comm) {
+  const auto peers = run_until_stalled([](Communicator& comm) {
     Trial trial(large, comm);
     EXPECT_TRUE(fails(trial.submit(comm, {.timeout = 1h}).wait(), ErrorCode::peer_lost,
                       {"all_reduce #1 in group 0", "rank 2 (peer-2) was lost"}));
@@ -39,13 +94,12 @@ TEST_P(Midway, AKilledPeerFailsTheCallAndInputsAreRestored) {
     EXPECT_EQ(comm.size(), 2);
     expect_working(comm);
   });
-  cluster.await_flag(stalled);
   cluster.kill(peers[2]);
 }
 
 TEST_P(Midway, RetryRunsAmongTheSurvivorsAndAveragesOverThem) {
   cluster.options.reactors = 2;
-  const auto peers = cluster.spawn_group(3, [](Communicator& comm) {
+  const auto peers = run_until_stalled([](Communicator& comm) {
     std::vector<float> data(large.count, static_cast<float>(comm.rank() + 1));
     const Report report = comm.all_reduce(borrow_mut(data), Op::avg, retry).wait().value();
     EXPECT_EQ(std::count(data.begin(), data.end(), 1.5F), std::ssize(data));
@@ -53,12 +107,11 @@ TEST_P(Midway, RetryRunsAmongTheSurvivorsAndAveragesOverThem) {
     EXPECT_EQ((*report.contributors)[1].name, "peer-1");
     EXPECT_EQ(report.attempts, 2U);
   });
-  cluster.await_flag(stalled);
   cluster.kill(peers[2]);
 }
 
 TEST_P(Midway, WhatCommitsIsAPrefixAndLateCallsFailAlike) {
-  const auto peers = cluster.spawn_group(3, [&](Communicator& comm) {
+  const auto peers = run_until_stalled([&](Communicator& comm) {
     std::deque<Trial> trials;
     std::vector<Pending> pending;
     for (const std::size_t count : {10, 100'000, 8'000'000, 10, 100'000}) {
@@ -75,12 +128,11 @@ TEST_P(Midway, WhatCommitsIsAPrefixAndLateCallsFailAlike) {
     cluster.flags[ended] = 1;
     expect_working(comm);
   });
-  cluster.await_flag(stalled);
   cluster.kill(peers[2]);
 }
 
 TEST_P(Midway, AbortFromAnotherThreadEndsEverythingWithPeersFrozen) {
-  const auto peers = cluster.spawn_group(3, [&](Communicator& comm) {
+  const auto peers = run_until_stalled([&](Communicator& comm) {
     const std::jthread aborter([&] {
       cluster.await_flag(ended);
       comm.abort();
@@ -97,7 +149,6 @@ TEST_P(Midway, AbortFromAnotherThreadEndsEverythingWithPeersFrozen) {
     EXPECT_TRUE(second.has_input());
     EXPECT_TRUE(fails(comm.barrier().wait(), ErrorCode::outcome_unknown));
   });
-  cluster.await_flag(stalled);
   for (const pid_t other : {peers[1], peers[2], cluster.master()}) Cluster::freeze(other);
   cluster.flags[ended] = 1;
   cluster.await(peers[0]);
@@ -105,10 +156,12 @@ TEST_P(Midway, AbortFromAnotherThreadEndsEverythingWithPeersFrozen) {
   cluster.kill(peers[2]);
 }
 
-INSTANTIATE_TEST_SUITE_P(, Midway, testing::Values(Engine::io_uring, Engine::epoll),
-                         [](const auto& entry) {
-                           return entry.param == Engine::epoll ? "epoll" : "io_uring";
-                         });
+INSTANTIATE_TEST_SUITE_P(, Midway,
+                         testing::Values(Medium{"io_uring", Engine::io_uring, Transport::tcp},
+                                         Medium{"epoll", Engine::epoll, Transport::tcp},
+                                         Medium{"shared_memory", Engine::automatic,
+                                                Transport::automatic}),
+                         [](const auto& entry) { return entry.param.name; });
 
 TEST(Frozen, APeerIsEvictedToldWhyAndJoinsAgainOnTheSamePort) {
   enum { founded, frozen, evicted };
