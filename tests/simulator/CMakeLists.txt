@@ -1,13 +1,38 @@
 add_executable(ferrule-simulator
-  control_plane.cpp data_plane.cpp judge_calls.cpp judge_peers.cpp links.cpp main.cpp peer.cpp
-  scenario.cpp sync_scenario.cpp sync_world.cpp trainer.cpp world.cpp)
-add_executable(simulator_scripted_tests scripted_test.cpp)
-foreach(target ferrule-simulator simulator_scripted_tests)
+  control_plane.cpp data_plane.cpp judge_calls.cpp judge_peers.cpp links.cpp mailbox_judge.cpp
+  mailbox_peer.cpp mailbox_scenario.cpp main.cpp peer.cpp scenario.cpp sync_scenario.cpp
+  sync_world.cpp trainer.cpp world.cpp)
+add_executable(simulator_scripted_tests scale_test.cpp scripted_test.cpp)
+set(targets ferrule-simulator simulator_scripted_tests)
+
+# A mutant is one of those programs with copies of these files, in which rules can be switched off.
+# The linker takes the copies in place of the library's objects, which it cannot in a unity build.
+if(NOT FERRULE_SANITIZE AND NOT CMAKE_UNITY_BUILD)
+  add_library(simulator_mutations OBJECT)
+  list(APPEND targets simulator_mutations)
+  foreach(source collectives/mailbox.cpp collectives/protocol/ledger.cpp
+                 collectives/protocol/membership.cpp master/group.cpp master/settlement.cpp)
+    set(copy ${CMAKE_CURRENT_BINARY_DIR}/mutated/${source})
+    add_custom_command(OUTPUT ${copy}
+      COMMAND ${CMAKE_COMMAND} -DROOT=${PROJECT_SOURCE_DIR} -DSOURCE=${source} -DCOPY=${copy}
+              -P ${CMAKE_CURRENT_SOURCE_DIR}/mutations.cmake
+      DEPENDS ${PROJECT_SOURCE_DIR}/${source} mutations.cmake VERBATIM)
+    target_sources(simulator_mutations PRIVATE ${copy})
+  endforeach()
+  foreach(program ferrule-simulator simulator_scripted_tests)
+    add_executable(${program}-mutant $<TARGET_OBJECTS:${program}>)
+    add_dependencies(${program}-mutant ${program})
+    target_link_libraries(${program}-mutant PRIVATE simulator_mutations)
+  endforeach()
+  target_link_libraries(simulator_scripted_tests-mutant PRIVATE GTest::gtest_main)
+endif()
+
+foreach(target ${targets})
   target_include_directories(${target} PRIVATE ${PROJECT_SOURCE_DIR})
   target_link_libraries(${target} PRIVATE ferrule::ferrule fmt::fmt)
 endforeach()
 target_link_libraries(simulator_scripted_tests PRIVATE GTest::gtest_main)
-gtest_discover_tests(simulator_scripted_tests TEST_PREFIX simulator.)
+gtest_discover_tests(simulator_scripted_tests TEST_PREFIX simulator. PROPERTIES TIMEOUT 30)
 
 function(simulator_test name)
   add_test(NAME simulator.${name} COMMAND ferrule-simulator ${ARGN})
@@ -22,16 +47,41 @@ else()
 endif()
 simulator_test(determinism --seeds 0..29 --twice)
 
-# Each fails if the rule that it is named after is taken out of the protocol.
-simulator_test(void_calls_are_no_progress --seeds 15)
-simulator_test(a_waiting_peer_is_no_laggard --seeds 1089)
-simulator_test(a_quorum_must_still_be_heard --seeds 2125)
-simulator_test(a_successor_waits_two_timeouts --seeds 11919)
-simulator_test(one_acknowledgement_counts_newcomers --seeds 14930)
-simulator_test(newcomers_alone_need_a_quorum --seeds 15038)
-simulator_test(unconfirmed_ancestors_still_count --seeds 41102)
-simulator_test(a_newcomer_is_blamed_first --seeds 53918)
-simulator_test(a_deaf_peer_falls_silent --seeds 96162)
+# With that rule of mutations.cmake taken out, the program's output must match `complaint`.
+function(mutant_test rule complaint program)
+  if(TARGET ${program}-mutant)
+    add_test(NAME simulator.without.${rule} COMMAND ${program}-mutant ${ARGN})
+    set_tests_properties(simulator.without.${rule} PROPERTIES
+      TIMEOUT 300 ENVIRONMENT WITHOUT_RULE=${rule} PASS_REGULAR_EXPRESSION "${complaint}.*FAILED")
+  endif()
+endfunction()
+
+# The seeds pass, and without the protocol's rule they break the judge's.
+function(pinned_seeds rule seeds judge_rule)
+  simulator_test(${rule} --seeds ${seeds})
+  mutant_test(${rule} "seeds break ${judge_rule}\n" ferrule-simulator --seeds ${seeds})
+endfunction()
+
+pinned_seeds(a_waiting_peer_is_no_laggard 1089 eviction)
+pinned_seeds(a_quorum_must_still_be_heard 2125 eviction)
+pinned_seeds(a_successor_waits_two_timeouts 11919 eviction)
+pinned_seeds(one_acknowledgement_counts_newcomers 14930 "split brain")
+pinned_seeds(unconfirmed_ancestors_still_count 41102 "split brain")
+pinned_seeds(a_newcomer_is_blamed_first 53918 eviction)
+
+# The sweep passes these seeds.
+mutant_test(a_delivery_is_remembered "seeds break exactly once\n" ferrule-simulator --seeds 0..49)
+foreach(rule an_overtaken_receive_takes_no_other_message an_overtaken_message_gets_no_other_receive)
+  mutant_test(${rule} "seeds break message order\n" ferrule-simulator --seeds 0..199)
+endforeach()
+
+# Seeds find these too seldom, so scripted_test.cpp plays them.
+mutant_test(void_calls_are_no_progress "progress: " simulator_scripted_tests
+  --gtest_filter=*.VoidCallsAreNoProgress)
+mutant_test(newcomers_alone_need_a_quorum "split brain: " simulator_scripted_tests
+  --gtest_filter=*.NewcomersAloneNeedAQuorum)
+mutant_test(a_deaf_peer_falls_silent "quiet master: " simulator_scripted_tests
+  --gtest_filter=*.ADeafPeerFallsSilent)
 
 function(sabotage_test name seeds rule)
   simulator_test(catches.${name} --seeds ${seeds} --sabotage ${name})

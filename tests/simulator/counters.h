@@ -70,6 +70,21 @@ namespace ferrule::simulator {
   X(sync_failed_no_state)              \
   X(sync_failed_mismatch)              \
   X(sync_failed_timeout)               \
+  X(message_fault_link_reset)          \
+  X(message_fault_death)               \
+  X(message_fault_join)                \
+  X(message_frame_lost)                \
+  X(message_delivered)                 \
+  X(message_from_any_rank)             \
+  X(message_to_oneself)                \
+  X(message_from_newcomer)             \
+  X(message_moved_again)               \
+  X(message_timed_out_moving)          \
+  X(message_send_overtaken)            \
+  X(message_receive_overtaken)         \
+  X(message_failed_timeout)            \
+  X(message_failed_peer_lost)          \
+  X(message_failed_mismatch)           \
   X(known_limit_false_death)
 
 enum class Counter : std::uint8_t {

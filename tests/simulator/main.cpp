@@ -88,11 +88,13 @@ bool print_counters(const Counters& totals, bool cover) {
 
 Report play_seed(std::uint64_t seed, const Settings& settings) {
   Report report = simulate(seed, settings);
-  const Report sync = simulate_sync(seed);
-  if (report.violation.empty()) report.violation = sync.violation;
-  report.events += sync.events;
-  for (std::size_t index = 0; index < sync.counters.size(); ++index) {
-    report.counters[index] += sync.counters[index];
+  for (const Report& part : {simulate_sync(seed), simulate_messages(seed, settings)}) {
+    if (report.violation.empty()) report.violation = part.violation;
+    report.events += part.events;
+    report.fingerprint = mix(report.fingerprint, part.fingerprint);
+    for (std::size_t index = 0; index < part.counters.size(); ++index) {
+      report.counters[index] += part.counters[index];
+    }
   }
   return report;
 }

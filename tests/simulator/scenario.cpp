@@ -398,12 +398,10 @@ void Scenario::start_second_master() {
 
 }  // namespace
 
-Report simulate(std::uint64_t seed, const Settings& settings) {
-  World world(seed, settings.tracing, settings.sabotage);
-  const std::size_t drawn = draw_peers(seed, world.random);
+Report report_on(const World& world, const Task& scenario) {
   Report report;
   try {
-    Scenario(world, settings.peers.value_or(drawn)).run();
+    scenario();
   } catch (const Violation& violation) {
     report.violation = violation.what();
   } catch (const std::exception& exception) {
@@ -413,6 +411,12 @@ Report simulate(std::uint64_t seed, const Settings& settings) {
   report.events = world.events;
   report.fingerprint = world.fingerprint;
   return report;
+}
+
+Report simulate(std::uint64_t seed, const Settings& settings) {
+  World world(seed, settings.tracing, settings.sabotage);
+  const std::size_t drawn = draw_peers(seed, world.random);
+  return report_on(world, [&] { Scenario(world, settings.peers.value_or(drawn)).run(); });
 }
 
 }  // namespace ferrule::simulator

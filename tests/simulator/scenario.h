@@ -23,9 +23,15 @@ struct Report {
   bool operator==(const Report&) const = default;
 };
 
+/// Plays a scenario in that world, up to its end or its first violation.
+Report report_on(const World& world, const Task& scenario);
+
 Report simulate(std::uint64_t seed, const Settings& settings);
 
 /// The same seed as a sync of shared state.
 Report simulate_sync(std::uint64_t seed);
+
+/// The same seed as sends and receives.
+Report simulate_messages(std::uint64_t seed, const Settings& settings);
 
 }  // namespace ferrule::simulator

@@ -1,7 +1,9 @@
 // Cases that need so many faults in a row that hardly any seed finds them, played to a coordinator
-// message by message.
+// or to a peer message by message.
 #include <gtest/gtest.h>
 
+#include "collectives/operation.h"
+#include "collectives/protocol/membership.h"
 #include "master/coordinator.h"
 
 namespace ferrule {
@@ -94,6 +96,78 @@ TEST_F(Scripted, ANewcomerDoesNotDisplaceARivalVerdict) {
 
   EXPECT_TRUE(coordinator_.is_attached(first));
   EXPECT_EQ(dismissed_, std::vector{newcomer});
+}
+
+// The two that this master cannot hear may have gone on under another.
+TEST_F(Scripted, NewcomersAloneNeedAQuorum) {
+  Epoch draft{.lineage = 1, .id = 21, .parent = 10, .number = 2, .electorates = {{{1}}}};
+  draft.members.push_back(member(1));
+  for (const PeerId peer : {2, 3, 4}) draft.members.emplace_back(member(peer)).newcomer = true;
+  const EpochPtr epoch = with_members(draft, {});
+  const ConnectionId voter = attach(1, 2, epoch);
+  const ConnectionId first = attach(2, 2, epoch);
+  coordinator_.on_closed(voter, now_);
+  deliver(first, Testimony{.epoch = epoch->id});
+  for (; now_ < TimePoint(5s); now_ += 200ms) deliver(first, Heartbeat{});
+  ASSERT_EQ(verdict_, nullptr) << "split brain: one newcomer of three goes on";
+
+  const ConnectionId second = attach(3, 3, epoch);
+  deliver(second, Testimony{.epoch = epoch->id});
+  for (; now_ < TimePoint(10s); now_ += 200ms) {
+    for (const ConnectionId connection : {first, second}) deliver(connection, Heartbeat{});
+  }
+  ASSERT_NE(verdict_, nullptr);
+  EXPECT_EQ(verdict_->members.size(), 2U);
+}
+
+/// A peer that has just been admitted to a group of one.
+class ScriptedPeer : public testing::Test, public MembershipHost {
+ protected:
+  ScriptedPeer() {
+    membership_.join({});
+    membership_.on_master_open(self_, {});
+    membership_.on_master_message(
+        Verdict{std::make_shared<const Epoch>(Epoch{.id = 1, .members = {self_}})}, {});
+  }
+
+  void send_master(const Message& message) override {
+    heartbeats_ += std::holds_alternative<Heartbeat>(message) ? 1 : 0;
+    if (const auto* testimony = std::get_if<Testimony>(&message)) testimony_ = *testimony;
+  }
+  void start(Call&) override {}
+  void release(Call&) override {}
+  void send(int, const FrameHeader&) override {}
+  void connect_master() override {}
+  void disconnect_master() override {}
+  void end_epoch(std::uint64_t) override {}
+  void begin_epoch(const EpochPtr&, int) override {}
+  void on_out(const Error&) override {}
+
+  const Member self_{.id = 1, .timeout_ms = 1000};
+  Membership membership_{*this, {.master_timeout = 1h}};
+  int heartbeats_ = 0;
+  Testimony testimony_;
+};
+
+// A master that cannot be heard must not believe that it has a quorum.
+TEST_F(ScriptedPeer, ADeafPeerFallsSilent) {
+  const int before = heartbeats_;
+  for (TimePoint now{}; now < TimePoint(900ms); now += 100ms) membership_.tick(now);
+  ASSERT_EQ(heartbeats_, before) << "quiet master: heartbeats go on without an answer";
+
+  membership_.on_master_message(Outlook{}, TimePoint(900ms));
+  membership_.tick(TimePoint(900ms));
+  EXPECT_EQ(heartbeats_, before + 1);
+}
+
+// A void call only votes, so it can commit over links that fail every real one.
+TEST_F(ScriptedPeer, VoidCallsAreNoProgress) {
+  const auto call = std::make_shared<CollectiveCall>(Request{}, Algorithm::automatic);
+  call->refusal = Error{};
+  membership_.submit(call, {});
+  membership_.on_master_message(Freeze{1}, {});
+  ASSERT_EQ(testimony_.held, 1U);
+  EXPECT_FALSE(testimony_.fruitful) << "progress: a void call counts as a success";
 }
 
 }  // namespace

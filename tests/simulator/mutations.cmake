@@ -1,0 +1,60 @@
+# Copies ${ROOT}/${SOURCE} to ${COPY}, with a switch around each rule that is listed here.
+cmake_minimum_required(VERSION 3.25)
+file(READ ${ROOT}/${SOURCE} code)
+
+# `text` must occur once in `source`. In its replacement, OFF is true while the rule is taken out.
+function(mutation rule source text replacement)
+  if(NOT source STREQUAL SOURCE)
+    return()
+  endif()
+  string(FIND "${code}" "${text}" first)
+  string(FIND "${code}" "${text}" last REVERSE)
+  if(first EQUAL -1 OR NOT first EQUAL last)
+    message(FATAL_ERROR "The mutation ${rule} needs this text exactly once in ${source}:\n"
+                        "  ${text}\nAdapt it in ${CMAKE_CURRENT_LIST_FILE}.")
+  endif()
+  string(REPLACE OFF "without(\"${rule}\")" replacement "${replacement}")
+  string(REPLACE "${text}" "${replacement}" code "${code}")
+  set(code "${code}" PARENT_SCOPE)
+endfunction()
+
+mutation(void_calls_are_no_progress collectives/protocol/ledger.cpp
+  "entries_.pop();\n  ++first_;"
+  "entries_.pop(); fruitful_ = fruitful_ || OFF;\n  ++first_;")
+mutation(a_waiting_peer_is_no_laggard master/settlement.cpp
+  "if (is_idle(*testimony))"
+  "if (OFF || is_idle(*testimony))")
+mutation(a_quorum_must_still_be_heard master/group.cpp
+  "|| !lively_quorum(now)) return;"
+  "|| !(OFF ? has_quorum([&](int rank) { return !departures.contains(rank); }) \
+            : lively_quorum(now))) return;")
+mutation(a_successor_waits_two_timeouts master/group.cpp
+  "overdue_at = now + 2 *"
+  "overdue_at = now + (OFF ? 1 : 2) *")
+mutation(one_acknowledgement_counts_newcomers master/group.cpp
+  "acknowledgements_ > 0"
+  "(!OFF && acknowledgements_ > 0)")
+mutation(newcomers_alone_need_a_quorum master/group.cpp
+  "|| only_newcomers_remain()) {"
+  "|| (!OFF && only_newcomers_remain())) {")
+mutation(unconfirmed_ancestors_still_count master/group.cpp
+  ".electorates = electorates()"
+  ".electorates = OFF ? std::vector<Electorate>() : electorates()")
+mutation(a_newcomer_is_blamed_first master/group.cpp
+  "blame(epoch_->members[end].newcomer"
+  "blame(!OFF && epoch_->members[end].newcomer")
+mutation(a_deaf_peer_falls_silent collectives/protocol/membership.cpp
+  "answered_ ? heartbeat_at_"
+  "OFF || answered_ ? heartbeat_at_")
+mutation(a_delivery_is_remembered collectives/mailbox.cpp
+  "if (word != accepted) answers_"
+  "if (!OFF && word != accepted) answers_")
+mutation(an_overtaken_receive_takes_no_other_message collectives/mailbox.cpp
+  "if (matcher_.overtaken("
+  "if (!OFF && matcher_.overtaken(")
+mutation(an_overtaken_message_gets_no_other_receive collectives/mailbox.cpp
+  "has_send && matcher_.overtaken("
+  "!OFF && has_send && matcher_.overtaken(")
+
+file(WRITE ${COPY}
+  "#include \"tests/simulator/mutation.h\"\n#line 1 \"${ROOT}/${SOURCE}\"\n${code}")
