@@ -5,6 +5,7 @@
 #include <map>
 #include <optional>
 #include <set>
+#include <tuple>
 
 #include "master/messages.h"
 
@@ -27,7 +28,9 @@ class Matcher {
     PeerId sender = 0;         ///< 0 stands for any.
     std::uint64_t number = 0;  ///< Lower is older.
 
-    auto operator<=>(const Ticket&) const = default;
+    bool operator<(const Ticket& other) const {
+      return std::tie(tag, sender, number) < std::tie(other.tag, other.sender, other.number);
+    }
   };
 
   /// Returns the offer that the receive gets. If there is none, the receive waits. One that has
