@@ -38,9 +38,13 @@ Given& all_given() {
 
 }  // namespace
 
-ferrule_status fail(const Error& error) {
-  last_error = error.message;
-  return static_cast<ferrule_status>(error.code);
+ferrule_status fail(ErrorCode code, std::string_view message) noexcept {
+  try {
+    last_error = message;
+  } catch (const std::bad_alloc&) {
+    last_error = message.substr(0, last_error.capacity());
+  }
+  return static_cast<ferrule_status>(code);
 }
 
 void give(const void* given, std::shared_ptr<void> owner) {

@@ -15,7 +15,7 @@ struct ferrule_state : ferrule::SharedState {};
 namespace ferrule::c {
 
 /// Keeps the message for `ferrule_last_error`.
-ferrule_status fail(const Error& error);
+ferrule_status fail(ErrorCode code, std::string_view message) noexcept;
 
 /// No exception may reach C.
 template <class Body>
@@ -24,9 +24,11 @@ ferrule_status guarded(Body&& body) noexcept {
     body();
     return FERRULE_OK;
   } catch (const Exception& failure) {
-    return fail({failure.code(), failure.what()});
+    return fail(failure.code(), failure.what());
+  } catch (const std::bad_alloc&) {
+    return fail(ErrorCode::system, "out of memory");
   } catch (const std::exception& failure) {
-    return fail({ErrorCode::system, failure.what()});
+    return fail(ErrorCode::system, failure.what());
   }
 }
 

@@ -18,6 +18,8 @@ ferrule_pending* start(ferrule_communicator* comm, const ferrule_call_options* o
     pending =
         new ferrule_pending{usable ? call(converted) : communicator.refuse(ferrule_last_error())};
   });
+  // A peer that left a call out would match each later one with the wrong call of the others.
+  if (pending == nullptr && comm != nullptr) comm->abort();
   return pending;
 }
 
@@ -46,8 +48,10 @@ bool ferrule_ready_within(const ferrule_pending* pending, int64_t timeout) {
 
 ferrule_status ferrule_wait(ferrule_pending* pending, const ferrule_report** out) {
   if (pending == nullptr) {
-    return fail({ErrorCode::invalid_argument,
-                 std::string("the operation did not start: ") + ferrule_last_error()});
+    return guarded([] {
+      throw Exception({ErrorCode::invalid_argument,
+                       std::string("the operation did not start: ") + ferrule_last_error()});
+    });
   }
   return guarded([&] {
     const Report report = std::move(*std::unique_ptr<ferrule_pending>(pending)).wait().value();

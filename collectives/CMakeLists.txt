@@ -1,9 +1,9 @@
 ferrule_layer(collectives
-  caller.cpp communicator.cpp detours.cpp digest.cpp lane.cpp link_target.cpp loan.cpp mailbox.cpp
-  matcher.cpp node.cpp operation.cpp pending.cpp placement.cpp planner.cpp port.cpp request.cpp
-  settings.cpp
-  executor/executor.cpp executor/plan.cpp executor/staging.cpp executor/undo_log.cpp
-  executor/wave.cpp
+  caller.cpp communicator.cpp detours.cpp digest.cpp executors.cpp lane.cpp link_checks.cpp
+  link_target.cpp loan.cpp mailbox.cpp matcher.cpp node.cpp operation.cpp pending.cpp placement.cpp
+  planner.cpp port.cpp request.cpp settings.cpp split.cpp
+  executor/executor.cpp executor/plan.cpp executor/roll_back.cpp executor/staging.cpp
+  executor/undo_log.cpp executor/wave.cpp
   protocol/ledger.cpp protocol/membership.cpp
   ring/optimize.cpp ring/probe.cpp ring/surveyor.cpp
   schedules/cost_model.cpp schedules/doubling.cpp schedules/routing.cpp schedules/scan.cpp

@@ -10,6 +10,7 @@ namespace {
 /// Up to this size, two thread wake-ups are a part of an operation's time that is worth saving.
 constexpr std::size_t max_brief_bytes = 4 * mib;
 constexpr Duration interrupt_interval = std::chrono::milliseconds(50);
+constexpr Duration longest_drive = std::chrono::milliseconds(20);
 
 /// In place, the larger of the two covers the other.
 Result<void> take_loans(Operation& operation, std::span<const std::byte> read,
@@ -21,6 +22,7 @@ Result<void> take_loans(Operation& operation, std::span<const std::byte> read,
   if (!writing) return writing.error();
   auto carrying = Loan::take(residual, Loan::Access::write);
   if (!carrying) return carrying.error();
+  operation.memory = {read, written};
   operation.loans = {std::move(*reading), std::move(*writing), std::move(*carrying)};
   return {};
 }
@@ -51,10 +53,35 @@ std::string left_after(const Error& cause) {
 Caller::Caller(JoinOptions options)
     : options_(std::move(options)),
       copier_(std::make_unique<cuda::Copier>([this](const Error& error) {
-        reactors_[0]->post([this, error] { node_->abort(left_after(error)); });
+        reactors_[0]->call([&] { node_->abort(left_after(error)); });
       })) {}
 
-Result<std::shared_ptr<Caller>> Caller::join(const JoinOptions& options, bool derived) {
+Result<std::shared_ptr<Caller>> Caller::join(const JoinOptions& options, bool derived,
+                                             const std::function<bool()>& give_up) {
+  prepare_to_throw();
+  const TimePoint deadline = Clock::now() + options.join_timeout;
+  auto caller = join_once(options, derived, options.join_timeout, give_up);
+  // If a founder is lost before the first call, the rest may be too few. They all see that in the
+  // same epoch, so they all leave, and wait again.
+  while (caller && (*caller)->founder_ &&
+         (*caller)->view_->members->size() < (*caller)->view_->epoch->min_peers) {
+    (*caller)->close();
+    caller->reset();
+    if (!derived && Clock::now() < deadline) {
+      caller = join_once(options, derived, deadline - Clock::now(), give_up);
+      if (caller || Clock::now() < deadline) continue;
+    }
+    return make_error(ErrorCode::timeout,
+                      "group {} lost a founder before its first call, and fewer than min_peers "
+                      "came to found it again",
+                      options.group);
+  }
+  return caller;
+}
+
+Result<std::shared_ptr<Caller>> Caller::join_once(const JoinOptions& options, bool derived,
+                                                  Duration patience,
+                                                  const std::function<bool()>& give_up) {
   const auto secret = options.secret.empty() ? SecretPtr() : Secret::load(options.secret, {});
   if (!secret) return secret.error();
   std::shared_ptr<Caller> caller(new Caller(options));
@@ -64,9 +91,13 @@ Result<std::shared_ptr<Caller>> Caller::join(const JoinOptions& options, bool de
     if (!reactor) return reactor.error();
     caller->reactors_.push_back(std::move(*reactor));
   }
-  caller->reactors_[0]->call([&] {
-    caller->node_ = std::make_unique<Node>(caller->reactors_, options, *secret, derived);
+  JoinOptions patient = options;
+  patient.join_timeout = std::chrono::ceil<std::chrono::milliseconds>(patience);
+  const bool asked = caller->reactors_[0]->call([&] {
+    caller->node_ = std::make_unique<Node>(caller->reactors_, patient, *secret, derived);
+    caller->node_->join();
   });
+  if (!asked) return out_of_memory(ErrorCode::system);
 
   // The members answer this from `admit_peers`. Until it has passed, the links are unproven. The
   // newcomer's own patience is `join_timeout`, and must not time the members' call out.
@@ -75,10 +106,11 @@ Result<std::shared_ptr<Caller>> Caller::join(const JoinOptions& options, bool de
                       .options = {.on_peer_loss = OnPeerLoss::retry, .timeout = longest_wait},
                       .purpose = Purpose::welcome});
   const std::stop_callback on_stop(options.stop, [raw = caller.get()] { raw->abort(); });
-  if (const auto joined = caller->wait(*welcome); !joined) {
-    caller->abort();
-    return joined.error();
+  while (give_up && !caller->await(*welcome, Clock::now() + interrupt_interval)) {
+    if (give_up()) caller->abort();
   }
+  if (const auto joined = caller->wait(*welcome); !joined) return joined.error();
+  caller->founder_ = welcome->number == 0;
   return caller;
 }
 
@@ -89,9 +121,19 @@ Caller::~Caller() {
     std::ignore = copier_.release();
     for (auto& reactor : reactors_) std::ignore = reactor.release();
   } else if (node_) {
+    if (!node_->out().is_set()) abort();
     copier_->stop();
+    // First, so that no news of a failure comes after the node's end.
+    for (const auto& reactor : reactors_) reactor->call([&] { reactor->on_failure(nullptr); });
     reactors_[0]->call([this] { node_.reset(); });
   }
+}
+
+Pending Caller::starved_call() noexcept {
+  static Operation starved;
+  [[maybe_unused]] static const bool failed =
+      (starved.complete(out_of_memory(ErrorCode::outcome_unknown)), true);
+  return Pending(std::shared_ptr<Operation>(std::shared_ptr<void>(), &starved));
 }
 
 Result<TimePoint> Caller::deadline_for(const CallOptions& options) const {
@@ -105,6 +147,7 @@ Result<std::shared_ptr<cuda::Lease>> Caller::lease_for(const Placement& placemen
   const std::optional<int> device = placement.device();
   if (!device) return std::shared_ptr<cuda::Lease>();
   if (inherited()) return inherited_error();
+  if (closed_) return Error{ErrorCode::closed, "the communicator is closed"};
   return cuda::Lease::take(*copier_, *device, stream);
 }
 
@@ -124,6 +167,7 @@ Result<void> Caller::reach(Operation& operation, CudaStream stream,
   auto lease = lease_for(placement, stream);
   if (!lease) return lease.error();
   operation.lease = std::move(*lease);
+  if (operation.lease) ++device_calls_;
   return {};
 }
 
@@ -135,6 +179,10 @@ void Caller::hand_over(const std::shared_ptr<Kind>& operation, std::size_t bytes
       bytes <= max_brief_bytes && options_.zero_copy != ZeroCopy::always && !operation->lease;
   auto task = [node = node_.get(), operation] { node->submit(operation); };
   operation->brief ? reactors_[0]->visit(std::move(task)) : reactors_[0]->post(std::move(task));
+}
+
+Pending Caller::start(Request request) {
+  return guarded([&] { return Pending(submit(std::move(request))); });
 }
 
 std::shared_ptr<CollectiveCall> Caller::submit(Request request, const Result<void>& refusal) {
@@ -181,6 +229,12 @@ std::shared_ptr<CollectiveCall> Caller::submit(Request request, const Result<voi
 
 Pending Caller::transmit(bool sending, const Borrow& data, int rank, std::uint64_t tag,
                          const CallOptions& options) {
+  return guarded([&] { return Pending(submit_message(sending, data, rank, tag, options)); });
+}
+
+std::shared_ptr<Transmission> Caller::submit_message(bool sending, const Borrow& data, int rank,
+                                                     std::uint64_t tag,
+                                                     const CallOptions& options) {
   auto call = std::make_shared<Transmission>();
   call->caller = shared_from_this();
   call->view = view();
@@ -191,7 +245,7 @@ Pending Caller::transmit(bool sending, const Borrow& data, int rank, std::uint64
   if (named && (rank < 0 || rank >= call->view->size())) {
     call->complete(invalid("{} rank {}: the ranks are 0 to {}",
                            sending ? "send to" : "receive from", rank, call->view->size() - 1));
-    return Pending(call);
+    return call;
   }
   if (named) call->peer = (*call->view->members)[rank].id;
 
@@ -208,7 +262,7 @@ Pending Caller::transmit(bool sending, const Borrow& data, int rank, std::uint64
     call->deadline = *deadline;
     hand_over(call, bytes_of(data).size());
   }
-  return Pending(call);
+  return call;
 }
 
 /// The outcome may be known while the copier still drains or restores.
@@ -216,14 +270,22 @@ void Caller::settle_device(Operation& operation) {
   const auto lease = std::move(operation.lease);
   if (inherited()) return cuda::Lease::abandon(lease);
   if (operation.outcome && operation.mirrored != nullptr) {
-    lease->copy({cuda::Direction::to_device, operation.mirrored, operation.mirror.data(),
-                 operation.mirror.size()});
+    // If this fails, so does `finish`.
+    std::ignore = guarded([&] {
+      lease->copy({cuda::Direction::to_device, operation.mirrored, operation.mirror.data(),
+                   operation.mirror.size()});
+      return Result<void>();
+    });
   }
-  if (const auto copied = lease->finish(); !copied) {
-    operation.outcome = make_error(ErrorCode::outcome_unknown,
-                                   "the call's device memory is in an unknown state: {}",
-                                   left_after(copied.error()));
-  }
+  Result<void> settled = guarded([&]() -> Result<void> {
+    const auto copied = lease->finish();
+    if (copied) return {};
+    return make_error(ErrorCode::outcome_unknown,
+                      "the call's device memory is in an unknown state: {}",
+                      left_after(copied.error()));
+  });
+  if (!settled) operation.outcome = std::move(settled);
+  --device_calls_;
 }
 
 bool Caller::await(const Latch& latch, TimePoint deadline) {
@@ -236,37 +298,45 @@ bool Caller::await(const Latch& latch, TimePoint deadline) {
 
 bool Caller::await(const Operation& operation, TimePoint deadline) {
   if (operation.done.is_set() || inherited()) return true;
-  if (operation.brief) reactors_[0]->drive(operation.done);
+  // The traffic of other calls can keep a guest busy for any time, and by then a wake-up is cheap.
+  if (operation.brief) {
+    reactors_[0]->drive(operation.done, std::min(deadline, Clock::now() + longest_drive));
+  }
   return await(operation.done, deadline);
 }
 
-Result<Report> Caller::wait(Operation& operation) {
+Result<Report> Caller::wait(Operation& operation) noexcept {
   await(operation, never);
-  if (!operation.done.is_set()) operation.outcome = inherited_error();
+  const bool finished = operation.done.is_set();
   if (operation.lease) settle_device(operation);
   operation.loans = {};
   operation.caller.reset();
-  const auto view = operation.learned ? learn(operation.learned) : operation.view;
-  if (!operation.outcome) return operation.outcome.error();
-  Report report = operation.report;
-  report.contributors = view->members;
-  return report;
+  if (closed_) free_if_unused();
+  return guarded([&]() -> Result<Report> {
+    if (!finished) return inherited_error();
+    const auto view = operation.learned ? learn(operation) : operation.view;
+    if (!operation.outcome) return operation.outcome.error();
+    Report report = operation.report;
+    report.contributors = view->members;
+    return report;
+  });
 }
 
-/// The view of that epoch, which becomes the current one unless a later one has been seen.
-std::shared_ptr<const View> Caller::learn(const EpochPtr& epoch) {
+/// The view that the operation's outcome brings, which becomes the current one unless a later one
+/// has been seen. After a success this allocates nothing, so a result is never lost here.
+std::shared_ptr<const View> Caller::learn(const Operation& operation) {
   const std::lock_guard lock(view_mutex_);
-  if (view_ && view_->epoch->roster == epoch->roster) {
-    if (view_->epoch->number < epoch->number)
-      view_ = std::make_shared<const View>(View{epoch, view_->rank, view_->members});
-    return view_;
-  }
-  auto members = std::make_shared<std::vector<Peer>>();
-  for (const Member& member : epoch->members)
-    members->push_back({member.id, member.name, member.site});
-  auto view = std::make_shared<const View>(View{epoch, epoch->rank_of(node_->id()), members});
-  if (!view_ || view_->epoch->roster < epoch->roster) view_ = view;
+  const Epoch& epoch = *operation.learned;
+  if (view_ && view_->epoch->id == epoch.id) return view_;
+  auto view = operation.ran_in && operation.ran_in->epoch->id == epoch.id
+                  ? operation.ran_in
+                  : View::of(operation.learned, node_->id(), view_.get());
+  if (!view_ || view_->epoch->number < epoch.number) view_ = view;
   return view;
+}
+
+bool Caller::is_outdated(const View& view) const {
+  return node_->roster() != view.epoch->roster || node_->out().is_set();
 }
 
 std::shared_ptr<const View> Caller::view() const {
@@ -274,13 +344,26 @@ std::shared_ptr<const View> Caller::view() const {
   return view_;
 }
 
-void Caller::close() {
+void Caller::close() noexcept {
   if (inherited()) return;
-  reactors_[0]->post([this] { node_->leave(); });
+  reactors_[0]->call([this] { node_->leave(); });
   await(node_->out());
+  closed_ = true;
+  free_if_unused();
 }
 
-void Caller::abort(const std::string& cause) {
+/// While a call still needs a thread of ours, its `wait` does this instead.
+void Caller::free_if_unused() noexcept {
+  if (inherited()) return;
+  const std::lock_guard lock(freeing_mutex_);
+  if (freed_ || device_calls_ > 0 || node_->holds_calls()) return;
+  freed_ = true;
+  copier_->stop();
+  node_->free_memory();
+  for (const auto& reactor : reactors_) reactor->stop();
+}
+
+void Caller::abort(std::string_view cause) noexcept {
   if (inherited()) return;
   aborted_.request_stop();
   reactors_[0]->call([&] { node_->abort(cause); });
@@ -293,9 +376,7 @@ std::vector<Flow> Caller::flows() const {
 }
 
 bool Caller::in_node(const std::function<void(Node&)>& task) {
-  if (inherited()) return false;
-  reactors_[0]->call([&] { task(*node_); });
-  return true;
+  return !inherited() && reactors_[0]->call([&] { task(*node_); });
 }
 
 Statistics Caller::statistics() const {

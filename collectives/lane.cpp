@@ -36,6 +36,7 @@ Lane::Lane(Reactor& reactor, std::uint32_t index, LaneOptions options, Callbacks
       undo_pages_(reactor.counters().undo_bytes),
       pump_(reactor, [this] { pump(); }),
       resume_(reactor, [this] { pump(); }),
+      trim_(reactor, [this] { trim(); }),
       report_(reactor,
               [this] {
                 if (const auto fault = std::exchange(fault_, {}))
@@ -46,7 +47,8 @@ Lane::Lane(Reactor& reactor, std::uint32_t index, LaneOptions options, Callbacks
                 [this](const std::vector<LinkSample>& samples) {
                   callbacks_.on_samples(epoch_->id, samples);
                   deepen();
-                }}) {
+                }}),
+      executors_(reactor) {
   if (Offload* offload = reactor.offload()) {
     if (const auto memory = slots_.grow(registered_bytes)) offload->register_memory(*memory);
   }
@@ -59,28 +61,66 @@ void Lane::begin_epoch(EpochPtr epoch, int rank, std::uint32_t lanes) {
   const bool on_one_host =
       std::all_of(epoch_->members.begin(), epoch_->members.end(),
                   [&](const Member& member) { return member.host == epoch_->members[rank].host; });
-  executor_ = std::make_unique<Executor>(static_cast<ExecutorPort&>(*this), slots_, undo_pages_,
-                                         Executor::Share{index_, lanes},
-                                         options_.max_in_flight_bytes / lanes, on_one_host);
+  executor_ = &executors_.begin_epoch(
+      static_cast<ExecutorPort&>(*this), slots_, undo_pages_, Executor::Share{index_, lanes},
+      Budget::of(epoch_->max_in_flight_bytes(), lanes), on_one_host);
   sampler_.begin_epoch(epoch_);
+  // The other end of a bypass may be unable to knock.
+  for (const Bypass& bypass : epoch_->bypasses) {
+    const int listener =
+        bypass.dialler == epoch_->members[rank].id ? epoch_->rank_of(bypass.listener) : -1;
+    if (listener >= 0 && listener != rank) link_to(listener).open();
+  }
 }
 
-void Lane::end_epoch(std::uint64_t first_failed) {
-  sampler_.end_epoch();
-  detoured_.clear();
-  for (const auto& [rank, link] : links_) {
-    if (link.detoured()) detoured_.insert(epoch_->members[rank].id);
+bool Lane::end_epoch(std::uint64_t first_failed) noexcept {
+  bool whole = true;
+  try {
+    sampler_.end_epoch();
+    detoured_.clear();
+    for (const auto& [rank, link] : links_) {
+      if (link.detoured()) detoured_.insert(epoch_->members[rank].id);
+    }
+  } catch (const std::bad_alloc&) {
+    whole = false;
   }
   links_.clear();
-  if (executor_) executor_->roll_back(first_failed);
-  if (copier_ != nullptr) {
-    draining_.push_back(std::move(executor_));
-    std::exchange(copier_, nullptr)->fence([this] {
-      reactor_.post([this] { draining_.pop_front(); });
-    });
-  }
-  executor_.reset();
+  resume_.cancel();
   fault_.reset();
+  if (executor_ == nullptr) return whole;
+  whole = std::exchange(executor_, nullptr)->roll_back(first_failed) && whole;
+  executors_.end_epoch(copier_ != nullptr);
+  try {
+    if (cuda::Copier* copier = std::exchange(copier_, nullptr)) {
+      copier->fence([this] { reactor_.post([this] { executors_.on_fence(); }); });
+    }
+  } catch (const std::bad_alloc&) {
+    whole = false;
+  }
+  return whole;
+}
+
+void Lane::break_down() noexcept {
+  broken_ = true;
+  sampler_.stop();
+  links_.clear();
+  fault_.reset();
+}
+
+void Lane::free_memory() {
+  trim_.cancel();
+  executors_.clear();
+  slots_.clear();
+  undo_pages_.clear();
+  probe_sink_ = decltype(probe_sink_)();
+}
+
+void Lane::trim() {
+  slots_.trim();
+  undo_pages_.trim();
+  if (slots_.can_shrink() || undo_pages_.can_shrink() || (executor_ && executor_->busy())) {
+    trim_.fire_by(Clock::now() + options_.trim_interval);
+  }
 }
 
 Link& Lane::link_to(int rank) {
@@ -104,6 +144,12 @@ void Lane::start(Job job) {
   sampler_.start();
   executor_->start(std::move(job));
   pump_.schedule();
+  if (!trim_.is_set()) trim_.fire_by(Clock::now() + options_.trim_interval);
+}
+
+void Lane::release(std::uint64_t key) {
+  executor_->release(key);
+  if ((key & transfer_bit) != 0) pump_.schedule();
 }
 
 void Lane::send_probe(int rank, std::size_t bytes) {
@@ -135,7 +181,7 @@ bool Lane::has_unproven_link() const {
 }
 
 void Lane::pump() {
-  if (executor_ && executor_->pump()) resume_.fire_by(Clock::now());
+  if (executor_ != nullptr && !broken_ && executor_->pump()) resume_.fire_by(Clock::now());
 }
 
 /// The first fault ends the epoch, so those that come with it are dropped.
@@ -189,7 +235,7 @@ Task Lane::relay(std::uint64_t argument) {
   return [this, argument] {
     reactor_.post([this, argument] {
       // The news of past epochs comes before their fences, and this epoch's after them.
-      if (!draining_.empty()) return;
+      if (broken_ || executors_.awaits_fence()) return;
       (*executor_.*handler)(argument);
       pump_.schedule();
     });

@@ -2,13 +2,12 @@
 // executor. Lives inside that reactor.
 #pragma once
 
-#include <deque>
 #include <functional>
 #include <map>
 #include <optional>
 #include <set>
 
-#include "collectives/executor/executor.h"
+#include "collectives/executors.h"
 #include "collectives/telemetry/flow_sampler.h"
 #include "engine/link.h"
 #include "master/messages.h"
@@ -30,7 +29,7 @@ struct LaneFault {
 struct LaneOptions {
   ZeroCopy zero_copy = ZeroCopy::automatic;
   SecretPtr secret;
-  std::size_t max_in_flight_bytes = 0;  ///< Of all lanes together.
+  Duration trim_interval{};  ///< Pooled memory that goes unused for this long is freed.
 };
 
 class Lane final : LinkHandler, ExecutorPort {
@@ -48,13 +47,20 @@ class Lane final : LinkHandler, ExecutorPort {
 
   /// Links open on first use.
   void begin_epoch(EpochPtr epoch, int rank, std::uint32_t lanes);
-  /// As `MembershipHost::end_epoch`.
-  void end_epoch(std::uint64_t first_failed);
+  /// As `MembershipHost::end_epoch`. False if memory ran out, after which the peer must not go on.
+  [[nodiscard]] bool end_epoch(std::uint64_t first_failed) noexcept;
+  /// An exception has left the lane's state half changed. From here on only `end_epoch`, the flows
+  /// and the two calls below may be asked of it.
+  void break_down() noexcept;
+  [[nodiscard]] bool broken() const { return broken_; }
+  [[nodiscard]] bool holds_calls() const { return executors_.holds_calls(); }
+  /// After the last epoch, and as `Executors::clear`.
+  void free_memory();
 
   /// The hello's `tag` is the rank of another member.
   void accept(Greeting greeting);
   void start(Job job);
-  void release(std::uint64_t key) { executor_->release(key); }
+  void release(std::uint64_t key);
   void send(int rank, const FrameHeader& header) { link_to(rank).send(header); }
   /// As `Link::check_alive`.
   void check_links(int patience, Duration interval);
@@ -70,6 +76,7 @@ class Lane final : LinkHandler, ExecutorPort {
   void pump();
 
   void deepen();
+  void trim();
   void report(LaneFault fault);
   /// A task for the copier's thread that brings the news to the executor of this epoch.
   template <void (Executor::*handler)(std::uint64_t)>
@@ -99,7 +106,9 @@ class Lane final : LinkHandler, ExecutorPort {
   SlotPool undo_pages_;
   Deferred pump_;
   Timer resume_;
+  Timer trim_;
   Deferred report_;
+  bool broken_ = false;
   std::optional<LaneFault> fault_;
   EpochPtr epoch_;
   int rank_ = 0;
@@ -107,11 +116,10 @@ class Lane final : LinkHandler, ExecutorPort {
   std::set<PeerId> detoured_;  // In the last epoch.
   FlowSampler sampler_;
   std::vector<std::byte> probe_sink_;
-  std::unique_ptr<Executor> executor_;
+  Executors executors_;
+  Executor* executor_ = nullptr;    // Null between epochs.
   cuda::Copier* copier_ = nullptr;  // Set once this epoch has used it.
-  /// Those of past epochs, whose memory the copier may still use.
-  std::deque<std::unique_ptr<Executor>> draining_;
-  std::map<int, Link> links_;  // Last, since they borrow the executor's slots.
+  std::map<int, Link> links_;       // Last, since they borrow the executor's slots.
 };
 
 }  // namespace ferrule

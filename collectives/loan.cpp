@@ -60,10 +60,17 @@ class Ranges {
   std::size_t lengths_ = 0;        // Has the bit 2^k if there are pieces of that length.
 };
 
+struct Free {
+  void (*free)(void* data, std::size_t bytes);
+  std::size_t bytes;
+
+  void operator()(void* data) const { free(data, bytes); }
+};
+
 /// A buffer that was destroyed while on loan.
 struct Orphan {
   std::span<const std::byte> bytes;
-  std::shared_ptr<void> owner;
+  std::unique_ptr<void, Free> owner;
 };
 
 /// By the address of their ends. They cannot overlap, since each still owns its memory.
@@ -84,21 +91,28 @@ struct Registry {
 /// Never destroyed, since a user's static Buffer may be destroyed later.
 Registry& registry() {
   static auto* const instance = [] {
+    auto* const made = new Registry();
     // A forked child drops the loans that it has inherited.
     const auto unlock = [] { registry().mutex.unlock(); };
     ::pthread_atfork([] { registry().mutex.lock(); }, unlock, unlock);
-    return new Registry();
+    return made;
   }();
   return *instance;
 }
 
-template <class Free>
-void free_after_loans(void* data, std::size_t bytes, Free free) {
-  Orphan orphan{{static_cast<const std::byte*>(data), bytes}, {data, free}};
-  const std::uintptr_t end = start_of(orphan.bytes) + bytes;
+/// If there is no memory to note a buffer that is on loan, it is never freed.
+void free_after_loans(void* data, Free free) {
+  const std::span bytes(static_cast<const std::byte*>(data), free.bytes);
+  std::unique_ptr<void, Free> owner(data, free);
   Registry& all = registry();
   const std::lock_guard lock(all.mutex);
-  if (all.on_loan(orphan.bytes)) all.orphans.emplace(end, std::move(orphan));
+  if (!all.on_loan(bytes)) return;
+  try {
+    Orphan& orphan = all.orphans[start_of(bytes) + bytes.size()];
+    orphan = {bytes, std::move(owner)};
+  } catch (const std::bad_alloc&) {
+    std::ignore = owner.release();
+  }
 }
 
 }  // namespace
@@ -136,27 +150,33 @@ Loan::~Loan() {
   }
 }
 
-Result<void*> detail::allocate_buffer(std::size_t count, std::size_t element_bytes) {
+Result<void*> detail::allocate_buffer(std::size_t count, std::size_t element_bytes) try {
   if (count > PTRDIFF_MAX / element_bytes) return invalid("{} elements cannot be allocated", count);
+  registry();  // So that freeing does not have to make it.
   auto memory = Memory::allocate(count * element_bytes);
   if (!memory) return memory.error();
   return std::move(*memory).release();
+} catch (const std::bad_alloc&) {
+  return out_of_memory(ErrorCode::system);
 }
 
 void detail::free_buffer(void* data, std::size_t bytes) noexcept {
-  if (data == nullptr) return;
-  free_after_loans(data, bytes,
-                   [bytes](void* freed) { std::ignore = Memory::adopt(freed, bytes); });
+  const auto free = [](void* freed, std::size_t size) { std::ignore = Memory::adopt(freed, size); };
+  if (data != nullptr) free_after_loans(data, {free, bytes});
 }
 
 Result<void*> detail::allocate_device_buffer(std::size_t count, std::size_t element_bytes,
-                                             int device) {
+                                             int device) try {
   if (count > PTRDIFF_MAX / element_bytes) return invalid("{} elements cannot be allocated", count);
+  registry();
   return cuda::allocate(device, count * element_bytes);
+} catch (const std::bad_alloc&) {
+  return out_of_memory(ErrorCode::system);
 }
 
 void detail::free_device_buffer(void* data, std::size_t bytes) noexcept {
-  if (data != nullptr) free_after_loans(data, bytes, &cuda::deallocate);
+  const auto free = [](void* freed, std::size_t) { cuda::deallocate(freed); };
+  if (data != nullptr) free_after_loans(data, {free, bytes});
 }
 
 }  // namespace ferrule

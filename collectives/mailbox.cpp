@@ -1,5 +1,7 @@
 #include "collectives/mailbox.h"
 
+#include <algorithm>
+
 #include "engine/diagnostics.h"
 
 namespace ferrule {
@@ -142,6 +144,7 @@ void Mailbox::finish_receive(const MessageId& id) {
   Incoming& receive = receives_.at(found->second);
   Transmission& call = *receive.call;
   answer(id, delivered, 0);
+  partners_.insert(id.first);
   // A sender that joined after the call was made has a rank only in the present epoch.
   const int believed = believed_ranks_.find(*call.view->epoch, id.first);
   call.report.source = believed >= 0 ? believed : rank_of(id.first);
@@ -201,6 +204,7 @@ void Mailbox::finish_send(std::uint64_t number, Answer word, std::uint64_t their
   } else if (word == abandoned) {
     end_send(number, timed_out("its receive timed out after a later one had matched"));
   } else {
+    partners_.insert(call.peer);
     end_send(number, {});
   }
 }
@@ -232,6 +236,7 @@ void Mailbox::start_job(int sender, std::uint64_t number, Transmission* send,
   if (send != nullptr) {
     job.input = bytes_of(send->data).data();
     job.load_lease = send->lease;
+    job.borrower = send;
     if (receive == nullptr) builder.send(input, rank_of(send->peer));
   }
   if (receive != nullptr) {
@@ -243,7 +248,7 @@ void Mailbox::start_job(int sender, std::uint64_t number, Transmission* send,
                                           Layout{.type = data.type,
                                                  .input_on_device = job.load_lease != nullptr,
                                                  .output_on_device = job.store_lease != nullptr},
-                                          slice_limit_);
+                                          slice_limit_, slice_budget_);
   for (Transmission* call : {send, receive}) {
     if (call == nullptr) continue;
     ++call->report.attempts;
@@ -269,6 +274,11 @@ void Mailbox::on_done(std::uint64_t key) {
 Result<void> Mailbox::may_go_on(const Transmission& call, PeerId peer, TimePoint now) {
   if (peer != 0 && rank_of(peer) < 0) return Error{ErrorCode::peer_lost, epoch_->change};
   if (call.deadline <= now) return timed_out("it timed out");
+  const Impasse& impasse = epoch_->impasse;
+  if (peer != 0 &&
+      std::minmax(impasse.one, impasse.other) == std::minmax(peer, epoch_->members[rank_].id)) {
+    return Error{ErrorCode::unreachable, impasse.reason};
+  }
   return {};
 }
 
@@ -277,6 +287,8 @@ void Mailbox::begin_epoch(EpochPtr epoch, int rank, TimePoint now) {
   epoch_ = std::move(epoch);
   rank_ = rank;
   ranks_ = {};
+  partners_.clear();
+  slice_budget_ = Budget::of(epoch_->max_in_flight_bytes(), 1).message_bytes;
   matcher_.clear_offers();
   std::erase_if(answers_, [&](const auto& entry) { return rank_of(entry.first.first) < 0; });
   for (const auto& [id, word] : answers_) answer(id, word.first, word.second);

@@ -52,6 +52,8 @@ class Mailbox {
   [[nodiscard]] TimePoint next_tick() const {
     return deadlines_.empty() ? never : deadlines_.begin()->first;
   }
+  /// Whether a message has passed between this peer and that one in this epoch.
+  [[nodiscard]] bool has_delivered(PeerId peer) const { return partners_.contains(peer); }
   [[nodiscard]] bool busy() const {
     return !sends_.empty() || !receives_.empty() || !answers_.empty();
   }
@@ -105,6 +107,8 @@ class Mailbox {
 
   MailboxHost& host_;
   std::size_t slice_limit_;
+  std::size_t slice_budget_ = 0;  // Of this epoch.
+  std::set<PeerId> partners_;
   EpochPtr epoch_;
   int rank_ = 0;
   Ranks ranks_;

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "collectives/digest.h"
+#include "collectives/link_target.h"
 #include "engine/diagnostics.h"
 #include "engine/random.h"
 
@@ -14,6 +15,9 @@ using Cause = Testimony::Cause;
 constexpr int link_checks_per_timeout = 4;
 /// For a ring, beyond the time in which a master may be away.
 constexpr Duration solver_allowance = std::chrono::seconds(5);
+constexpr Duration longest_trim_interval = std::chrono::seconds(10);
+/// How often to look whether the last attempt of a call has been undone.
+constexpr Duration held_interval = std::chrono::milliseconds(1);
 
 Member describe_self(PeerId id, const JoinOptions& options) {
   return {.id = id,
@@ -22,7 +26,8 @@ Member describe_self(PeerId id, const JoinOptions& options) {
           .timeout_ms = static_cast<std::uint32_t>(options.peer_timeout.count()),
           .allows_clear_data = !options.encrypt,
           .checksums = options.checksums,
-          .streams = static_cast<std::uint32_t>(options.streams)};
+          .streams = static_cast<std::uint32_t>(options.streams),
+          .max_in_flight_bytes = options.max_in_flight_bytes};
 }
 
 }  // namespace
@@ -31,9 +36,11 @@ Node::Node(std::span<const std::unique_ptr<Reactor>> reactors, const JoinOptions
            const SecretPtr& secret, bool derived)
     : reactors_(reactors),
       options_(options),
+      secret_(secret),
       id_(random_id()),
       self_(describe_self(id_, options)),
       lanes_(reactors.size()),
+      alarms_(reactors.size()),
       line_(*reactors[0], *Endpoint::parse(options.master, 0), secret,
             std::min(options.peer_timeout, options.connect_timeout),
             {[this](const Address& local) { on_master_open(local); },
@@ -42,6 +49,11 @@ Node::Node(std::span<const std::unique_ptr<Reactor>> reactors, const JoinOptions
                membership_.on_master_closed(cause, Clock::now());
                follow_up();
              }}),
+      checks_(*reactors[0], secret,
+              [this](const Result<Findings>& findings) {
+                if (findings) return line_.send(*findings);
+                abort(fmt::format("this peer cannot open its links: {}", findings.error().message));
+              }),
       port_(*reactors[0], secret, [this](Greeting greeting) { on_link(std::move(greeting)); }),
       membership_(*this, {{self_, options.group, derived, options.min_peers, options.rank_key},
                           options.master,
@@ -52,13 +64,19 @@ Node::Node(std::span<const std::unique_ptr<Reactor>> reactors, const JoinOptions
       surveyor_(*reactors[0], *this, options.peer_timeout + solver_allowance),
       timer_(*reactors[0], [this] { on_timer(); }),
       link_timer_(*reactors[0], [this] { check_links(); }),
-      overdue_timer_(*reactors[0], [this] {
-        membership_.expel({ErrorCode::outcome_unknown,
-                           "a message timed out, and no verdict came from the master"});
-      }) {
-  make_lane(0, secret);
+      overdue_timer_(
+          *reactors[0],
+          [this] {
+            membership_.expel({ErrorCode::outcome_unknown,
+                               "a message timed out, and no verdict came from the master"});
+          }),
+      held_timer_(*reactors[0], [this] { start_held_jobs(); }) {}
+
+void Node::join() {
+  reactors_[0]->on_failure([this](const char* cause) { collapse(cause); });
+  make_lane(0);
   for (std::uint32_t index = 1; index < lanes_.size(); ++index) {
-    reactors_[index]->call([&] { make_lane(index, secret); });
+    if (!reactors_[index]->call([&] { make_lane(index); })) throw std::bad_alloc();
   }
   membership_.join(Clock::now());
   follow_up();
@@ -70,13 +88,14 @@ Node::~Node() {
   }
 }
 
-void Node::make_lane(std::uint32_t index, const SecretPtr& secret) {
+void Node::make_lane(std::uint32_t index) {
   const auto at_home = [this, index](auto task) {
     index == 0 ? task() : reactors_[0]->post(std::move(task));
   };
   lanes_[index] = std::make_unique<Lane>(
       *reactors_[index], index,
-      LaneOptions{options_.zero_copy, secret, options_.max_in_flight_bytes},
+      LaneOptions{options_.zero_copy, secret_,
+                  std::min<Duration>(options_.peer_timeout, longest_trim_interval)},
       Lane::Callbacks{[this, at_home](EpochId epoch, std::uint64_t key) {
                         at_home([this, epoch, key] { on_done(epoch, key); });
                       },
@@ -89,23 +108,68 @@ void Node::make_lane(std::uint32_t index, const SecretPtr& secret) {
                         reactors_[0]->post(
                             [this, epoch, index, samples] { on_samples(epoch, index, samples); });
                       }});
+  if (index == 0) return;
+  alarms_[index].emplace([this] { collapse("one of its reactors ran out of memory"); });
+  reactors_[index]->on_failure([this, index](const char*) {
+    const bool is_news = !lanes_[index]->broken();
+    lanes_[index]->break_down();
+    if (is_news) reactors_[0]->post(*alarms_[index]);
+  });
 }
 
 template <class Function>
 void Node::on_lane(std::uint32_t index, Function&& task) {
   Lane& lane = *lanes_[index];
   if (index == 0) return task(lane);
-  reactors_[index]->post([&lane, task = std::forward<Function>(task)] { task(lane); });
+  reactors_[index]->post([&lane, task = std::forward<Function>(task)] {
+    if (!lane.broken()) task(lane);
+  });
+}
+
+/// Takes the peer out of the group without allocating, and without a word to the state machines.
+void Node::collapse(const char* cause) noexcept {
+  if (collapsed_) return;
+  collapsed_ = out_of_memory(ErrorCode::outcome_unknown);
+  epoch_ = 0;
+  for (Timer* timer : {&timer_, &link_timer_, &overdue_timer_}) timer->cancel();
+  line_.disconnect();
+  port_.close();
+  if (lanes_[0]) lanes_[0]->break_down();
+  std::ignore = end_lanes(membership_.committed());
+  surveyor_.begin_epoch(nullptr, 0);
+  try {
+    collapsed_->message = fmt::format("this peer has left the group: {}", cause);
+  } catch (const std::bad_alloc&) {
+    // The short message stands.
+  }
+  while (unfinished_ != nullptr) unfinished_->complete(collapse_error());
+  out_.set();
+}
+
+Error Node::collapse_error() const noexcept {
+  try {
+    return *collapsed_;
+  } catch (const std::bad_alloc&) {
+    return out_of_memory(ErrorCode::outcome_unknown);
+  }
 }
 
 // From the caller.
 
+bool Node::enlist(const std::shared_ptr<detail::Operation>& operation) {
+  operation->enlist(unfinished_, operation);
+  if (collapsed_) operation->complete(collapse_error());
+  return !collapsed_;
+}
+
 void Node::submit(std::shared_ptr<CollectiveCall> call) {
+  if (!enlist(call)) return;
   membership_.submit(std::move(call), Clock::now());
   follow_up();
 }
 
 void Node::submit(const std::shared_ptr<Transmission>& transmission) {
+  if (!enlist(transmission)) return;
   mailbox_.submit(transmission);
   follow_up();
 }
@@ -115,8 +179,22 @@ void Node::leave() {
   follow_up();
 }
 
-void Node::abort(std::string cause) {
-  membership_.expel({ErrorCode::outcome_unknown, std::move(cause)});
+void Node::abort(std::string_view cause) {
+  if (!collapsed_) membership_.expel({ErrorCode::outcome_unknown, std::string(cause)});
+}
+
+bool Node::holds_calls() const {
+  bool holds = false;
+  for (std::size_t index = 0; index < lanes_.size(); ++index) {
+    reactors_[index]->call([&] { holds = holds || lanes_[index]->holds_calls(); });
+  }
+  return holds;
+}
+
+void Node::free_memory() {
+  for (std::size_t index = 0; index < lanes_.size(); ++index) {
+    reactors_[index]->call([&] { lanes_[index]->free_memory(); });
+  }
 }
 
 void Node::probe(PeerId peer, Surveyor::Done done) {
@@ -127,7 +205,8 @@ void Node::probe(PeerId peer, Surveyor::Done done) {
 std::vector<Flow> Node::flows() const {
   std::vector<Flow> flows;
   for (std::size_t index = 0; index < lanes_.size(); ++index) {
-    reactors_[index]->call([&] { lanes_[index]->append_flows(flows); });
+    if (!reactors_[index]->call([&] { lanes_[index]->append_flows(flows); }))
+      throw std::bad_alloc();
   }
   return flows;
 }
@@ -140,8 +219,9 @@ Census Node::census() const {
 // From the world.
 
 void Node::on_master_open(const Address& local) {
+  master_address_ = line_.remote();
   if (!port_.is_open()) {
-    if (auto open = port_.open(options_, local, self_); !open)
+    if (auto open = port_.open(options_, local, line_.master_wildcard(), self_); !open)
       return membership_.expel(open.error());
   }
   membership_.on_master_open(self_, Clock::now());
@@ -151,6 +231,10 @@ void Node::on_master_open(const Address& local) {
 
 void Node::on_master_message(const Message& message) {
   membership_.on_master_message(message, Clock::now());
+  if (const auto* inquiry = std::get_if<Inquiry>(&message);
+      inquiry != nullptr && epoch_ != 0 && inquiry->epoch == epoch_) {
+    checks_.start(*addresses_, view_->rank, *inquiry);
+  }
   const auto* outlook = std::get_if<Outlook>(&message);
   if (outlook != nullptr) surveyor_.on_outlook(*outlook);
   // A successor that has only just met us knows nothing of the run yet.
@@ -163,6 +247,9 @@ void Node::on_master_message(const Message& message) {
 }
 
 void Node::on_link(Greeting greeting) {
+  if (greeting.hello.kind == FrameKind::check_hello) {
+    return checks_.echo(std::move(greeting.connection));
+  }
   const auto shared = std::make_shared<Greeting>(std::move(greeting));
   on_lane(HelloTerms::of(shared->hello).lane,
           [shared](Lane& lane) { lane.accept(std::move(*shared)); });
@@ -207,6 +294,7 @@ void Node::on_samples(EpochId epoch, std::uint32_t lane, std::span<const LinkSam
 
 void Node::on_timer() {
   const TimePoint now = Clock::now();
+  if (!membership_.attached()) membership_.on_master_obstacle(line_.obstacle());
   membership_.tick(now);
   if (mailbox_.next_tick() <= now && !mailbox_.expire(now)) {
     membership_.suspend(Cause::asked, 0, {}, now);
@@ -233,6 +321,7 @@ void Node::schedule_link_check() {
 }
 
 void Node::follow_up() {
+  if (collapsed_ || membership_.out()) return;
   if (leaving_ && !mailbox_.busy()) membership_.leave(Clock::now());
   timer_.fire_by(std::min(membership_.next_tick(), mailbox_.next_tick()));
   if (epoch_ != 0 && busy()) schedule_link_check();
@@ -258,23 +347,38 @@ void Node::start(Call& started) {
           .scale = request.options.scale,
           .peers = static_cast<std::uint32_t>(call.shape.peers),
           .load_lease = call.lease,
-          .store_lease = call.lease};
+          .store_lease = call.lease,
+          .borrower = &call};
   if (request.options.quantize.rounding == Rounding::stochastic) {
     job.noise = static_cast<std::uint32_t>(digest_of_values(call.number, planner_->rank()));
   }
   ++call.report.attempts;
   call.report.bytes_sent = job.plan->bytes_sent;
   call.report.bytes_received = job.plan->bytes_received;
+  call.ran_in = view_;
+  if (held_jobs_.empty() && !call.is_held()) return start_lanes(job);
+  held_jobs_.push(std::move(job));
+  held_timer_.fire_by(Clock::now() + held_interval);
+}
+
+void Node::start_held_jobs() {
+  while (!held_jobs_.empty() && !held_jobs_.front().borrower->is_held()) {
+    start_lanes(held_jobs_.pop());
+  }
+  if (!held_jobs_.empty()) held_timer_.fire_by(Clock::now() + held_interval);
+}
+
+void Node::start_lanes(const Job& job) {
   const std::uint32_t lanes = std::min(lanes_in_use_, job.plan->waves);
-  progress_[call.number % call_window] = {lanes, lanes};
+  progress_[job.key % call_window] = {lanes, lanes};
   for (std::uint32_t index = 0; index < lanes; ++index) {
     on_lane(index, [job](Lane& lane) { lane.start(job); });
   }
 }
 
-void Node::release(Call& call) {
-  for (std::uint32_t index = 0; index < progress_[call.number % call_window].lanes; ++index) {
-    on_lane(index, [key = call.number](Lane& lane) { lane.release(key); });
+void Node::release(std::uint64_t call) {
+  for (std::uint32_t index = 0; index < progress_[call % call_window].lanes; ++index) {
+    on_lane(index, [call](Lane& lane) { lane.release(call); });
   }
 }
 
@@ -285,6 +389,13 @@ void Node::send_survey(const Survey& survey) {
 }
 
 void Node::send_master(const Message& message) {
+  if (const auto* of_calls = std::get_if<Testimony>(&message)) {
+    Testimony testimony = *of_calls;
+    testimony.messaging = mailbox_.busy();
+    testimony.delivered = testimony.cause == Cause::link_failed &&
+                          mailbox_.has_delivered(view_->epoch->members[testimony.subject].id);
+    return line_.send(testimony);
+  }
   const auto* plain = std::get_if<Heartbeat>(&message);
   if (plain == nullptr || epoch_ == 0) return line_.send(message);
   Heartbeat heartbeat = *plain;
@@ -296,30 +407,45 @@ void Node::send_master(const Message& message) {
 void Node::end_epoch(std::uint64_t first_failed) {
   epoch_ = 0;
   overdue_timer_.cancel();
-  lanes_[0]->end_epoch(first_failed);
+  if (!end_lanes(first_failed)) throw std::bad_alloc();
+}
+
+/// False if a lane has run out of memory.
+bool Node::end_lanes(std::uint64_t first_failed) noexcept {
+  checks_.stop();
+  held_timer_.cancel();
+  while (!held_jobs_.empty()) held_jobs_.pop();
+  bool whole = !lanes_[0] || lanes_[0]->end_epoch(first_failed);
   for (std::uint32_t index = 1; index < lanes_in_use_; ++index) {
-    reactors_[index]->call([&] { lanes_[index]->end_epoch(first_failed); });
+    reactors_[index]->call([&] { whole = lanes_[index]->end_epoch(first_failed) && whole; });
   }
+  return whole;
 }
 
 void Node::begin_epoch(const EpochPtr& epoch, int rank) {
   epoch_ = epoch->id;
+  roster_ = epoch->roster;
+  view_ = View::of(epoch, id_, view_.get());
+  addresses_ = as_seen_from_here(epoch, master_address_);
   lanes_in_use_ = static_cast<std::uint32_t>(lanes_.size());
   for (const Member& member : epoch->members)
     lanes_in_use_ = std::min(lanes_in_use_, member.reactors);
   for (std::uint32_t index = 0; index < lanes_in_use_; ++index) {
-    on_lane(index, [epoch, rank, lanes = lanes_in_use_](Lane& lane) {
-      lane.begin_epoch(epoch, rank, lanes);
+    on_lane(index, [seen = addresses_, rank, lanes = lanes_in_use_](Lane& lane) {
+      lane.begin_epoch(seen, rank, lanes);
     });
   }
-  planner_.emplace(*epoch, rank);
-  port_.begin_epoch(epoch, lanes_in_use_);
+  planner_.emplace(*epoch, rank, Budget::of(epoch->max_in_flight_bytes(), lanes_in_use_));
+  port_.begin_epoch(addresses_, lanes_in_use_);
   load_meter_.begin_epoch(epoch->id);
   surveyor_.begin_epoch(epoch, rank);
   mailbox_.begin_epoch(epoch, rank, Clock::now());
 }
 
 void Node::on_out(const Error& error) {
+  timer_.cancel();
+  link_timer_.cancel();
+  planner_.reset();
   port_.close();
   mailbox_.fail_all(error);
   surveyor_.begin_epoch(nullptr, 0);

@@ -7,6 +7,7 @@
 #include <mutex>
 
 #include "collectives/lane.h"
+#include "collectives/link_checks.h"
 #include "collectives/mailbox.h"
 #include "collectives/planner.h"
 #include "collectives/port.h"
@@ -20,18 +21,22 @@ namespace ferrule {
 
 class Node final : MembershipHost, MailboxHost, SurveyorHost {
  public:
-  /// One lane for each reactor. `options` have been resolved.
+  /// `options` have been resolved.
   Node(std::span<const std::unique_ptr<Reactor>> reactors, const JoinOptions& options,
        const SecretPtr& secret, bool derived);
   Node(const Node&) = delete;
   Node& operator=(const Node&) = delete;
+  /// The reactors' failure handlers, which `join` sets, must have been taken away.
   ~Node();
 
+  /// Makes a lane for each reactor, and asks to be admitted.
+  void join();
   void submit(std::shared_ptr<CollectiveCall> call);
   void submit(const std::shared_ptr<Transmission>& transmission);
   void leave();
   /// Leaves at once. The calls in flight fail with `outcome_unknown` and that cause.
-  void abort(std::string cause);
+  void abort(std::string_view cause);
+  [[nodiscard]] Reactor& reactor() const { return *reactors_[0]; }
   [[nodiscard]] Surveyor& surveyor() { return surveyor_; }
   /// As `Surveyor::probe`, and watches the link meanwhile.
   void probe(PeerId peer, Surveyor::Done done);
@@ -42,14 +47,26 @@ class Node final : MembershipHost, MailboxHost, SurveyorHost {
 
   [[nodiscard]] PeerId id() const { return id_; }
   [[nodiscard]] Census census() const;
+  /// That of the current epoch, which may be ahead of what the caller has seen.
+  [[nodiscard]] std::uint64_t roster() const { return roster_; }
   /// Set once this peer is out of the group.
   [[nodiscard]] const Latch& out() const { return out_; }
+  /// These two need `out`. The second needs also that the first is false, and the copier stopped.
+  [[nodiscard]] bool holds_calls() const;
+  void free_memory();
 
  private:
   /// Runs the task on that lane: at once for the first, and in order for each of the others.
   template <class Function>
   void on_lane(std::uint32_t index, Function&& task);
-  void make_lane(std::uint32_t index, const SecretPtr& secret);
+  void make_lane(std::uint32_t index);
+  [[nodiscard]] bool end_lanes(std::uint64_t first_failed) noexcept;
+  void collapse(const char* cause) noexcept;
+  [[nodiscard]] Error collapse_error() const noexcept;
+  /// False if the peer has collapsed, and the operation has failed.
+  bool enlist(const std::shared_ptr<detail::Operation>& operation);
+  void start_held_jobs();
+  void start_lanes(const Job& job);
   [[nodiscard]] bool busy() const {
     return membership_.busy() || mailbox_.busy() || surveyor_.probing();
   }
@@ -67,7 +84,7 @@ class Node final : MembershipHost, MailboxHost, SurveyorHost {
   void follow_up();
 
   void start(Call& call) override;
-  void release(Call& call) override;
+  void release(std::uint64_t call) override;
   void send(int rank, const FrameHeader& header) override;
   void connect_master() override { line_.connect(); }
   void disconnect_master() override { line_.disconnect(); }
@@ -89,10 +106,15 @@ class Node final : MembershipHost, MailboxHost, SurveyorHost {
 
   std::span<const std::unique_ptr<Reactor>> reactors_;
   JoinOptions options_;
+  SecretPtr secret_;
   const PeerId id_;
   Member self_;
   std::vector<std::unique_ptr<Lane>> lanes_;
+  /// By lane: brings the news of its breakdown to the first reactor.
+  std::vector<std::optional<Reactor::Errand>> alarms_;
   MasterLine line_;
+  Address master_address_;
+  LinkChecks checks_;
   Port port_;
   Membership membership_;
   Mailbox mailbox_;
@@ -101,10 +123,20 @@ class Node final : MembershipHost, MailboxHost, SurveyorHost {
   Timer timer_;
   Timer link_timer_;
   Timer overdue_timer_;  // Runs while a message that has timed out waits for the epoch to end.
+  Timer held_timer_;
   bool checking_links_ = false;
   bool leaving_ = false;
 
-  EpochId epoch_ = 0;  // 0 between epochs.
+  detail::Operation* unfinished_ = nullptr;
+  /// Set once an exception has left the state machines half changed. They are not used again.
+  std::optional<Error> collapsed_;
+
+  EpochId epoch_ = 0;   // 0 between epochs.
+  EpochPtr addresses_;  // The latest epoch, as `as_seen_from_here` gives it.
+  std::shared_ptr<const View> view_;
+  std::atomic<std::uint64_t> roster_{0};
+  /// Calls start in order, and not before their last attempt has been undone.
+  Fifo<Job> held_jobs_;
   std::uint32_t lanes_in_use_ = 1;
   std::optional<Planner> planner_;
   std::array<Progress, call_window> progress_{};

@@ -11,6 +11,36 @@ namespace ferrule {
 
 static_assert(std::is_same_v<std::size_t, std::uint64_t>, "counts are digested as they are stored");
 
+std::shared_ptr<const View> View::of(const EpochPtr& epoch, PeerId self, const View* earlier) {
+  if (earlier != nullptr && earlier->epoch->roster == epoch->roster) {
+    return std::make_shared<const View>(View{epoch, earlier->rank, earlier->members});
+  }
+  auto members = std::make_shared<std::vector<Peer>>();
+  for (const Member& member : epoch->members) {
+    members->push_back({member.id, member.name, member.site});
+  }
+  return std::make_shared<const View>(View{epoch, epoch->rank_of(self), std::move(members)});
+}
+
+void detail::Operation::enlist(Operation*& first, std::shared_ptr<Operation> self) noexcept {
+  self_ = std::move(self);
+  link_ = &first;
+  next_ = std::exchange(first, this);
+  if (next_ != nullptr) next_->link_ = &next_;
+}
+
+void detail::Operation::complete(Result<void> result) noexcept {
+  if (link_ != nullptr) *link_ = next_;
+  if (next_ != nullptr) next_->link_ = link_;
+  outcome = std::move(result);
+  let_go();
+}
+
+void detail::Operation::on_returned() noexcept {
+  const std::shared_ptr<Operation> alive = std::move(self_);
+  done.set();
+}
+
 Result<Terms> CollectiveCall::prepare(const Epoch& epoch) {
   const Collective collective = request.collective;
   int root = request.has_root() ? request.root : 0;

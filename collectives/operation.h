@@ -6,6 +6,7 @@
 
 #include <array>
 
+#include "collectives/executor/job.h"
 #include "collectives/loan.h"
 #include "collectives/protocol/call.h"
 #include "collectives/request.h"
@@ -16,6 +17,9 @@ namespace ferrule {
 
 /// The group as the caller believes it to be.
 struct View {
+  /// Shares the members of `earlier`, if it has the same ones.
+  static std::shared_ptr<const View> of(const EpochPtr& epoch, PeerId self, const View* earlier);
+
   EpochPtr epoch;
   int rank = 0;
   Members members;
@@ -27,23 +31,25 @@ namespace detail {
 
 class Caller;
 
-class Operation {
+class Operation : public Borrower {
  public:
   Operation() = default;
   Operation(const Operation&) = delete;
   Operation& operator=(const Operation&) = delete;
   virtual ~Operation() = default;
 
-  void complete(Result<void> result) {
-    outcome = std::move(result);
-    done.set();
-  }
+  /// Enters the list that begins at `first`, for as long as it has no outcome. It also keeps itself
+  /// alive until it is `done`, whatever becomes of the state machines that have it.
+  void enlist(Operation*& first, std::shared_ptr<Operation> self) noexcept;
+  /// `done` follows once nothing holds its memory. It may be gone when this returns.
+  void complete(Result<void> result) noexcept;
 
   Latch done;
   Result<void> outcome;
   Report report;
   EpochPtr learned;  ///< The epoch that the caller learns of when it waits, if any.
   std::shared_ptr<const View> view;
+  std::shared_ptr<const View> ran_in;  ///< Of the last attempt of a collective.
   std::shared_ptr<cuda::Lease> lease;  ///< If any of its memory is on a device.
   /// The protocol needs an early result on the host. So for a device it is made in `mirror`, and
   /// copied to `mirrored` once it has committed.
@@ -55,6 +61,13 @@ class Operation {
   std::shared_ptr<Caller> caller;
   std::array<Loan, 3> loans;
   bool brief = false;  ///< Worth turning the reactor for on the caller's thread.
+
+ private:
+  void on_returned() noexcept override;
+
+  std::shared_ptr<Operation> self_;
+  Operation* next_ = nullptr;
+  Operation** link_ = nullptr;  // What points to this one in the list.
 };
 
 }  // namespace detail

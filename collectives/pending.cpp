@@ -22,7 +22,7 @@ bool Pending::ready() const {
 }
 
 bool Pending::ready_within(std::chrono::milliseconds timeout) const {
-  if (!operation_) return true;
+  if (!operation_ || !operation_->caller) return true;
   return operation_->caller->await(*operation_, Clock::now() + std::min(timeout, longest_wait));
 }
 
@@ -30,7 +30,7 @@ Result<Report> Pending::wait() && {
   const auto operation = std::move(operation_);
   if (!operation) return Error{ErrorCode::invalid_argument, "this operation has been waited for"};
   const std::shared_ptr<detail::Caller> caller = operation->caller;
-  return caller->wait(*operation);
+  return caller ? caller->wait(*operation) : operation->outcome.error();
 }
 
 }  // namespace ferrule

@@ -10,7 +10,8 @@ constexpr std::size_t max_cached_nodes = 16384;
 
 }  // namespace
 
-Planner::Planner(const Epoch& epoch, int rank) : rank_(rank), ring_(epoch.ring()) {}
+Planner::Planner(const Epoch& epoch, int rank, Budget budget)
+    : rank_(rank), budget_(budget), ring_(epoch.ring()) {}
 
 std::shared_ptr<const Plan> Planner::plan_for(const CollectiveCall& call) {
   const Layout layout = call.request.layout(call.shape);
@@ -25,7 +26,8 @@ std::shared_ptr<const Plan> Planner::plan_for(const CollectiveCall& call) {
   Shape shape = call.shape;
   shape.rank = rank_;
   shape.ring = ring_;
-  auto plan = std::make_shared<const Plan>(make_schedule(shape, call.algorithm), layout);
+  auto plan = std::make_shared<const Plan>(make_schedule(shape, call.algorithm), layout,
+                                           max_slot_bytes, budget_.collective_bytes);
   cached_nodes_ += plan->nodes.size() + 1;
   if (cached_nodes_ > max_cached_nodes) {
     plans_.clear();

@@ -10,7 +10,7 @@ namespace ferrule {
 
 class Planner {
  public:
-  Planner(const Epoch& epoch, int rank);
+  Planner(const Epoch& epoch, int rank, Budget budget);
 
   /// The call must have been prepared for this epoch.
   std::shared_ptr<const Plan> plan_for(const CollectiveCall& call);
@@ -19,6 +19,7 @@ class Planner {
 
  private:
   int rank_;
+  Budget budget_;
   std::vector<int> ring_;
   std::unordered_map<std::uint64_t, std::shared_ptr<const Plan>> plans_;
   std::size_t cached_nodes_ = 0;

@@ -41,18 +41,30 @@ Port::Port(Reactor& reactor, SecretPtr secret, Acceptor::Callback on_link)
 
 Result<std::string> Port::listen(std::optional<Acceptor>& acceptor, const Address& where,
                                  const std::string& advertise) {
-  auto listener = listen_on(where, spare_ports);
-  if (!listener) return listener.error();
+  // An advertised port is forwarded to this one, and would lead to somebody else if we moved.
+  const bool is_fixed = !advertise.empty() && Endpoint::parse(advertise, 0)->port != 0;
+  auto listener = listen_on(where, is_fixed ? 0 : spare_ports);
+  if (!listener) {
+    return make_error(
+        listener.error().code, "{}{}", listener.error().message,
+        is_fixed ? "; no other port will do, since the advertised address names one" : "");
+  }
   const auto on_greeting = [this](Greeting greeting) { this->on_greeting(std::move(greeting)); };
   const Address bound =
       acceptor.emplace(reactor_, std::move(*listener), secret_, on_greeting).address();
   return advertise.empty() ? bound.text() : Address::numeric(advertise, bound.port())->text();
 }
 
-Result<void> Port::open(const JoinOptions& options, const Address& toward_master, Member& self) {
+Result<void> Port::open(const JoinOptions& options, const Address& toward_master,
+                        const std::optional<Address>& master_wildcard, Member& self) {
+  // Loopback leads to the master, but not from the other hosts to us. So we listen as it does.
+  const bool beside_master =
+      options.interface.empty() && toward_master.is_loopback() && master_wildcard;
   const Result<Address> where =
-      options.interface.empty() ? toward_master
-                                : Address::of_interface(options.interface, toward_master.family());
+      beside_master ? *master_wildcard
+      : options.interface.empty()
+          ? toward_master
+          : Address::of_interface(options.interface, toward_master.family());
   if (!where) return where.error();
   const auto address = listen(tcp_, where->with_port(options.port), options.advertise);
   if (!address) return address.error();
@@ -65,7 +77,8 @@ Result<void> Port::open(const JoinOptions& options, const Address& toward_master
   }
 
   self_ = self.id;
-  self.address = *address;
+  self.beside_master = beside_master && options.advertise.empty();
+  self.address = self.beside_master ? toward_master.with_port(bound.port()).text() : *address;
   self.name = options.name.empty() ? default_name(bound.port()) : options.name;
   self.host = host_id();
   if (options.transport == Transport::automatic) {
@@ -103,9 +116,9 @@ void Port::on_greeting(Greeting greeting) {
   if (!is_intact(hello)) return refuse_corrupt(reactor_, greeting);
   // Our id is new at each join, so this also turns away those who seek an earlier owner of the
   // port.
-  if ((hello.kind != FrameKind::peer_hello && hello.kind != FrameKind::detour) ||
-      hello.digest != self_)
-    return;
+  const bool is_hello = hello.kind == FrameKind::peer_hello || hello.kind == FrameKind::detour ||
+                        hello.kind == FrameKind::check_hello;
+  if (!is_hello || hello.digest != self_) return;
   if (epoch_ && hello.call == epoch_->id) {
     if (hello.tag >= epoch_->members.size() || epoch_->members[hello.tag].id == self_) return;
     if (hello.kind == FrameKind::detour) {

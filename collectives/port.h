@@ -16,11 +16,13 @@ namespace ferrule {
 class Port {
  public:
   /// `on_link` gets the hellos of the current epoch, whose `tag` is the rank of another member and
-  /// whose terms name one of its lanes.
+  /// whose terms name one of its lanes. They are those of links and of checks.
   Port(Reactor& reactor, SecretPtr secret, Acceptor::Callback on_link);
 
   /// Listens beside `toward_master`, unless the options say where, and fills in how to reach us.
-  Result<void> open(const JoinOptions& options, const Address& toward_master, Member& self);
+  /// `master_wildcard` is the address that the master listens on, if that stands for all.
+  Result<void> open(const JoinOptions& options, const Address& toward_master,
+                    const std::optional<Address>& master_wildcard, Member& self);
   void close();
   [[nodiscard]] bool is_open() const { return tcp_.has_value(); }
 

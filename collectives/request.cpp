@@ -217,7 +217,7 @@ bool Request::commits_early() const {
 
 bool Request::overwrites_input() const {
   if (options.quantize.codec != Codec::none) return in_place();
-  return in_place() && !collects(collective) && collective != scatter;
+  return in_place() && !collects(collective) && collective != scatter && collective != broadcast;
 }
 
 Layout Request::layout(const Shape& shape) const {

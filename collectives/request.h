@@ -52,7 +52,8 @@ struct Request {
   [[nodiscard]] bool in_place() const;
   /// See `Terms::early`.
   [[nodiscard]] bool commits_early() const;
-  /// Whether it overwrites its input on any rank that calls it in place.
+  /// Whether it overwrites its input on any rank that calls it in place. Only the root of a
+  /// broadcast has an input.
   [[nodiscard]] bool overwrites_input() const;
   [[nodiscard]] Layout layout(const Shape& shape) const;
 };

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "engine/diagnostics.h"
 #include "engine/reactor.h"
 
 namespace ferrule::cuda {
@@ -17,6 +18,16 @@ constexpr Duration spin_time = 50us;
 }  // namespace
 
 Duration pause_after(Duration waited) { return std::min<Duration>(waited / 8, 250us); }
+
+/// A step that runs out of memory fails the copier, as one that CUDA refuses does.
+template <class Function>
+void Copier::attempt(const Function& step) {
+  try {
+    step();
+  } catch (const std::bad_alloc&) {
+    fail(out_of_memory(ErrorCode::system));
+  }
+}
 
 Result<void> Copier::ensure_running() {
   if (thread_.joinable()) return {};
@@ -37,6 +48,8 @@ void Copier::stop() {
   }
   ordered_.notify_one();
   thread_.join();
+  window_ = Memory();
+  pinned_bytes_ -= pinned_bytes();
 }
 
 void Copier::submit(Order order) {
@@ -56,10 +69,10 @@ void Copier::run() {
       if (!copying && stopping_ && inbox_.empty()) break;
       if (!copying && watches_.empty()) {
         ordered_.wait(lock, [&] { return stopping_ || !inbox_.empty(); });
-      } else if (waited > spin_time && inbox_.empty()) {
+      } else if (waited > spin_time && (inbox_.empty() || !orders_.empty())) {
         ordered_.wait_for(lock, pause_after(waited));
       }
-      while (!inbox_.empty()) orders_.push(inbox_.pop());
+      if (orders_.empty()) std::swap(orders_, inbox_);
     }
     const bool began = take_orders();
     const bool ended = end_copies();
@@ -81,13 +94,13 @@ bool Copier::take_orders() {
     if (kind == Order::Kind::copy) {
       begin_copy(orders_.pop());
     } else if (kind == Order::Kind::watch) {
-      watches_.push_back(orders_.pop());
+      attempt([this] { watches_.push_back(orders_.pop()); });
     } else if (kind == Order::Kind::retire) {
       const Order order = orders_.pop();
       std::ignore = enter(order.device);
     } else if (copies_in_flight_ == 0) {
       watches_.clear();
-      orders_.pop().done();
+      attempt(orders_.pop().done);
     } else {
       break;
     }
@@ -97,12 +110,17 @@ bool Copier::take_orders() {
 
 void Copier::begin_copy(Order order) {
   const int device = order.lease->device_;
-  if (const auto entered = enter(device); !entered) return end_copy(std::move(order), entered);
-  Channel& channel = channels_[{device, order.copy.direction}];
-  auto event = start_on(channel, order.copy);
-  if (!event) return end_copy(std::move(order), event.error());
+  Channel* channel = nullptr;
+  Result<Event> event = out_of_memory(ErrorCode::system);
+  attempt([&] {
+    if (auto entered = enter(device); !entered) return void(event = std::move(entered.error()));
+    channel = &channels_[{device, order.copy.direction}];
+    channel->copies.reserve(max_copies_in_flight);
+    event = start_on(*channel, order.copy);
+  });
+  if (!event) return end_copy(std::move(order), std::move(event.error()));
   order.event = std::move(*event);
-  channel.copies.push(std::move(order));
+  channel->copies.push(std::move(order));
   ++copies_in_flight_;
 }
 
@@ -140,7 +158,7 @@ void Copier::end_copy(Order order, const Result<void>& outcome) {
   if (!outcome) fail(outcome.error());
   // First, so that the call that this copy completes does not find it still under way.
   order.lease->end_copy(outcome);
-  if (!failed_ && order.done) order.done();
+  if (!failed_ && order.done) attempt(order.done);
 }
 
 bool Copier::end_watches() {
@@ -148,7 +166,7 @@ bool Copier::end_watches() {
            const Result<void> entered = enter(watch.lease->device_);
            const Result<bool> passed = entered ? has_passed(watch.lease->ready_) : entered.error();
            if (!passed) fail(passed.error());
-           if (!failed_ && *passed) watch.done();
+           if (!failed_ && *passed) attempt(watch.done);
            return failed_ || *passed;
          }) > 0;
 }

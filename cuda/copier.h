@@ -66,6 +66,8 @@ class Copier {
   Result<void> ensure_running();
   void submit(Order order);
 
+  template <class Function>
+  void attempt(const Function& step);
   void run();
   bool take_orders();
   void begin_copy(Order order);

@@ -1,6 +1,7 @@
 #include "cuda/lease.h"
 
 #include "cuda/copier.h"
+#include "engine/diagnostics.h"
 
 namespace ferrule::cuda {
 
@@ -12,8 +13,12 @@ Result<std::shared_ptr<Lease>> Lease::take(Copier& copier, int device, CudaStrea
 }
 
 Lease::~Lease() {
-  copier_.submit(
-      {.kind = Copier::Order::Kind::retire, .event = std::move(ready_), .device = device_});
+  try {
+    copier_.submit(
+        {.kind = Copier::Order::Kind::retire, .event = std::move(ready_), .device = device_});
+  } catch (const std::bad_alloc&) {
+    // The event has been destroyed here instead.
+  }
 }
 
 void Lease::when_ready(Task task) {
@@ -22,7 +27,13 @@ void Lease::when_ready(Task task) {
 
 void Lease::copy(const Copy& copy, Task done) {
   copies_.fetch_add(1, std::memory_order_relaxed);
-  copier_.submit({Copier::Order::Kind::copy, shared_from_this(), copy, std::move(done)});
+  try {
+    copier_.submit({Copier::Order::Kind::copy, shared_from_this(), copy, std::move(done)});
+  } catch (const std::bad_alloc&) {
+    lost_a_copy_ = true;
+    if (copies_.fetch_sub(1, std::memory_order_release) == 1) copies_.notify_all();
+    throw;
+  }
 }
 
 void Lease::end_copy(const Result<void>& outcome) {
@@ -46,7 +57,7 @@ Result<void> Lease::finish() const {
   while (const std::uint32_t left = copies_.load(std::memory_order_acquire)) {
     copies_.wait(left, std::memory_order_acquire);
   }
-  return outcome_;
+  return lost_a_copy_ ? out_of_memory(ErrorCode::system) : outcome_;
 }
 
 }  // namespace ferrule::cuda

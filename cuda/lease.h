@@ -50,6 +50,7 @@ class Lease : public std::enable_shared_from_this<Lease> {
   Event ready_;
   std::shared_ptr<Lease> abandoned_;
   std::atomic<std::uint32_t> copies_{0};
+  std::atomic<bool> lost_a_copy_{false};
   Result<void> outcome_;  // The copier's while there are copies.
 };
 

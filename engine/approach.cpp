@@ -14,7 +14,7 @@ Approach::Approach(Reactor& reactor, Routes routes, Callbacks callbacks)
     : reactor_(reactor),
       routes_(std::move(routes)),
       callbacks_(std::move(callbacks)),
-      primary_{routes_.direct},
+      primary_(routes_.direct),
       head_start_(reactor, [this] { start_alternatives(); }) {}
 
 void Approach::open(bool with_head_start) {
@@ -69,7 +69,8 @@ void Approach::on_dialled(std::list<Attempt>::iterator attempt, Result<Connectio
     return callbacks_.on_connection(std::move(*connection), path);
   }
   if (!racing_) return;
-  if (path == Path::primary && !route.detour) direct_fault_ = connection.error();
+  if (path == Path::primary && route.address == routes_.direct.address)
+    direct_fault_ = connection.error();
   start_alternatives();
   if (attempts_.empty()) callbacks_.on_failed(direct_fault_);
 }

@@ -10,7 +10,7 @@
 namespace ferrule {
 
 struct Routes {
-  std::string direct;
+  Route direct;          ///< It has a detour of its own where the master has laid a bypass.
   std::string backup{};  ///< Empty if there is none.
   std::vector<Route> detours{};
   Duration head_start{};  ///< Of the direct route over the others.

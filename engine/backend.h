@@ -51,9 +51,13 @@ class Offload {
   virtual void register_memory(std::span<std::byte> memory) = 0;
   [[nodiscard]] virtual bool supports_zero_copy() const = 0;
   virtual void submit(const Transfer& transfer) = 0;
-  /// Returns once the kernel has let go of all the owner's memory, with no more calls to it. The
-  /// connection must have been reset.
-  virtual void drain(const TransferOwner* owner) = 0;
+  /// Ends the owner's transfers, with no more calls to it. The connection must have been reset.
+  /// Afterwards the kernel writes none of its memory. But a zero-copy packet in a transmit queue
+  /// outlives the reset, and keeps its pages until it leaves: such a transfer is an *orphan*.
+  virtual void abandon(const TransferOwner* owner) = 0;
+  [[nodiscard]] virtual bool has_orphans() const = 0;
+  /// Whether an orphan may still read that memory.
+  [[nodiscard]] virtual bool pins(std::span<const std::byte> memory) const = 0;
   /// Any holder of the reactor's lock may ask this.
   [[nodiscard]] virtual bool busy() const = 0;
 
@@ -68,7 +72,7 @@ class Backend {
 
   /// Sets what a watch waits for, level-triggered. `events` may be none.
   virtual void watch(std::uint64_t watch, int descriptor, unsigned events) = 0;
-  /// Called before the descriptor is closed.
+  /// Called before the descriptor is closed. It allocates nothing.
   virtual void forget(std::uint64_t watch) = 0;
   /// Hands the kernel what has changed since the last `wait`.
   virtual void prepare() = 0;

@@ -45,7 +45,7 @@ void Bundle::add(Connection connection, Path path) {
   // The other end may have replaced streams whose end we have not seen yet.
   if (carriers_.size() >= 4 * max_streams) return reset_connection(connection.socket());
   carriers_.push_back(
-      {std::make_shared<BundledStream>(reactor_, std::move(connection), slots_, options_.checksums,
+      {std::make_unique<BundledStream>(reactor_, std::move(connection), slots_, options_.checksums,
                                        static_cast<Owner&>(*this)),
        next_carrier_++, path});
   choose_path();
@@ -56,7 +56,10 @@ void Bundle::add(Connection connection, Path path) {
 void Bundle::close() {
   closed_ = true;
   timer_.cancel();
-  for (Carrier& carrier : carriers_) carrier.stream->close(true);
+  for (Carrier& carrier : carriers_) {
+    // It is null only if `drop` ran out of memory.
+    if (carrier.stream) carrier.stream->close(true);
+  }
 }
 
 void Bundle::fail(const Error& cause) {

@@ -44,7 +44,7 @@ class Bundle final : public Stream, BundledStream::Owner {
 
  private:
   struct Carrier {
-    std::shared_ptr<BundledStream> stream;
+    std::unique_ptr<BundledStream> stream;
     std::uint32_t number;
     Path path;
     std::size_t unacknowledged_bytes = 0;

@@ -18,7 +18,7 @@ struct Envelope {
   bool busy = false;  ///< The sender waits for acknowledgements.
 };
 
-class BundledStream final : StreamHandler {
+class BundledStream final : public Retirable, StreamHandler {
  public:
   /// Each may close the stream, and none is called from `send`.
   class Owner {

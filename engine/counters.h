@@ -9,6 +9,7 @@ namespace ferrule {
 class Counter {
  public:
   void operator+=(std::uint64_t amount) { value_.store(get() + amount, std::memory_order_relaxed); }
+  void operator-=(std::uint64_t amount) { value_.store(get() - amount, std::memory_order_relaxed); }
   [[nodiscard]] std::uint64_t get() const { return value_.load(std::memory_order_relaxed); }
 
  private:

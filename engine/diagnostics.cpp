@@ -5,6 +5,7 @@
 #include <atomic>
 #include <cstdio>
 #include <cstdlib>
+#include <exception>
 #include <system_error>
 
 namespace ferrule {
@@ -19,6 +20,10 @@ void assertion_failed(const char* condition, const char* file, int line) {
 
 Error system_error(std::string_view what, int number) {
   return make_error(ErrorCode::system, "{}: {}", what, std::generic_category().message(number));
+}
+
+void prepare_to_throw() {
+  [[maybe_unused]] const volatile int touched = std::uncaught_exceptions();
 }
 
 std::string printable(std::string_view text) {

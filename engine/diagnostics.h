@@ -27,6 +27,13 @@ Error invalid(fmt::format_string<Args...> format, Args&&... args) {
 /// "`what`: the meaning of `number`".
 Error system_error(std::string_view what, int number);
 
+/// Its message is short enough to need no allocation, and nor does a copy.
+inline Error out_of_memory(ErrorCode code) noexcept { return {code, "out of memory"}; }
+
+/// A thread's first exception allocates its record of exceptions, and the C library ends the
+/// process if that fails. So a thread calls this while it still has memory.
+void prepare_to_throw();
+
 /// `text` with its control characters replaced, so that it cannot forge a line or move a cursor.
 std::string printable(std::string_view text);
 

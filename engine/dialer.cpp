@@ -17,7 +17,8 @@ Dialer::Dialer(Reactor& reactor, const Route& route, SecretPtr secret, Callback 
   const auto address = Address::numeric(route.address);
   auto socket = address ? connect_to(*address) : address.error();
   if (!socket) {
-    refusal_ = {ErrorCode::unreachable, socket.error().message};
+    const bool starved = address && (errno == EMFILE || errno == ENFILE);
+    refusal_ = {starved ? ErrorCode::system : ErrorCode::unreachable, socket.error().message};
     refuse_.schedule();
     return;
   }

@@ -19,7 +19,8 @@ struct Route {
 
 class Dialer {
  public:
-  /// Called once, and never from the constructor. It may destroy the dialer.
+  /// Called once, and never from the constructor. It may destroy the dialer. The error is `system`
+  /// if this process has no descriptor to spare.
   using Callback = std::function<void(Result<Connection>)>;
 
   Dialer(Reactor& reactor, const Route& route, SecretPtr secret, Callback callback);

@@ -3,6 +3,7 @@
 
 #include <array>
 #include <cerrno>
+#include <system_error>
 #include <unordered_map>
 
 #include "engine/backend.h"
@@ -24,7 +25,12 @@ class EpollBackend final : public Backend {
     if (events == 0) return forget(watch);
     const bool added = descriptors_.try_emplace(watch, descriptor).second;
     epoll_event event{events, {.u64 = watch}};
-    ::epoll_ctl(epoll_.get(), added ? EPOLL_CTL_ADD : EPOLL_CTL_MOD, descriptor, &event);
+    if (::epoll_ctl(epoll_.get(), added ? EPOLL_CTL_ADD : EPOLL_CTL_MOD, descriptor, &event) != 0) {
+      // The kernel is out of memory or of watches, and the socket would never be served.
+      const int cause = errno;
+      if (added) descriptors_.erase(watch);
+      throw std::system_error(cause, std::generic_category(), "epoll_ctl");
+    }
   }
 
   void forget(std::uint64_t watch) override {

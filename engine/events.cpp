@@ -11,28 +11,33 @@ Watch::Watch(Reactor& reactor, int descriptor, Callback callback)
       id_(reactor.next_watch_++),
       descriptor_(descriptor),
       callback_(std::move(callback)) {
-  reactor_.watches_.emplace(id_, this);
+  // The pointer goes in last, since no destructor would take it out after an exception.
   want(POLLIN, true);
+  reactor_.watches_.emplace(id_, this);
 }
 
 void Watch::want(unsigned event, bool wanted) {
   wanted_ = wanted ? wanted_ | event : wanted_ & ~event;
-  if (wanted_ != told_backend_ && !std::exchange(changed_, true)) {
-    reactor_.changed_watches_.push_back(id_);
-  }
+  if (wanted_ == told_backend_ || changed_) return;
+  reactor_.changed_watches_.push_back(id_);
+  changed_ = true;
 }
 
 void Watch::stop() {
   if (reactor_.watches_.erase(id_) > 0) reactor_.backend_->forget(id_);
 }
 
+Timer::Timer(Reactor& reactor, Task task)
+    : reactor_(reactor),
+      task_(std::move(task)),
+      spare_(reactor.timers_.extract(reactor.timers_.emplace(never, this))) {}
+
 void Timer::fire_by(TimePoint time) {
   if (time >= due_) return;
   cancel();
   due_ = time;
-  if (spare_) spare_.key() = time;
-  position_ = spare_ ? reactor_.timers_.insert(std::exchange(spare_, {}))
-                     : reactor_.timers_.emplace(time, this);
+  spare_.key() = time;
+  position_ = reactor_.timers_.insert(std::exchange(spare_, {}));
 }
 
 void Timer::cancel() {
@@ -40,14 +45,17 @@ void Timer::cancel() {
 }
 
 Deferred::~Deferred() {
-  if (scheduled_) {
-    std::replace(reactor_.deferred_.begin(), reactor_.deferred_.end(), this,
-                 static_cast<Deferred*>(nullptr));
-  }
+  if (!scheduled_) return;
+  Deferred** link = &reactor_.first_deferred_;
+  while (*link != this) link = &(*link)->next_;
+  *link = next_;
+  if (next_ == nullptr) reactor_.deferred_end_ = link;
 }
 
 void Deferred::schedule() {
-  if (!std::exchange(scheduled_, true)) reactor_.deferred_.push_back(this);
+  if (std::exchange(scheduled_, true)) return;
+  next_ = nullptr;
+  *std::exchange(reactor_.deferred_end_, &next_) = this;
 }
 
 Poller::Poller(Reactor& reactor) : owner_(reactor) { owner_.pollers_.push_back(this); }

@@ -1,5 +1,6 @@
 // The ways to be called by a reactor. Each is made, used and destroyed inside its reactor, and
-// is not called again once destroyed.
+// is not called again once destroyed. Stopping, cancelling, scheduling and destroying allocate
+// nothing, so that a reactor can be cleared after memory has run out.
 #pragma once
 
 #include <cstdint>
@@ -14,9 +15,20 @@ class Reactor;
 
 using Task = std::function<void()>;
 
+/// Something that `Reactor::retire` can destroy later, without allocating.
+class Retirable {
+ public:
+  virtual ~Retirable() = default;
+
+ private:
+  friend Reactor;
+
+  Retirable* next_retired_ = nullptr;
+};
+
 /// Calls back while a descriptor is ready, and now and then when it is not. An error or hang-up
 /// counts as ready. It must be stopped or destroyed before the descriptor is closed.
-class Watch {
+class Watch final : public Retirable {
  public:
   using Callback = std::function<void(unsigned events)>;
 
@@ -24,7 +36,7 @@ class Watch {
   Watch(Reactor& reactor, int descriptor, Callback callback);
   Watch(const Watch&) = delete;
   Watch& operator=(const Watch&) = delete;
-  ~Watch() { stop(); }
+  ~Watch() override { stop(); }
 
   /// `event` is POLLIN or POLLOUT.
   void want(unsigned event, bool wanted);
@@ -44,7 +56,7 @@ class Watch {
 
 class Timer {
  public:
-  Timer(Reactor& reactor, Task task) : reactor_(reactor), task_(std::move(task)) {}
+  Timer(Reactor& reactor, Task task);
   Timer(const Timer&) = delete;
   Timer& operator=(const Timer&) = delete;
   ~Timer() { cancel(); }
@@ -52,6 +64,7 @@ class Timer {
   /// Fires once, at `time` or at the time already set, whichever is earlier.
   void fire_by(TimePoint time);
   void cancel();
+  [[nodiscard]] bool is_set() const { return due_ != never; }
 
  private:
   friend Reactor;
@@ -60,7 +73,8 @@ class Timer {
   Task task_;
   TimePoint due_ = never;
   std::multimap<TimePoint, Timer*>::iterator position_;
-  std::multimap<TimePoint, Timer*>::node_type spare_;  // So that firing again allocates nothing.
+  std::multimap<TimePoint, Timer*>::node_type
+      spare_;  // Its place in the queue, while it is not set.
 };
 
 /// Runs once after the current callback, however often it was scheduled during it.
@@ -79,6 +93,7 @@ class Deferred {
   Reactor& reactor_;
   Task task_;
   bool scheduled_ = false;
+  Deferred* next_ = nullptr;
 };
 
 /// Work that shows up in memory rather than on a descriptor.

@@ -19,6 +19,11 @@ class Fifo {
   }
   T& front() { return (*this)[0]; }
 
+  /// So that it can hold that many without allocating.
+  void reserve(std::size_t size) {
+    while (items_.size() < size) grow();
+  }
+
   void push(T item) {
     if (size_ == items_.size()) grow();
     (*this)[size_++] = std::move(item);

@@ -38,8 +38,9 @@ void on_child() {
 /// Never destroyed, since a static communicator may be destroyed later.
 Closing& closing() {
   static auto* const instance = [] {
+    auto* const made = new Closing();
     ::pthread_atfork([] { closing().mutex.lock(); }, [] { closing().mutex.unlock(); }, &on_child);
-    return new Closing();
+    return made;
   }();
   return *instance;
 }
@@ -55,7 +56,10 @@ ForkBarrier::ForkBarrier() : closing_(closing()) { closing_.mutex.lock(); }
 ForkBarrier::~ForkBarrier() { closing_.mutex.unlock(); }
 
 void ForkBarrier::mark(int descriptor, bool marked) {
-  if (descriptor >= std::ssize(closing_.marked)) closing_.marked.resize(descriptor + 1);
+  if (descriptor >= std::ssize(closing_.marked)) {
+    if (!marked) return;
+    closing_.marked.resize(descriptor + 1);
+  }
   closing_.marked[descriptor] = marked;
 }
 

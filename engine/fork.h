@@ -25,7 +25,8 @@ class ForkBarrier {
   ForkBarrier& operator=(const ForkBarrier&) = delete;
   ~ForkBarrier();
 
-  /// In a child, a marked descriptor stands for /dev/null. Unmark it when it is closed.
+  /// In a child, a marked descriptor stands for /dev/null. Unmark it when it is closed. Only
+  /// marking allocates.
   void mark(int descriptor, bool marked);
 
  private:

@@ -1,9 +1,33 @@
 #include "engine/link.h"
 
+#include <netinet/in.h>
+#include <netinet/tcp.h>
+
+#include <algorithm>
+
 #include "engine/diagnostics.h"
 #include "engine/reactor.h"
 
 namespace ferrule {
+namespace {
+
+/// A NAT or a firewall forgets a flow that is idle for a few minutes. The kernel's probes prevent
+/// that without waking anybody, and end a connection that does not answer them for `timeout`.
+void keep_alive(const Descriptor& socket, Duration timeout) {
+  using std::chrono::seconds;
+  const seconds interval =
+      std::clamp(std::chrono::floor<seconds>(timeout / 5), seconds(1), seconds(60));
+  const auto set = [&](int level, int option, std::int64_t value) {
+    const auto number = static_cast<int>(value);
+    ::setsockopt(socket.get(), level, option, &number, sizeof(number));
+  };
+  set(IPPROTO_TCP, TCP_KEEPIDLE, interval.count());
+  set(IPPROTO_TCP, TCP_KEEPINTVL, interval.count());
+  set(IPPROTO_TCP, TCP_KEEPCNT, std::clamp<std::int64_t>(timeout / interval + 1, 5, 127));
+  set(SOL_SOCKET, SO_KEEPALIVE, 1);
+}
+
+}  // namespace
 
 Link::Link(Reactor& reactor, SlotPool& slots, LinkTarget target, LinkHandler& handler)
     : reactor_(reactor),
@@ -70,6 +94,7 @@ void Link::accept(Greeting greeting) {
 }
 
 void Link::adopt(Connection connection, HelloTerms terms) {
+  keep_alive(connection.socket(), target_.timeout);
   if (terms.clear) connection.go_clear();
   if (bundle_ != nullptr) return bundle_->add(std::move(connection), terms.path());
   detoured_ = terms.detoured;

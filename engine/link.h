@@ -1,8 +1,9 @@
 // The way to one other peer for one epoch. Its user sends frames, and knows nothing of dialling,
 // of the kind of stream underneath, or of the pings that prove it alive.
 //
-// The lower rank dials, so a pair shares its streams and acknowledgements ride on its data. A
-// higher rank that needs the link first knocks: it connects, says hello, and is dialled back.
+// One end dials, usually the lower rank, so a pair shares its streams and acknowledgements ride on
+// its data. If the other needs the link first, it knocks: it connects, says hello, and is dialled
+// back.
 //
 // A link is one TCP stream, unless its path is long or its terms ask for more. Then it is a bundle.
 #pragma once
@@ -40,6 +41,7 @@ struct LinkTarget {
   /// Where it takes shared memory, if it is on this host.
   std::optional<Address> local_address;
   FrameHeader hello;
+  Duration timeout{};  ///< An idle connection is probed five times within it.
   ZeroCopy zero_copy = ZeroCopy::automatic;
   bool allows_clear_data = false;
   bool checksums = false;

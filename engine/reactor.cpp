@@ -5,7 +5,6 @@
 #include <sys/eventfd.h>
 
 #include <algorithm>
-#include <future>
 
 #include "engine/diagnostics.h"
 
@@ -32,17 +31,20 @@ constexpr std::uint64_t wake_watch = 0;
 
 Result<std::unique_ptr<Reactor>> Reactor::start(const ReactorOptions& options) {
   std::unique_ptr<Reactor> reactor(new Reactor());
-  const auto opened = std::make_shared<std::promise<Result<void>>>();
-  auto outcome = opened->get_future();
-  auto thread = start_thread([self = reactor.get(), options, opened] {
-    const Result<void> result = self->open(options);
-    opened->set_value(result);
-    if (result) self->run();
+  // The thread is joined before these go, unless it has succeeded and let go of them.
+  const auto opened = std::make_shared<Latch>();
+  Result<void> outcome = out_of_memory(ErrorCode::system);
+  auto thread = start_thread([self = reactor.get(), options, opened, &outcome] {
+    self->attempt([&] { outcome = self->open(options); });
+    const bool ready = outcome.has_value();
+    opened->set();
+    if (ready) self->run();
   });
   if (!thread) return thread.error();
-  if (const Result<void> result = outcome.get(); !result) {
+  opened->wait_until(never);
+  if (!outcome) {
     thread->join();
-    return result.error();
+    return outcome.error();
   }
   reactor->thread_ = std::move(*thread);
   return reactor;
@@ -71,34 +73,83 @@ Result<void> Reactor::open(const ReactorOptions& options) {
   if (!backend) return backend.error();
   log_debug("the reactor uses {}", engine_ == Engine::epoll ? "epoll" : "io_uring");
   backend_ = std::move(*backend);
-  backend_->watch(wake_watch, wake_event_.get(), POLLIN);
+  try {
+    backend_->watch(wake_watch, wake_event_.get(), POLLIN);
+  } catch (const std::system_error& error) {
+    return Error{ErrorCode::system, error.what()};
+  }
   return {};
 }
 
-Reactor::~Reactor() {
+void Reactor::stop() {
   if (!thread_.joinable()) return;
-  post([this] { stopping_ = true; });
+  {
+    const std::lock_guard lock(inbox_mutex_);
+    stopping_ = true;
+    ring_inbox();
+  }
   thread_.join();
+  wake_event_ = Descriptor();
 }
 
-void Reactor::post(Task task) {
-  // The wake-up stays under the lock, since the task may lead to the reactor's destruction.
-  const std::lock_guard lock(inbox_mutex_);
-  inbox_.push_back(std::move(task));
+/// Under the inbox's lock, since what is in the inbox may lead to the reactor's destruction.
+void Reactor::ring_inbox() {
   inbox_filled_ = true;
   lease_end_ = TimePoint();
   unparked_.notify_one();
   wake();
 }
 
-void Reactor::call(const Task& task) {
-  const auto done = std::make_shared<std::promise<void>>();
-  auto outcome = done->get_future();
-  post([&task, done] {
-    task();
-    done->set_value();
-  });
-  outcome.wait();
+void Reactor::post(Task task) {
+  std::unique_lock lock(inbox_mutex_);
+  if (!stopped_) {
+    inbox_.push_back(std::move(task));
+    return ring_inbox();
+  }
+  lock.unlock();
+  const std::lock_guard inside(mutex_);
+  attempt(task);
+  settle();
+}
+
+void Reactor::post(Errand& errand) noexcept {
+  std::unique_lock lock(inbox_mutex_);
+  if (!stopped_) {
+    Errand** end = &first_errand_;
+    while (*end != nullptr) end = &(*end)->next_;
+    *end = &errand;
+    return ring_inbox();
+  }
+  lock.unlock();
+  const std::lock_guard inside(mutex_);
+  run_errand(errand);
+}
+
+bool Reactor::await(const Errand& errand) noexcept {
+  std::unique_lock lock(inbox_mutex_);
+  errand_ran_.wait(lock, [&] { return errand.ran_; });
+  return !errand.threw_;
+}
+
+void Reactor::run_errand(Errand& errand) {
+  errand.threw_ = !attempt(errand.task_);
+  settle();
+  const std::lock_guard lock(inbox_mutex_);
+  errand.ran_ = true;
+  errand_ran_.notify_all();
+}
+
+void Reactor::fail(const std::exception& exception) noexcept {
+  const bool is_memory = dynamic_cast<const std::bad_alloc*>(&exception) != nullptr;
+  if (on_failure_) on_failure_(is_memory ? "it ran out of memory" : exception.what());
+}
+
+bool Reactor::pins(std::span<const std::byte> memory) const {
+  return has_orphans() && backend_->offload()->pins(memory);
+}
+
+bool Reactor::has_orphans() const {
+  return backend_ && backend_->offload() != nullptr && backend_->offload()->has_orphans();
 }
 
 void Reactor::wake() {
@@ -107,18 +158,25 @@ void Reactor::wake() {
 
 void Reactor::run() {
   std::unique_lock lock(mutex_);
-  while (true) {
-    run_inbox();
+  for (run_inbox(); !close_inbox(); run_inbox()) {
     run_timers();
-    if (stopping_) break;
     const bool offloading = offload() != nullptr && offload()->busy();
     if (!offloading && Clock::now() < lease_end_.load()) {
       park(lock);
     } else {
-      sleep_in_backend(lock);
+      attempt([&] { sleep_in_backend(lock); });
+      settle();
     }
   }
   backend_.reset();
+}
+
+/// True if the thread is to end, and has run all that it was given.
+bool Reactor::close_inbox() {
+  if (!stopping_) return false;
+  const std::lock_guard lock(inbox_mutex_);
+  stopped_ = !inbox_filled_;
+  return stopped_;
 }
 
 void Reactor::sleep_in_backend(std::unique_lock<std::mutex>& lock) {
@@ -138,9 +196,8 @@ void Reactor::sleep_in_backend(std::unique_lock<std::mutex>& lock) {
     if (found == watches_.end()) continue;
     Watch& watch = *found->second;
     watch.changed_ = false;
-    if (std::exchange(watch.told_backend_, watch.wanted_) != watch.wanted_) {
-      backend_->watch(id, watch.descriptor_, watch.wanted_);
-    }
+    if (watch.told_backend_ != watch.wanted_) backend_->watch(id, watch.descriptor_, watch.wanted_);
+    watch.told_backend_ = watch.wanted_;
   }
   changed_watches_.clear();
   backend_->prepare();
@@ -168,7 +225,8 @@ void Reactor::park(std::unique_lock<std::mutex>& lock) {
     // Guests that only start operations keep the lease without serving heartbeats.
     if (!guest_turned_.exchange(false) && lock.try_lock()) {
       as_guest_ = true;
-      turn_as_guest();
+      attempt([this] { turn_as_guest(); });
+      settle();
       as_guest_ = false;
       lock.unlock();
     }
@@ -179,7 +237,7 @@ void Reactor::park(std::unique_lock<std::mutex>& lock) {
 bool Reactor::enter() {
   if (!mutex_.try_lock()) return false;
   // What was posted runs on the reactor's thread, and ahead of anything that comes later.
-  if (inbox_filled_ || (offload() != nullptr && offload()->busy())) {
+  if (!backend_ || inbox_filled_ || (offload() != nullptr && offload()->busy())) {
     mutex_.unlock();
     return false;
   }
@@ -192,9 +250,8 @@ void Reactor::leave() {
   as_guest_ = false;
   lease_end_.store(Clock::now() + lease, std::memory_order_relaxed);
   // The thread sleeps on timers and watches that may be out of date now.
-  const bool asleep = in_backend_;
+  if (in_backend_) wake();
   mutex_.unlock();
-  if (asleep) wake();
 }
 
 void Reactor::take_over() {
@@ -203,23 +260,21 @@ void Reactor::take_over() {
   unparked_.notify_one();
 }
 
-void Reactor::drive(const Latch& done) {
+void Reactor::drive(const Latch& done, TimePoint deadline) {
   TimePoint give_up = Clock::now() + guest_patience;
   while (!done.is_set()) {
     bool worked = false;
     if (enter()) {
       guest_turned_.store(true, std::memory_order_relaxed);
-      worked = turn_as_guest();
+      attempt([&] { worked = turn_as_guest(); });
       leave();
     }
-    if (worked) {
-      give_up = Clock::now() + guest_patience;
-    } else if (Clock::now() < give_up) {
-      // The peer that we wait for may need this core.
-      ::sched_yield();
-    } else {
-      return take_over();
-    }
+    if (done.is_set()) return;
+    const TimePoint now = Clock::now();
+    if (worked) give_up = now + guest_patience;
+    if (now >= std::min(give_up, deadline)) return take_over();
+    // The peer that we wait for may need this core.
+    if (!worked) ::sched_yield();
   }
 }
 
@@ -267,7 +322,7 @@ void Reactor::dispatch() {
     } else if (const auto found = watches_.find(readiness.watch); found != watches_.end()) {
       const bool broken = (readiness.events & ~unsigned{POLLIN | POLLOUT}) != 0;
       const unsigned events = found->second->wanted_ & (broken ? ~0U : readiness.events);
-      if (events != 0) found->second->callback_(events);
+      if (events != 0) attempt([&] { found->second->callback_(events); });
       settle();
     }
   }
@@ -276,14 +331,17 @@ void Reactor::dispatch() {
 
 void Reactor::run_inbox() {
   if (!inbox_filled_) return;
+  Errand* errand = nullptr;
   {
     const std::lock_guard lock(inbox_mutex_);
     running_.swap(inbox_);
+    errand = std::exchange(first_errand_, nullptr);
     inbox_filled_ = false;
   }
-  for (const Task& task : running_) task();
+  for (const Task& task : running_) attempt(task);
   running_.clear();
   settle();
+  while (errand != nullptr) run_errand(*std::exchange(errand, errand->next_));
 }
 
 void Reactor::run_timers() {
@@ -291,20 +349,19 @@ void Reactor::run_timers() {
   while (!timers_.empty() && timers_.begin()->first <= now) {
     Timer& timer = *timers_.begin()->second;
     timer.cancel();
-    timer.task_();
+    attempt(timer.task_);
     settle();
   }
 }
 
-void Reactor::settle() {
-  for (std::size_t index = 0; index < deferred_.size(); ++index) {
-    if (Deferred* next = std::exchange(deferred_[index], nullptr)) {
-      next->scheduled_ = false;
-      next->task_();
-    }
+void Reactor::settle() noexcept {
+  while (Deferred* next = first_deferred_) {
+    first_deferred_ = next->next_;
+    if (first_deferred_ == nullptr) deferred_end_ = &first_deferred_;
+    next->scheduled_ = false;
+    attempt(next->task_);
   }
-  deferred_.clear();
-  while (!retired_.empty()) std::exchange(retired_, {}).clear();
+  while (retired_ != nullptr) delete std::exchange(retired_, retired_->next_retired_);
 }
 
 }  // namespace ferrule

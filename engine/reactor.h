@@ -5,6 +5,9 @@
 // guest and turn the loop itself, which saves two thread wake-ups. Guests use plain system calls
 // and never the back end, so io_uring has no claim on an application's thread. While guests keep
 // coming the thread stays parked; it takes over when they have been away for one lease.
+//
+// No exception leaves a reactor. One that a task or a callback throws, as when memory runs out,
+// goes to the failure handler, and the loop goes on.
 #pragma once
 
 #include <ferrule/options.h>
@@ -17,6 +20,7 @@
 #include <map>
 #include <memory>
 #include <mutex>
+#include <span>
 #include <thread>
 #include <vector>
 
@@ -39,23 +43,48 @@ class Reactor {
  public:
   static Result<std::unique_ptr<Reactor>> start(const ReactorOptions& options);
   /// Whatever uses the reactor must have been destroyed, inside it, by now.
-  ~Reactor();
+  ~Reactor() { stop(); }
 
-  // From any thread outside the reactor. Tasks run in the order in which they were given.
+  /// A task whose place in the inbox is made beforehand, so that it can be given without memory.
+  class Errand {
+   public:
+    explicit Errand(Task task) : task_(std::move(task)) {}
+
+   private:
+    friend Reactor;
+
+    Task task_;
+    Errand* next_ = nullptr;
+    bool ran_ = false;
+    bool threw_ = false;
+  };
+
+  // From any thread outside the reactor. A task runs after those that were posted before it.
 
   /// Also from inside, to continue after other work has had its turn.
   void post(Task task);
-  /// Posts, and waits until the task has run.
-  void call(const Task& task);
+  /// At most once for each errand, which must live until it has run.
+  void post(Errand& errand) noexcept;
+  /// Posts, and waits until the task has run. False if it threw.
+  template <class Function>
+  bool call(const Function& task) noexcept {
+    Errand errand(std::cref(task));
+    post(errand);
+    return await(errand);
+  }
   /// Runs the task as a guest if the reactor is free, and posts it otherwise.
   template <class Function>
   void visit(Function&& task) {
     if (!enter()) return post(std::forward<Function>(task));
-    task();
+    attempt(task);
     leave();
   }
-  /// Turns the loop as a guest until `done`, or until nothing has happened for a while.
-  void drive(const Latch& done);
+  /// Turns the loop as a guest until `done` or `deadline`, or until nothing has happened for a
+  /// while.
+  void drive(const Latch& done, TimePoint deadline);
+  /// Ends the thread and closes its descriptors. No watch or timer may be left. A task that is
+  /// given later runs on the thread that gives it.
+  void stop();
 
   [[nodiscard]] Engine engine() const { return engine_; }
   [[nodiscard]] Counters& counters() { return counters_; }
@@ -63,9 +92,23 @@ class Reactor {
   // From inside.
 
   /// Null for a guest, and with epoll.
-  [[nodiscard]] Offload* offload() const { return as_guest_ ? nullptr : backend_->offload(); }
+  [[nodiscard]] Offload* offload() const {
+    return as_guest_ || !backend_ ? nullptr : backend_->offload();
+  }
+  /// As `Offload::pins`.
+  [[nodiscard]] bool pins(std::span<const std::byte> memory) const;
+  /// As `Offload::has_orphans`.
+  [[nodiscard]] bool has_orphans() const;
   /// Destroys the object once the callbacks that are running have returned.
-  void retire(std::shared_ptr<void> object) { retired_.push_back(std::move(object)); }
+  void retire(std::unique_ptr<Retirable> object) {
+    object->next_retired_ = retired_;
+    retired_ = object.release();
+  }
+  /// The handler gets the exception's cause in words. The state that the task was changing may be
+  /// half changed. It must not throw.
+  void on_failure(std::function<void(const char* cause)> handler) {
+    on_failure_ = std::move(handler);
+  }
 
  private:
   friend Watch;
@@ -75,7 +118,23 @@ class Reactor {
 
   Reactor() = default;
   Result<void> open(const ReactorOptions& options);
+  /// False if the task threw.
+  template <class Function>
+  bool attempt(Function&& task) noexcept {
+    try {
+      task();
+      return true;
+    } catch (const std::exception& exception) {
+      fail(exception);
+      return false;
+    }
+  }
+  void fail(const std::exception& exception) noexcept;
   void run();
+  bool close_inbox();
+  void ring_inbox();
+  void run_errand(Errand& errand);
+  bool await(const Errand& errand) noexcept;
   void sleep_in_backend(std::unique_lock<std::mutex>& lock);
   void park(std::unique_lock<std::mutex>& lock);
   bool enter();
@@ -86,7 +145,7 @@ class Reactor {
   void dispatch();
   void run_inbox();
   void run_timers();
-  void settle();
+  void settle() noexcept;
   void wake();
 
   std::thread thread_;
@@ -96,7 +155,11 @@ class Reactor {
 
   std::mutex inbox_mutex_;
   std::condition_variable unparked_;
+  std::condition_variable errand_ran_;
   std::vector<Task> inbox_;
+  Errand* first_errand_ = nullptr;
+  std::atomic<bool> stopping_{false};
+  bool stopped_ = false;
   std::atomic<bool> inbox_filled_{false};
   std::atomic<bool> wake_sent_{false};
   std::atomic<TimePoint> lease_end_{TimePoint()};
@@ -104,7 +167,7 @@ class Reactor {
 
   std::mutex mutex_;  // Guards all that follows.
   std::unique_ptr<Backend> backend_;
-  bool stopping_ = false;
+  std::function<void(const char*)> on_failure_;
   bool as_guest_ = false;
   bool in_backend_ = false;
   TimePoint spin_until_;
@@ -113,9 +176,10 @@ class Reactor {
   std::map<std::uint64_t, Watch*> watches_;
   std::vector<std::uint64_t> changed_watches_;
   std::multimap<TimePoint, Timer*> timers_;
-  std::vector<Deferred*> deferred_;
+  Deferred* first_deferred_ = nullptr;
+  Deferred** deferred_end_ = &first_deferred_;
   std::vector<Poller*> pollers_;
-  std::vector<std::shared_ptr<void>> retired_;
+  Retirable* retired_ = nullptr;
   std::vector<Task> running_;
   std::vector<Readiness> ready_;
   std::vector<pollfd> polled_;

@@ -23,10 +23,12 @@ void enable(const Descriptor& socket, int level, int option, int on = 1) {
 }  // namespace
 
 Descriptor Descriptor::closed_on_fork(const std::function<int()>& open) {
+  // It outlives the barrier, since closing it after an exception takes one too.
+  Descriptor opened;
   ForkBarrier barrier;
-  const int number = open();
-  if (number >= 0) barrier.mark(number, true);
-  return Descriptor(number);
+  opened.number_ = open();
+  if (opened) barrier.mark(opened.number_, true);
+  return opened;
 }
 
 Descriptor::~Descriptor() {

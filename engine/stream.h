@@ -11,12 +11,11 @@
 #include <vector>
 
 #include "engine/connection.h"
+#include "engine/events.h"
 #include "engine/frame.h"
 #include "engine/gauge.h"
 
 namespace ferrule {
-
-class Reactor;
 
 /// Over TCP, `send` copies a payload up to this size, and borrows a larger one.
 inline constexpr std::size_t max_copied_bytes = 8192;
@@ -31,7 +30,7 @@ class StreamHandler {
   virtual void on_placed(const FrameHeader& header) = 0;
   /// The stream has let go of a payload for which `send` returned false.
   virtual void on_sent(std::uint64_t token) = 0;
-  /// The last call. The stream touches none of the handler's memory any more. Over TCP, `closed`
+  /// The last call. The stream writes none of the handler's memory any more. Over TCP, `closed`
   /// says that the other end closed in an orderly way.
   virtual void on_closed(const Error& cause) = 0;
 
@@ -39,12 +38,11 @@ class StreamHandler {
   ~StreamHandler() = default;
 };
 
-class Stream {
+class Stream : public Retirable {
  public:
   explicit Stream(Reactor& reactor) : reactor_(reactor) {}
   Stream(const Stream&) = delete;
   Stream& operator=(const Stream&) = delete;
-  virtual ~Stream() = default;
 
   /// Queues a frame of `header.length` bytes of payload. True if they were copied; otherwise the
   /// stream borrows them until `on_sent(token)`, or until it is closed.
@@ -63,7 +61,7 @@ class Stream {
   [[nodiscard]] std::uint64_t arrivals() const { return arrivals_; }
 
  protected:
-  /// Returns once the kernel has let go of all borrowed memory.
+  /// It allocates nothing, and does not wait. Borrowed payloads may stay pinned: `Reactor::pins`.
   virtual void close() = 0;
 
   Reactor& reactor_;

@@ -79,10 +79,9 @@ class TcpStream final : public Stream, TransferOwner {
     watch_.stop();
     resume_.cancel();
     if (transfers_ > 0) {
-      // A reset discards zero-copy data that is still queued, so no peer sees what the owner
-      // writes there afterwards.
+      // A reset discards the zero-copy data that is still in the socket.
       reset_connection(connection_.socket());
-      reactor_.offload()->drain(this);
+      reactor_.offload()->abandon(this);
     } else {
       // Last words, such as the reason for an eviction, go out if the socket has room.
       if (large_.empty() && output_sent_ < output_.size()) {
@@ -301,9 +300,9 @@ class TcpStream final : public Stream, TransferOwner {
   // io_uring.
 
   void submit(Transfer::Kind kind, std::span<std::byte> bytes, std::uint64_t cookie) {
-    ++transfers_;
     reactor_.offload()->submit(
         {this, kind, connection_.socket().get(), bytes.data(), bytes.size(), cookie});
+    ++transfers_;
   }
 
   void on_transferred(const Transfer& transfer, int result, bool pinned) override {
@@ -341,7 +340,7 @@ class TcpStream final : public Stream, TransferOwner {
 
 void CloseStream::operator()(Stream* stream) const {
   stream->close();
-  stream->reactor_.retire(std::shared_ptr<Stream>(stream));
+  stream->reactor_.retire(std::unique_ptr<Stream>(stream));
 }
 
 StreamPtr make_tcp_stream(Reactor& reactor, Connection connection, StreamHandler& handler,

@@ -65,6 +65,7 @@ Result<std::thread> start_thread(std::function<void()> task) {
   try {
     thread = std::thread([task = std::move(task), cpus = wider_cpus()] {
       if (cpus) ::sched_setaffinity(0, sizeof(*cpus), &*cpus);
+      prepare_to_throw();
       task();
     });
   } catch (const std::system_error& error) {

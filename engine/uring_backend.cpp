@@ -4,7 +4,8 @@
 
 #include <algorithm>
 #include <cerrno>
-#include <unordered_map>
+#include <functional>
+#include <map>
 
 #include "engine/backend.h"
 #include "engine/diagnostics.h"
@@ -73,14 +74,15 @@ class UringBackend final : public Backend, Offload {
   void forget(std::uint64_t watch) override {
     const auto found = polls_.find(watch);
     if (found == polls_.end()) return;
-    if ((found->second.armed & POLLIN) != 0) to_cancel_.push_back(label(watch, poll_in));
-    if ((found->second.armed & POLLOUT) != 0) to_cancel_.push_back(label(watch, poll_out));
-    polls_.erase(found);
+    forgotten_.insert(polls_.extract(found));
   }
 
   void prepare() override {
-    for (const std::uint64_t request : to_cancel_) cancel(request);
-    to_cancel_.clear();
+    for (const auto& [watch, polls] : forgotten_) {
+      if ((polls.armed & POLLIN) != 0) cancel(label(watch, poll_in));
+      if ((polls.armed & POLLOUT) != 0) cancel(label(watch, poll_out));
+    }
+    forgotten_.clear();
     for (const std::uint64_t watch : to_arm_) {
       const auto found = polls_.find(watch);
       if (found == polls_.end()) continue;
@@ -104,15 +106,19 @@ class UringBackend final : public Backend, Offload {
   void collect(std::vector<Readiness>& ready) override {
     reap();
     while (!completions_.empty()) {
-      const Completion completion = completions_.pop();
+      const Completion completion = completions_.front();
       const auto purpose = static_cast<Purpose>(completion.label & 3);
       const std::uint64_t index = completion.label >> 2;
+      // First, since it may throw, and a watch that is not armed again would be deaf for good.
+      if (purpose != transfer) to_arm_.push_back(index);
+      completions_.pop();
       if (purpose == transfer) {
         complete(index, completion);
-      } else if (const auto found = polls_.find(index);
-                 purpose != cancellation && found != polls_.end()) {
+        continue;
+      }
+      --armed_polls_;
+      if (const auto found = polls_.find(index); found != polls_.end()) {
         found->second.armed &= ~event_of(purpose);
-        to_arm_.push_back(index);
         if (completion.result > 0) ready.push_back({index, event_of(purpose)});
       }
     }
@@ -134,8 +140,14 @@ class UringBackend final : public Backend, Offload {
   };
 
   struct InFlight {
-    Transfer transfer;  ///< Its owner is null once drained.
-    bool in_kernel = false;
+    enum class State : std::uint8_t { over, running, pinned };
+
+    Transfer transfer;  ///< Its owner is null once abandoned.
+    State state = State::over;
+
+    [[nodiscard]] bool is_orphan() const {
+      return state == State::pinned && transfer.owner == nullptr;
+    }
   };
 
   static unsigned event_of(Purpose purpose) { return purpose == poll_in ? POLLIN : POLLOUT; }
@@ -161,12 +173,14 @@ class UringBackend final : public Backend, Offload {
 
   void submit(const Transfer& request) override {
     if (free_.empty()) {
-      free_.push_back(transfers_.size());
+      make_room_for(2);
+      if (free_.capacity() == transfers_.size()) free_.reserve(2 * transfers_.size() + 1);
       transfers_.emplace_back();
+      free_.push_back(transfers_.size() - 1);
     }
     const std::size_t index = free_.back();
     free_.pop_back();
-    transfers_[index] = {request, true};
+    transfers_[index] = {request, InFlight::State::running};
 
     // READ_FIXED and WRITE_FIXED are the one way to a registered buffer that every kernel has.
     // A write takes no MSG_NOSIGNAL, which is why the reactor's thread blocks SIGPIPE.
@@ -191,9 +205,9 @@ class UringBackend final : public Backend, Offload {
     io_uring_sqe_set_data64(entry, label(index, transfer));
   }
 
-  void drain(const TransferOwner* owner) override {
+  void abandon(const TransferOwner* owner) override {
     const auto held = [&](const InFlight& entry) {
-      return entry.in_kernel && entry.transfer.owner == owner;
+      return entry.state == InFlight::State::running && entry.transfer.owner == owner;
     };
     for (std::size_t index = 0; index < transfers_.size(); ++index) {
       if (held(transfers_[index])) cancel(label(index, transfer));
@@ -205,6 +219,22 @@ class UringBackend final : public Backend, Offload {
     for (InFlight& entry : transfers_) {
       if (entry.transfer.owner == owner) entry.transfer.owner = nullptr;
     }
+  }
+
+  [[nodiscard]] bool has_orphans() const override {
+    return std::any_of(transfers_.begin(), transfers_.end(), std::mem_fn(&InFlight::is_orphan));
+  }
+
+  [[nodiscard]] bool pins(std::span<const std::byte> memory) const override {
+    return std::any_of(transfers_.begin(), transfers_.end(), [&](const InFlight& entry) {
+      return entry.is_orphan() && entry.transfer.data < memory.data() + memory.size() &&
+             memory.data() < entry.transfer.data + entry.transfer.size;
+    });
+  }
+
+  /// For so many more completions, so that `reap` never has to allocate.
+  void make_room_for(std::size_t more) {
+    completions_.reserve(armed_polls_ + 2 * transfers_.size() + more);
   }
 
   void complete(std::size_t index, const Completion& completion) {
@@ -222,15 +252,18 @@ class UringBackend final : public Backend, Offload {
     done.owner->on_transferred(done, completion.result, more);
   }
 
-  /// Moves completions out of the ring without acting on them, so that `drain` can wait inside a
+  /// Moves completions out of the ring without acting on them, so that `abandon` can wait inside a
   /// callback.
   void reap() {
     io_uring_cqe* entry = nullptr;
     while (io_uring_peek_cqe(&ring_, &entry) == 0) {
-      if ((entry->user_data & 3) == transfer && (entry->flags & IORING_CQE_F_MORE) == 0) {
-        transfers_[entry->user_data >> 2].in_kernel = false;
+      const std::uint64_t purpose = entry->user_data & 3;
+      if (purpose == transfer) {
+        transfers_[entry->user_data >> 2].state = (entry->flags & IORING_CQE_F_MORE) != 0
+                                                      ? InFlight::State::pinned
+                                                      : InFlight::State::over;
       }
-      completions_.push({entry->user_data, entry->res, entry->flags});
+      if (purpose != cancellation) completions_.push({entry->user_data, entry->res, entry->flags});
       io_uring_cqe_seen(&ring_, entry);
     }
   }
@@ -238,6 +271,8 @@ class UringBackend final : public Backend, Offload {
   void arm(std::uint64_t watch, Polls& polls, Purpose purpose) {
     const unsigned event = event_of(purpose);
     if ((polls.wanted & ~polls.armed & event) == 0) return;
+    make_room_for(1);
+    ++armed_polls_;
     polls.armed |= event;
     io_uring_sqe* entry = next_entry();
     io_uring_prep_poll_add(entry, polls.descriptor, event);
@@ -263,9 +298,10 @@ class UringBackend final : public Backend, Offload {
   bool opened_ = false;
   bool zero_copy_ = false;
   std::span<std::byte> registered_;
-  std::unordered_map<std::uint64_t, Polls> polls_;
+  std::map<std::uint64_t, Polls> polls_;
+  std::map<std::uint64_t, Polls> forgotten_;  // Their polls are yet to be cancelled.
   std::vector<std::uint64_t> to_arm_;
-  std::vector<std::uint64_t> to_cancel_;
+  std::size_t armed_polls_ = 0;  // Whose completions have not been collected.
   std::vector<InFlight> transfers_;
   std::vector<std::size_t> free_;
   Fifo<Completion> completions_;

@@ -96,6 +96,10 @@ void check(const Heartbeat& heartbeat) {
           "a heartbeat's loads are out of range");
 }
 
+void check(const Inquiry& inquiry) {
+  require(inquiry.ranks.size() <= max_inquiry_peers, "an inquiry has too many ranks");
+}
+
 void check(const Verdict& verdict) { require(verdict.epoch != nullptr, "a verdict is empty"); }
 
 template <class T>

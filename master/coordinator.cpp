@@ -38,6 +38,8 @@ void Coordinator::on_message(ConnectionId connection, Message message, TimePoint
     session.group->on_testimony(peer, std::move(*testimony), now);
   } else if (auto* survey = std::get_if<Survey>(&message); survey && session.group) {
     session.group->on_survey(peer, std::move(*survey));
+  } else if (auto* findings = std::get_if<Findings>(&message); findings && session.group) {
+    session.group->on_findings(peer, std::move(*findings));
   } else {
     disconnect(connection, true, now);
   }
@@ -191,7 +193,7 @@ TimePoint Coordinator::advance_waiting(TimePoint now) {
     if (queue.size() >= min_peers && std::none_of(groups_.begin(), groups_.end(), is_namesake)) {
       const Attach& founder = sessions_.at(*queue.begin()).attach;
       if (now >= founding_from_ || founder.derived) {
-        found(founder, now);
+        found(founder, min_peers, now);
       } else {
         next = std::min(next, founding_from_);
       }
@@ -208,7 +210,7 @@ TimePoint Coordinator::advance_waiting(TimePoint now) {
   return next;
 }
 
-void Coordinator::found(const Attach& founder, TimePoint now) {
+void Coordinator::found(const Attach& founder, std::uint64_t min_peers, TimePoint now) {
   Epoch epoch{.group = founder.group,
               .derived = founder.derived,
               .lineage = draw_id(),
@@ -216,7 +218,8 @@ void Coordinator::found(const Attach& founder, TimePoint now) {
               .number = 1,
               .roster = 1,
               .change = "it was founded",
-              .members = newcomers(founder.group)};
+              .members = newcomers(founder.group),
+              .min_peers = min_peers};
   if (epoch.members.empty()) return;
   Electorate& founders = epoch.electorates.emplace_back();
   for (Member& member : epoch.members) {

@@ -63,7 +63,7 @@ class Coordinator final : GroupHost {
   void drop(ConnectionId connection);
   TimePoint advance_groups(TimePoint now);
   TimePoint advance_waiting(TimePoint now);
-  void found(const Attach& founder, TimePoint now);
+  void found(const Attach& founder, std::uint64_t min_peers, TimePoint now);
   void publish();
   [[nodiscard]] Status status(TimePoint now) const;
 

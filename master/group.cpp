@@ -11,9 +11,6 @@ namespace {
 
 using Cause = Testimony::Cause;
 
-/// After this many epochs in a row that a link ended before they bore fruit, one end goes.
-constexpr int max_fruitless_epochs = 3;
-
 /// A member whose connection ended is dead, unless it is back within this time. Usually its links
 /// end too, and the others report that sooner.
 constexpr std::chrono::seconds reconnect_grace{1};
@@ -43,6 +40,7 @@ void Group::begin(EpochPtr epoch, std::vector<Seat> seats) {
   for (const Member& member : epoch_->members) ranks_.emplace(member.id, ranks_.size());
   acknowledgements_ = 0;
   confirmed_ = frozen_ = false;
+  blame_.begin_epoch();
   log_debug("group {}: epoch {} has {} peers from call #{}: {}", epoch_->group, epoch_->number,
             seats_.size(), epoch_->first_call, epoch_->change);
   for (Seat& seat : seats_) {
@@ -95,10 +93,17 @@ void Group::on_testimony(PeerId peer, Testimony testimony, TimePoint now) {
   const int rank = ranks_.at(peer);
   hear(rank, now);
   if (testimony.epoch != epoch_->id) return;
-  if (testimony.cause == Cause::link_failed && testimony.subject >= seats_.size()) return;
+  if (testimony.cause == Cause::link_failed &&
+      (testimony.subject >= seats_.size() || std::cmp_equal(testimony.subject, rank))) {
+    return;
+  }
   seats_[rank].last_call = testimony.last_call;
   seats_[rank].testimony = std::move(testimony);
-  freeze();
+  freeze(now);
+}
+
+void Group::on_findings(PeerId peer, Findings findings) {
+  if (findings.epoch == epoch_->id) blame_.on_findings(ranks_.at(peer), std::move(findings));
 }
 
 void Group::on_disconnect(PeerId peer, bool detached, TimePoint now) {
@@ -181,8 +186,9 @@ bool Group::lively_quorum(TimePoint now) const {
   return has_quorum([&](int rank) { return lively(rank, now); });
 }
 
-void Group::freeze() {
+void Group::freeze(TimePoint now) {
   if (std::exchange(frozen_, true)) return;
+  frozen_at_ = now;
   for (const Seat& seat : seats_) {
     if (seat.connection != 0 && !seat.testimony) host_.send(seat.connection, Freeze{epoch_->id});
   }
@@ -208,20 +214,20 @@ TimePoint Group::advance(TimePoint now) {
   if (all_stayed) contested_ = false;
 
   if (overdue && !frozen_ && lively_quorum(now)) {
-    freeze();
+    freeze(now);
   } else if (frozen_ && all_answered) {
     const EpochId before = epoch_->id;
-    decide(now);
+    next = std::min(next, decide(now));
     if (epoch_->id != before) return advance(now);
   }
   return next;
 }
 
-void Group::decide(TimePoint now) {
+/// Returns when to come again, if the verdict has to wait.
+TimePoint Group::decide(TimePoint now) {
   Departures departures;
   std::vector<Witness> witnesses;
   bool admit = false;
-  bool fruitful = true;
   for (int rank = 0; rank < std::ssize(seats_); ++rank) {
     const Seat& seat = seats_[rank];
     if (seat.leaving()) {
@@ -235,25 +241,23 @@ void Group::decide(TimePoint now) {
     if (seat.leaving() || !departures.contains(rank)) {
       witnesses.push_back({rank, &*seat.testimony});
       admit = admit || seat.testimony->cause == Cause::admit;
-      fruitful = fruitful && seat.testimony->fruitful;
     }
   }
   // Testimony alone is not enough: if its authors have since fallen silent too, the fault is ours.
-  if (departures.size() == seats_.size() || !lively_quorum(now)) return;
+  if (departures.size() == seats_.size() || !lively_quorum(now)) return never;
 
   Settlement settlement = settle(*epoch_, witnesses);
-  if (fruitful) {
-    fruitless_epochs_ = 0;
-    failed_links_.clear();
-  } else if (departures.empty()) {
-    evict_if_quorum_remains(departures, blame_links());
+  // A member that has gone explains the links that failed.
+  const bool examines_links = departures.empty();
+  if (examines_links && !blame_.has_heard()) {
+    if (const auto inquiry =
+            blame_.hear(*epoch_, witnesses, settlement.first_call, frozen_at_, now)) {
+      for (const std::uint32_t rank : inquiry->ranks) {
+        if (seats_[rank].connection != 0) host_.send(seats_[rank].connection, *inquiry);
+      }
+    }
   }
-  Departures laggards;
-  for (const auto& [rank, call] : settlement.laggards) {
-    laggards[rank] = fmt::format("was evicted: it never made call #{}; its last call was {}", call,
-                                 seats_[rank].testimony->last_call);
-  }
-  evict_if_quorum_remains(departures, laggards);
+  if (examines_links && now < blame_.ready_at()) return blame_.ready_at();
 
   Epoch next{.group = epoch_->group,
              .derived = epoch_->derived,
@@ -267,42 +271,31 @@ void Group::decide(TimePoint now) {
              .results = std::move(settlement.results),
              .dooms = std::move(settlement.dooms),
              .electorates = electorates(),
-             .measured_ring = survey_.ring()};
+             .measured_ring = survey_.ring(),
+             .bypasses = epoch_->bypasses,
+             .min_peers = epoch_->min_peers};
+  const auto evict = [&](const Departures& more) {
+    return evict_if_quorum_remains(departures, more);
+  };
+  if (examines_links) blame_.rule(*epoch_, evict, next, now);
+  Departures laggards;
+  for (const auto& [rank, call] : settlement.laggards) {
+    laggards[rank] = fmt::format("was evicted: it never made call #{}; its last call was {}", call,
+                                 seats_[rank].testimony->last_call);
+  }
+  evict(laggards);
   replace_epoch(std::move(next), departures, admit, now);
+  return never;
 }
 
-void Group::evict_if_quorum_remains(Departures& departures, const Departures& more) const {
+bool Group::evict_if_quorum_remains(Departures& departures, const Departures& more) const {
   Departures all = departures;
   all.insert(more.begin(), more.end());
-  if (all.size() < seats_.size() && has_quorum([&](int rank) { return !all.contains(rank); })) {
-    departures = std::move(all);
+  if (all.size() == seats_.size() || !has_quorum([&](int rank) { return !all.contains(rank); })) {
+    return false;
   }
-}
-
-Group::Departures Group::blame_links() {
-  // Of the ends of failed links: a newcomer, else the one with most of them, else the youngest.
-  std::optional<std::tuple<bool, std::size_t, int>> worst;
-  std::string reason;
-  for (int accuser = 0; accuser < std::ssize(seats_); ++accuser) {
-    const Testimony& testimony = *seats_[accuser].testimony;
-    if (testimony.cause != Cause::link_failed) continue;
-    const int accused = static_cast<int>(testimony.subject);
-    for (const auto& [end, other] : {std::pair(accuser, accused), std::pair(accused, accuser)}) {
-      std::set<PeerId>& partners = failed_links_[epoch_->members[end].id];
-      partners.insert(epoch_->members[other].id);
-      const std::tuple blame(epoch_->members[end].newcomer, partners.size(), end);
-      if (worst && blame <= *worst) continue;
-      worst = blame;
-      reason =
-          fmt::format("was evicted: {} at {} cannot reach {} at {}: {}", epoch_->describe(accuser),
-                      epoch_->members[accuser].address, epoch_->describe(accused),
-                      epoch_->members[accused].address, testimony.detail);
-    }
-  }
-  if (!worst || (++fruitless_epochs_ < max_fruitless_epochs && !std::get<0>(*worst))) return {};
-  fruitless_epochs_ = 0;
-  failed_links_.clear();
-  return {{std::get<2>(*worst), reason}};
+  departures = std::move(all);
+  return true;
 }
 
 void Group::replace_epoch(Epoch next, const Departures& departures, bool admit, TimePoint now) {
@@ -313,6 +306,9 @@ void Group::replace_epoch(Epoch next, const Departures& departures, bool admit, 
   for (int rank = 0; rank < std::ssize(seats_); ++rank) {
     if (const auto departure = departures.find(rank); departure != departures.end()) {
       host_.dismiss(*epoch_, rank, seats_[rank].connection, departure->second);
+      std::erase_if(next.bypasses, [gone = epoch_->members[rank].id](const Bypass& bypass) {
+        return bypass.dialler == gone || bypass.listener == gone || bypass.relay == gone;
+      });
       continue;
     }
     Member& member = next.members.emplace_back(epoch_->members[rank]);

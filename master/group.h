@@ -2,13 +2,12 @@
 // It does no I/O. docs/protocol.md gives the rules and the reasons for them.
 #pragma once
 
-#include <map>
 #include <optional>
-#include <set>
 #include <unordered_map>
 #include <vector>
 
 #include "engine/clock.h"
+#include "master/blame.h"
 #include "master/messages.h"
 #include "master/ring_survey.h"
 
@@ -49,6 +48,7 @@ class Group {
   // These need `has_seat`.
   void on_heartbeat(PeerId peer, const Heartbeat& heartbeat, TimePoint now);
   void on_testimony(PeerId peer, Testimony testimony, TimePoint now);
+  void on_findings(PeerId peer, Findings findings);
   void on_disconnect(PeerId peer, bool detached, TimePoint now);
   void on_survey(PeerId peer, Survey row) { survey_.add(*epoch_, ranks_.at(peer), std::move(row)); }
 
@@ -88,9 +88,6 @@ class Group {
     [[nodiscard]] bool gone() const { return dead || leaving(); }
   };
 
-  /// Why each rank that is not in the next epoch is out.
-  using Departures = std::map<int, std::string>;
-
   void begin(EpochPtr epoch, std::vector<Seat> seats);
   static Seat empty_seat(const Member& member, TimePoint now);
   void hear(int rank, TimePoint now);
@@ -102,10 +99,9 @@ class Group {
   [[nodiscard]] std::vector<Electorate> electorates() const;
   template <class Predicate>
   [[nodiscard]] bool has_quorum(Predicate is_present) const;
-  void freeze();
-  void decide(TimePoint now);
-  void evict_if_quorum_remains(Departures& departures, const Departures& more) const;
-  Departures blame_links();
+  void freeze(TimePoint now);
+  TimePoint decide(TimePoint now);
+  bool evict_if_quorum_remains(Departures& departures, const Departures& more) const;
   void replace_epoch(Epoch next, const Departures& departures, bool admit, TimePoint now);
 
   GroupHost& host_;
@@ -117,11 +113,11 @@ class Group {
   std::size_t acknowledgements_ = 0;
   bool confirmed_ = false;
   bool frozen_ = false;
+  TimePoint frozen_at_;
   /// Another master may believe that it leads this group, so half the members are not enough.
   bool contested_;
   TimePoint unsettled_at_;
-  int fruitless_epochs_ = 0;
-  std::map<PeerId, std::set<PeerId>> failed_links_;
+  Blame blame_;
   Outlook published_;
 };
 

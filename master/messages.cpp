@@ -48,6 +48,43 @@ std::vector<int> Epoch::ring() const {
   return {order.begin(), order.end()};
 }
 
+std::size_t Epoch::max_in_flight_bytes() const {
+  std::uint64_t least = UINT64_MAX;
+  for (const Member& member : members) least = std::min(least, member.max_in_flight_bytes);
+  return std::max<std::uint64_t>(least, 1 << 20);
+}
+
+Way Epoch::way_between(int one, int other) const {
+  for (const Bypass& bypass : bypasses) {
+    if (!bypass.joins(members[one].id, members[other].id)) continue;
+    const int relay = rank_of(bypass.relay);
+    return bypass.dialler == members[one].id ? Way{one, other, relay, true}
+                                             : Way{other, one, relay, true};
+  }
+  return {std::min(one, other), std::max(one, other)};
+}
+
+std::vector<int> Epoch::third_parties(std::span<const int> parties, std::size_t count) const {
+  std::vector<int> taken(parties.begin(), parties.end());
+  const std::size_t first = (id >> 1) % members.size() + taken.front() + taken.back();
+  const auto take = [&](auto trait) {
+    for (std::size_t step = 0; step < members.size(); ++step) {
+      if (taken.size() == parties.size() + count) return;
+      const std::size_t rank = (first + step) % members.size();
+      const auto is_alike = [&](int other) {
+        return members[other].*trait == members[rank].*trait;
+      };
+      if (std::none_of(taken.begin(), taken.end(), is_alike)) {
+        taken.push_back(static_cast<int>(rank));
+      }
+    }
+  };
+  take(&Member::site);
+  take(&Member::host);
+  take(&Member::id);
+  return {taken.begin() + std::ssize(parties), taken.end()};
+}
+
 bool is_valid_name(std::string_view name) {
   return name.size() <= max_name_bytes && printable(name) == name;
 }

@@ -8,6 +8,7 @@
 #include <chrono>
 #include <cstdint>
 #include <memory>
+#include <span>
 #include <string>
 #include <variant>
 #include <vector>
@@ -21,6 +22,9 @@ inline constexpr std::size_t max_reactors = 64;
 inline constexpr std::size_t max_reported_links = 16;
 /// From this `LinkLoad::slow_percent` on, a link is what limits its traffic.
 inline constexpr std::uint32_t saturated_percent = 50;
+inline constexpr std::size_t max_inquiry_peers = 8;
+/// More than a jumbo frame holds, so that a check needs packets of full size.
+inline constexpr std::uint64_t least_check_bytes = 16384;
 inline constexpr std::size_t max_name_bytes = 96;
 inline constexpr std::size_t max_text_bytes = 1024;
 inline constexpr std::size_t max_message_bytes = std::size_t{4} << 20;
@@ -44,6 +48,9 @@ struct Member {
   bool allows_clear_data = false;
   bool checksums = false;
   std::uint32_t streams = 0;
+  /// Its address is one of loopback. The others dial its port at the address of their master.
+  bool beside_master = false;
+  std::uint64_t max_in_flight_bytes = UINT64_MAX;
 
   [[nodiscard]] std::chrono::milliseconds timeout() const {
     return std::chrono::milliseconds(timeout_ms);
@@ -55,6 +62,7 @@ struct Member {
     field(8, self.timeout_ms), field(9, self.newcomer);
     field(10, self.backup_address), field(11, self.allows_clear_data), field(12, self.checksums),
         field(13, self.streams);
+    field(14, self.beside_master), field(15, self.max_in_flight_bytes);
   }
 };
 
@@ -85,6 +93,40 @@ struct Electorate {
   static void fields(auto& self, auto&& field) { field(1, self.peers); }
 };
 
+/// How two members connect, by rank. Usually the lower one dials the higher.
+struct Way {
+  int dialler = 0;
+  int listener = 0;
+  int relay = -1;          ///< The member that passes their bytes on, if any.
+  bool is_bypass = false;  ///< The dialler opens the link at once, and needs no knock.
+};
+
+/// A `Way` that an inquiry has put in place of the usual one. A `relay` of 0 is none.
+struct Bypass {
+  PeerId dialler = 0;
+  PeerId listener = 0;
+  PeerId relay = 0;
+
+  [[nodiscard]] bool joins(PeerId one, PeerId other) const {
+    return (dialler == one && listener == other) || (dialler == other && listener == one);
+  }
+  static void fields(auto& self, auto&& field) {
+    field(1, self.dialler), field(2, self.listener), field(3, self.relay);
+  }
+};
+
+/// A link that keeps failing, with no way round it and no proof of which end is at fault. The
+/// collectives in flight fail with `unreachable`, and so do the messages between its ends.
+struct Impasse {
+  PeerId one = 0;
+  PeerId other = 0;
+  std::string reason{};  ///< Empty if there is no impasse.
+
+  static void fields(auto& self, auto&& field) {
+    field(1, self.one), field(2, self.other), field(3, self.reason);
+  }
+};
+
 /// The master's verdict on one epoch, which is also the start of the next.
 struct Epoch {
   std::string group;
@@ -102,6 +144,9 @@ struct Epoch {
   /// Those of this epoch and of its unconfirmed ancestors. They count until this one is confirmed.
   std::vector<Electorate> electorates;
   std::vector<PeerId> measured_ring{};  ///< Of those members that were there when it was solved.
+  std::vector<Bypass> bypasses{};
+  Impasse impasse{};
+  std::uint64_t min_peers = 1;  ///< What the founders waited for.
 
   /// -1 if the peer is no member.
   [[nodiscard]] int rank_of(PeerId peer) const;
@@ -110,13 +155,21 @@ struct Epoch {
   /// The ranks in the order of the ring. Those that are not in the measured one follow a peer of
   /// their host, or else of their site.
   [[nodiscard]] std::vector<int> ring() const;
+  /// The least of the members', since all must cut their slices alike, and 1 MiB at the least.
+  [[nodiscard]] std::size_t max_in_flight_bytes() const;
+  [[nodiscard]] Way way_between(int one, int other) const;
+  /// Up to `count` ranks other than `parties`, on as many other sites and hosts as there are. The
+  /// choice differs from epoch to epoch, so that in the end every member is tried.
+  [[nodiscard]] std::vector<int> third_parties(std::span<const int> parties,
+                                               std::size_t count) const;
 
   static void fields(auto& self, auto&& field) {
     field(1, self.group), field(2, self.derived), field(3, self.lineage), field(4, self.id);
     field(5, self.parent), field(6, self.number), field(7, self.roster), field(8, self.change);
     field(9, self.members), field(10, self.first_call), field(11, self.results);
     field(12, self.dooms), field(13, self.electorates);
-    field(14, self.measured_ring);
+    field(14, self.measured_ring), field(15, self.bypasses), field(16, self.impasse);
+    field(17, self.min_peers);
   }
 };
 
@@ -209,13 +262,24 @@ struct Testimony {
   std::string last_call;
   std::vector<CallSummary> started;
   std::vector<KeptResult> results;
-  bool fruitful = false;  ///< A call has succeeded here in this epoch, without a verdict.
+  bool fruitful = false;   ///< A call has succeeded here in this epoch, without a verdict.
+  bool delivered = false;  ///< A message has crossed the failed link in this epoch.
+  bool messaging = false;  ///< It has a send or a receive in flight.
 
   static void fields(auto& self, auto&& field) {
     field(1, self.epoch), field(2, self.cause), field(3, self.subject), field(4, self.detail);
     field(5, self.held), field(6, self.made), field(7, self.last_call), field(8, self.started);
-    field(9, self.results), field(10, self.fruitful);
+    field(9, self.results), field(10, self.fruitful), field(11, self.delivered);
+    field(12, self.messaging);
   }
+};
+
+/// The answer to an `Inquiry`.
+struct Findings {
+  EpochId epoch = 0;
+  std::vector<std::uint32_t> passed;  ///< The ranks that it could dial, and that echoed its bytes.
+
+  static void fields(auto& self, auto&& field) { field(1, self.epoch), field(2, self.passed); }
 };
 
 /// The peer gives this master up, so the end of its connection is not its death.
@@ -252,6 +316,18 @@ struct Freeze {
   EpochId epoch = 0;
 
   static void fields(auto& self, auto&& field) { field(1, self.epoch); }
+};
+
+/// Asks each of some members of a frozen epoch to check a new connection to each of the others.
+struct Inquiry {
+  EpochId epoch = 0;
+  std::vector<std::uint32_t> ranks;
+  std::uint64_t bytes = 0;  ///< To send each way, as far as the time allows.
+  std::uint32_t patience_ms = 0;
+
+  static void fields(auto& self, auto&& field) {
+    field(1, self.epoch), field(2, self.ranks), field(3, self.bytes), field(4, self.patience_ms);
+  }
 };
 
 struct Verdict {
@@ -309,7 +385,7 @@ struct Status {
 
 /// The index is the type on the wire, so new alternatives go last.
 using Message = std::variant<Attach, Heartbeat, Testimony, Detach, StatusRequest, Outlook, Freeze,
-                             Verdict, Dismissal, Status, Survey>;
+                             Verdict, Dismissal, Status, Survey, Inquiry, Findings>;
 
 /// Whether a name, site or group fits `max_name_bytes` and has no control character.
 bool is_valid_name(std::string_view name);

@@ -20,6 +20,9 @@ namespace {
 constexpr std::size_t max_unattached_connections = max_peers;
 
 constexpr Duration solver_budget = std::chrono::milliseconds(500);
+constexpr Duration restart_pause = std::chrono::milliseconds(20);
+/// Time for the members to come back before a newcomer could found their group anew.
+constexpr std::chrono::milliseconds least_restart_delay{1000};
 
 Result<Descriptor> listen_at(std::string_view text, bool may_be_public) {
   const auto endpoint = Endpoint::parse_listening(text, default_master_port);
@@ -42,23 +45,38 @@ class Service final : CoordinatorPort {
   Service(Reactor& reactor, Descriptor listener, SecretPtr secret, const MasterOptions& options)
       : reactor_(reactor),
         address_(local_address(listener)),
-        coordinator_(*this, options, random_id(), Clock::now()),
+        options_(options),
+        coordinator_(std::make_unique<Coordinator>(static_cast<CoordinatorPort&>(*this), options,
+                                                   random_id(), Clock::now())),
         advance_(reactor, [this] { advance(); }),
         timer_(reactor, [this] { advance(); }),
         acceptor_(reactor, std::move(listener), std::move(secret),
-                  [this](Greeting greeting) { on_greeting(std::move(greeting)); }) {}
+                  [this](Greeting greeting) { on_greeting(std::move(greeting)); }) {
+    options_.founding_delay = std::max(options_.founding_delay, least_restart_delay);
+    reactor.on_failure([this](const char*) { forget_all(); });
+  }
 
   Service(const Service&) = delete;
   Service& operator=(const Service&) = delete;
   ~Service() {
+    reactor_.on_failure(nullptr);
     if (solver_.joinable()) solver_.join();
   }
 
   [[nodiscard]] std::size_t peers() const { return channels_.size() - unattached_.size(); }
 
  private:
+  /// An exception may have left the coordinator half changed. A master stores nothing, so this one
+  /// becomes its own successor, and the peers tell it again what it needs.
+  void forget_all() noexcept {
+    channels_.clear();
+    unattached_.clear();
+    coordinator_.reset();
+    timer_.fire_by(Clock::now() + restart_pause);
+  }
+
   void on_greeting(Greeting greeting) {
-    if (greeting.hello.kind != FrameKind::master_hello) return;
+    if (greeting.hello.kind != FrameKind::master_hello || !coordinator_) return;
     if (unattached_.size() == max_unattached_connections) close(unattached_.begin()->first);
     const ConnectionId connection = ++last_connection_;
     channels_[connection] = std::make_unique<Channel>(
@@ -74,20 +92,24 @@ class Service final : CoordinatorPort {
 
   void on_message(ConnectionId connection, Message message) {
     if (channels_.at(connection)->clogged()) return on_closed(connection);
-    coordinator_.on_message(connection, std::move(message), Clock::now());
-    if (coordinator_.is_attached(connection)) unattached_.erase(connection);
+    coordinator_->on_message(connection, std::move(message), Clock::now());
+    if (coordinator_->is_attached(connection)) unattached_.erase(connection);
     advance_.schedule();
   }
 
   void on_closed(ConnectionId connection) {
-    coordinator_.on_closed(connection, Clock::now());
+    coordinator_->on_closed(connection, Clock::now());
     close(connection);
     advance_.schedule();
   }
 
   void advance() {
     const TimePoint now = Clock::now();
-    timer_.fire_by(coordinator_.advance(now));
+    if (!coordinator_) {
+      coordinator_ = std::make_unique<Coordinator>(static_cast<CoordinatorPort&>(*this), options_,
+                                                   random_id(), now);
+    }
+    timer_.fire_by(coordinator_->advance(now));
     while (!unattached_.empty() && unattached_.begin()->second <= now) {
       close(unattached_.begin()->first);
     }
@@ -95,18 +117,23 @@ class Service final : CoordinatorPort {
     solve_next_ring();
   }
 
-  /// One at a time. If no thread is to be had, the members' wait for the ring times out.
+  /// One at a time. If no thread or memory is to be had, the members' wait for the ring times out.
   void solve_next_ring() {
-    auto problem = solver_.joinable() ? std::nullopt : coordinator_.take_ring_problem();
+    if (solver_starved_.exchange(false)) solver_.join();
+    auto problem = solver_.joinable() ? std::nullopt : coordinator_->take_ring_problem();
     if (!problem) return;
     auto thread = start_thread([this, alive = std::weak_ptr(alive_),
                                 problem = std::make_shared<RingProblem>(std::move(*problem))] {
-      reactor_.post([this, alive, problem, ring = solve_ring(problem->rates, solver_budget)] {
-        if (alive.expired()) return;
-        solver_.join();
-        coordinator_.on_ring_solved(*problem, ring);
-        advance();
-      });
+      try {
+        reactor_.post([this, alive, problem, ring = solve_ring(problem->rates, solver_budget)] {
+          if (alive.expired()) return;
+          solver_.join();
+          if (coordinator_) coordinator_->on_ring_solved(*problem, ring);
+          advance();
+        });
+      } catch (const std::bad_alloc&) {
+        solver_starved_ = true;
+      }
     });
     if (thread) solver_ = std::move(*thread);
   }
@@ -129,7 +156,8 @@ class Service final : CoordinatorPort {
 
   Reactor& reactor_;
   Address address_;
-  Coordinator coordinator_;
+  MasterOptions options_;                     // For a successor.
+  std::unique_ptr<Coordinator> coordinator_;  // Null for a moment after an exception.
   Deferred advance_;
   Timer timer_;
   ConnectionId last_connection_ = 0;
@@ -138,6 +166,7 @@ class Service final : CoordinatorPort {
   std::weak_ptr<const Epoch> encoded_epoch_;
   EncodedMessage encoded_verdict_;
   std::thread solver_;
+  std::atomic<bool> solver_starved_{false};
   std::shared_ptr<bool> alive_ =
       std::make_shared<bool>();  // For an answer that comes after our end.
   Acceptor acceptor_;
@@ -150,7 +179,10 @@ class Master::Server {
   Server(std::unique_ptr<Reactor> reactor, Descriptor listener, const SecretPtr& secret,
          const MasterOptions& options)
       : address(local_address(listener).text()), reactor_(std::move(reactor)) {
-    reactor_->call([&] { service_.emplace(*reactor_, std::move(listener), secret, options); });
+    if (!reactor_->call(
+            [&] { service_.emplace(*reactor_, std::move(listener), secret, options); })) {
+      throw std::bad_alloc();
+    }
   }
   Server(const Server&) = delete;
   Server& operator=(const Server&) = delete;
@@ -174,7 +206,7 @@ class Master::Server {
   std::optional<Service> service_;
 };
 
-Result<Master> Master::start(const MasterOptions& options) {
+Result<Master> Master::start(const MasterOptions& options) try {
   if (const auto log = configure_debug_log(options.debug); !log) return log.error();
   const auto secret = Secret::load(options.secret, options.secret_file);
   if (!secret) return secret.error();
@@ -185,6 +217,8 @@ Result<Master> Master::start(const MasterOptions& options) {
   if (!reactor) return reactor.error();
   return Master(
       std::make_unique<Server>(std::move(*reactor), std::move(*listener), *secret, options));
+} catch (const std::bad_alloc&) {
+  return out_of_memory(ErrorCode::system);
 }
 
 Master::Master(std::unique_ptr<Server> server) : server_(std::move(server)) {}

@@ -74,10 +74,18 @@ Doom explain_timeout(const Epoch& epoch, std::span<const Witness> witnesses, con
                      Settlement& settlement) {
   const std::uint64_t call = late.testimony->subject;
   Doom doom{call, ErrorCode::timeout, fmt::format("it timed out on {}", epoch.describe(late.rank))};
+  // One that waits for a message may be waiting for the peer that is really late.
+  const bool someone_sits_still =
+      std::any_of(witnesses.begin(), witnesses.end(), [&](const Witness& witness) {
+        const Testimony& testimony = *witness.testimony;
+        return testimony.made <= call && is_idle(testimony) && !testimony.messaging;
+      });
   std::size_t absent = 0;
   for (const auto& [rank, testimony] : witnesses) {
     if (testimony->made > call) continue;
-    if (is_idle(*testimony)) settlement.laggards.emplace_back(rank, call);
+    if (is_idle(*testimony) && !(testimony->messaging && someone_sits_still)) {
+      settlement.laggards.emplace_back(rank, call);
+    }
     if (++absent > max_named) continue;
     doom.reason += fmt::format("; {} never made it, and its last call was {}", epoch.describe(rank),
                                testimony->last_call);

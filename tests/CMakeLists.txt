@@ -12,6 +12,8 @@ add_executable(ferrule_tests
   engine/engine_test.cpp
   master/master_test.cpp
   collectives/all_reduce_test.cpp
+  collectives/blame_test.cpp
+  collectives/bounds_test.cpp
   collectives/bundle_test.cpp
   collectives/collectives_test.cpp
   collectives/data_path_test.cpp
@@ -29,7 +31,7 @@ add_executable(ferrule_tests
   collectives/state_test.cpp)
 target_link_libraries(ferrule_tests PRIVATE ferrule_test_support ferrule_views)
 # Most of a test's compile time goes into GoogleTest's header, so the files share it.
-set_target_properties(ferrule_tests PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 9)
+set_target_properties(ferrule_tests PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 10)
 # Filling and comparing buffers would take most of a sanitized run.
 set_source_files_properties(support/trial.cpp PROPERTIES COMPILE_OPTIONS "-O2;-fno-sanitize=all")
 gtest_discover_tests(ferrule_tests NO_PRETTY_VALUES PROPERTIES TIMEOUT 300)
@@ -60,6 +62,9 @@ endif()
 if(NOT FERRULE_SANITIZE MATCHES thread)  # These have one thread.
   add_subdirectory(simd)
   add_subdirectory(simulator)
+endif()
+if(NOT FERRULE_SANITIZE MATCHES thread)
+  add_subdirectory(exhaustion)
 endif()
 add_subdirectory(bench)
 add_subdirectory(c)

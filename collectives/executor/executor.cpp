@@ -29,16 +29,18 @@ std::uint64_t extent_of(const FrameHeader& header) {
 }  // namespace
 
 Executor::Executor(ExecutorPort& port, SlotPool& slots, SlotPool& undo_pages, Share share,
-                   std::size_t max_depth_bytes, bool on_one_host)
+                   Budget budget, bool on_one_host)
     : port_(port),
       slots_(slots),
       undo_pages_(undo_pages),
       share_(share),
       on_one_host_(on_one_host),
-      max_extra_bytes_(max_depth_bytes - std::min(max_depth_bytes, max_wave_bytes_in_flight)) {}
+      budget_(budget) {}
 
 void Executor::deepen(std::size_t extra_bytes) {
-  extra_bytes_ = std::clamp(extra_bytes, extra_bytes_, max_extra_bytes_);
+  const std::size_t room =
+      budget_.collective_bytes - std::min(budget_.collective_bytes, max_wave_bytes_in_flight);
+  extra_bytes_ = std::clamp(extra_bytes, extra_bytes_, room);
 }
 
 void Executor::start(Job job) {
@@ -83,24 +85,12 @@ void Executor::release(std::uint64_t key) {
   const auto found = runs_.find(key);
   if (found == runs_.end()) return;
   for (ActiveWave* active : found->second.waves) {
+    bytes_in_flight(found->second) -= wave_cost(found->second);
     active->wave.clear();
     active->run = nullptr;
     idle_waves_.push_back(active);
   }
   runs_.erase(found);
-}
-
-void Executor::roll_back(std::uint64_t first_failed) {
-  for (auto run = runs_.lower_bound(first_failed); run != runs_.end(); ++run) {
-    for (const auto& [original, copy, on_device] : run->second.undo.pieces()) {
-      if (on_device) {
-        port_.copy(run->second.job.store_lease.get(),
-                   {cuda::Direction::to_device, original, copy.data(), copy.size()}, std::nullopt);
-      } else {
-        std::memcpy(original, copy.data(), copy.size());
-      }
-    }
-  }
 }
 
 // Waves.
@@ -116,6 +106,14 @@ bool Executor::pump() {
       begin_waves(*beginning_.front());
       if (beginning_.front()->has_waves_to_begin()) break;
       beginning_.pop();
+    }
+    while (!unfunded_.empty()) {
+      const auto found = runs_.find(unfunded_.front());
+      if (found != runs_.end() && !can_afford_wave(found->second)) break;
+      unfunded_.pop();
+      if (found == runs_.end()) continue;
+      found->second.unfunded = false;
+      begin_waves(found->second);
     }
     if (woken_.empty()) return false;
     if (turns >= max_waves_per_pump) return true;
@@ -135,26 +133,48 @@ std::size_t Executor::max_waves_of(const Job& job) const {
   return usual + extra_bytes_ / wave_bytes;
 }
 
+/// A message counts where it is received, since that credit lets it move. If senders had to wait as
+/// well, two peers could each spend all on a message that the other cannot afford to take.
+std::size_t Executor::wave_cost(const Run& run) {
+  const Plan& plan = *run.job.plan;
+  const bool counts =
+      !run.is_transfer() || (!plan.partners.empty() && plan.partners.front().credited_waves > 0);
+  return counts ? plan.wave_bytes : 0;
+}
+
+/// One wave always runs, however large.
+bool Executor::can_afford_wave(const Run& run) const {
+  const auto [used, limit] =
+      run.is_transfer()
+          ? std::pair(message_bytes_in_flight_, budget_.message_bytes)
+          : std::pair(wave_bytes_in_flight_,
+                      std::min(max_wave_bytes_in_flight + extra_bytes_, budget_.collective_bytes));
+  const std::size_t cost = wave_cost(run);
+  return cost == 0 || used == 0 || used + cost <= limit;
+}
+
 void Executor::begin_waves(Run& run) {
   if (run.streams_due > 0) return;
   const Plan& plan = *run.job.plan;
-  const std::size_t cost = run.is_transfer() ? 0 : plan.wave_bytes;
   const std::uint32_t first = run.next_wave;
   const std::size_t max_waves = max_waves_of(run.job);
-  while (run.has_waves_to_begin() && run.waves.size() < max_waves &&
-         (cost == 0 || wave_bytes_in_flight_ == 0 ||
-          wave_bytes_in_flight_ + cost <= max_wave_bytes_in_flight + extra_bytes_)) {
+  while (run.has_waves_to_begin() && run.waves.size() < max_waves && can_afford_wave(run)) {
     if (idle_waves_.empty()) {
       const auto id = static_cast<std::uint32_t>(waves_.size());
-      idle_waves_.push_back(waves_.emplace_back(new ActiveWave{Wave(slots_), id}).get());
+      idle_waves_.push_back(
+          waves_.emplace_back(std::unique_ptr<ActiveWave>(new ActiveWave{Wave(slots_), id})).get());
     }
     ActiveWave& active = *run.waves.emplace_back(idle_waves_.back());
     idle_waves_.pop_back();
     active.run = &run;
     active.wave.begin(run.job, run.undo, run.next_wave);
     run.next_wave += run.stride;
-    wave_bytes_in_flight_ += cost;
+    bytes_in_flight(run) += wave_cost(run);
     unblock_sends(active);
+  }
+  if (run.is_transfer() && run.has_waves_to_begin() && run.waves.empty() &&
+      !std::exchange(run.unfunded, true)) {
+    unfunded_.push(run.job.key);
   }
   if (run.next_wave == first) return;
   for (const Plan::Partner& partner : plan.partners) {
@@ -245,11 +265,8 @@ void Executor::end_wave(ActiveWave& active) {
   active.wave.clear();
   idle_waves_.push_back(&active);
   std::erase(run.waves, &active);
-  if (run.is_transfer()) {
-    begin_waves(run);
-  } else {
-    wave_bytes_in_flight_ -= run.job.plan->wave_bytes;
-  }
+  bytes_in_flight(run) -= wave_cost(run);
+  if (run.is_transfer()) begin_waves(run);
   note_if_done(run);
 }
 

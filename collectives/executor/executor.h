@@ -7,6 +7,7 @@
 
 #include <ferrule/result.h>
 
+#include <functional>
 #include <map>
 #include <string>
 
@@ -46,15 +47,20 @@ class Executor {
   };
 
   Executor(ExecutorPort& port, SlotPool& slots, SlotPool& undo_pages, Share share,
-           std::size_t max_depth_bytes = 0, bool on_one_host = false);
+           Budget budget = {}, bool on_one_host = false);
 
   /// Collectives start in the order of their keys.
   void start(Job job);
   /// Forgets a job that is done, or a receiving one whose sender will never begin.
   void release(std::uint64_t key);
-  /// Restores the inputs of the calls from `first_failed` on. The links must be closed. Copies
-  /// with a device use this executor's memory until they have ended.
-  void roll_back(std::uint64_t first_failed);
+
+  /// Ends the epoch, whose links must be closed, and holds the calls from `first_failed` on until
+  /// `restore` has given them back. Their device memory is restored by copies that use this
+  /// executor's memory until they have ended. False if there was no memory to ask for those.
+  [[nodiscard]] bool roll_back(std::uint64_t first_failed) noexcept;
+  using PinTest = std::function<bool(std::span<const std::byte>)>;
+  /// Restores up to about `budget` bytes, and deducts them. True once no call is held any more.
+  [[nodiscard]] bool restore(std::size_t& budget, const PinTest& is_pinned) noexcept;
 
   /// Lets so many more bytes be in flight than a LAN needs. Credits carry that to the other peers,
   /// since a long link is only as full as the shallowest pipeline on its ring.
@@ -93,6 +99,9 @@ class Executor {
     std::size_t extents_due = 0;
     int streams_due = 0;
     bool reported = false;
+    bool unfunded = false;  ///< It is in `unfunded_`.
+    bool restoring = false;
+    std::size_t restored_pieces = 0;
 
     [[nodiscard]] bool has_waves_to_begin() const { return next_wave < job.plan->waves; }
     [[nodiscard]] bool is_transfer() const { return (job.key & transfer_bit) != 0; }
@@ -125,6 +134,11 @@ class Executor {
   void on_extent(Run& run, const Plan::Partner& partner, const FrameHeader& header);
   Slot take_slot(std::size_t bytes);
   void begin_waves(Run& run);
+  [[nodiscard]] static std::size_t wave_cost(const Run& run);
+  std::size_t& bytes_in_flight(const Run& run) {
+    return run.is_transfer() ? message_bytes_in_flight_ : wave_bytes_in_flight_;
+  }
+  [[nodiscard]] bool can_afford_wave(const Run& run) const;
   [[nodiscard]] std::size_t max_waves_of(const Job& job) const;
   void unblock_sends(ActiveWave& active);
   void advance(ActiveWave& active);
@@ -139,11 +153,13 @@ class Executor {
   SlotPool& undo_pages_;
   Share share_;
   bool on_one_host_;
-  std::size_t max_extra_bytes_;
+  Budget budget_;
   std::size_t extra_bytes_ = 0;
   std::map<std::uint64_t, Run> runs_;
-  Fifo<Run*> beginning_;  // Collectives with waves that have not begun.
+  Fifo<Run*> beginning_;          // Collectives with waves that have not begun.
+  Fifo<std::uint64_t> unfunded_;  // Receives whose next wave waits for the budget.
   std::size_t wave_bytes_in_flight_ = 0;
+  std::size_t message_bytes_in_flight_ = 0;
   std::vector<std::unique_ptr<ActiveWave>> waves_;
   std::vector<ActiveWave*> idle_waves_;
   Fifo<ActiveWave*> woken_;

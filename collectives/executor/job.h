@@ -2,7 +2,10 @@
 
 #include <ferrule/types.h>
 
+#include <array>
+#include <atomic>
 #include <memory>
+#include <span>
 
 #include "collectives/executor/plan.h"
 
@@ -14,6 +17,29 @@ class Lease;
 
 /// Set in the key of a transfer between two peers, which is outside the order of collectives.
 inline constexpr std::uint64_t transfer_bit = std::uint64_t{1} << 63;
+
+/// The call that a job's buffers are borrowed from. Its caller gets them back once it has an
+/// outcome and no executor of a past epoch holds it.
+class Borrower {
+ public:
+  /// Only while it has no outcome.
+  void hold() noexcept { holds_.fetch_add(1, std::memory_order_relaxed); }
+  /// The borrower may be gone when this returns.
+  void let_go() noexcept {
+    if (holds_.fetch_sub(1, std::memory_order_acq_rel) == 1) on_returned();
+  }
+  /// Likewise only while it has no outcome.
+  [[nodiscard]] bool is_held() const { return holds_.load(std::memory_order_acquire) > 1; }
+
+  std::array<std::span<const std::byte>, 2> memory;  ///< All that a slice may be sent from.
+
+ protected:
+  ~Borrower() = default;
+  virtual void on_returned() noexcept = 0;
+
+ private:
+  std::atomic<std::uint32_t> holds_{1};  // One stands for the missing outcome.
+};
 
 /// A plan with its buffers. They are borrowed until the job is released or its executor is gone.
 struct Job {
@@ -30,6 +56,7 @@ struct Job {
   /// For its loads and for its stores. They differ only in a message to oneself.
   std::shared_ptr<cuda::Lease> load_lease{};
   std::shared_ptr<cuda::Lease> store_lease{};
+  Borrower* borrower = nullptr;  ///< It lives for as long as the job may be rolled back.
 };
 
 }  // namespace ferrule

@@ -5,6 +5,7 @@
 #include <map>
 
 #include "collectives/executor/staging.h"
+#include "collectives/protocol/call.h"
 #include "engine/diagnostics.h"
 #include "engine/memory.h"
 
@@ -51,12 +52,14 @@ bool Layout::must_restore(const Location& location) const {
          static_cast<std::size_t>(offset) < input_count;
 }
 
-Plan::Plan(const Schedule& unstaged, const Layout& layout, std::size_t slice_limit)
+Plan::Plan(const Schedule& unstaged, const Layout& layout, std::size_t slice_limit,
+           std::size_t budget_bytes)
     : type(layout.type), codec(layout.codec), compare_extents(layout.compare_extents) {
   const Schedule schedule = stage_device_blocks(unstaged, layout);
   scratch_readers.resize(schedule.scratch_blocks);
-  const std::size_t slice_bytes = std::min(
-      slice_limit, std::max(std::bit_floor(target_wave_bytes / schedule.width), min_slice_bytes));
+  const std::size_t wave_limit = std::min(target_wave_bytes, budget_bytes);
+  const std::size_t slice_bytes =
+      std::min(slice_limit, std::max(std::bit_floor(wave_limit / schedule.width), min_slice_bytes));
   const std::size_t element_bytes = codec == Codec::none ? size_of(type) : sizeof(float);
   slice_count = slice_bytes / element_bytes;
   for (const Step& step : schedule.steps) {
@@ -65,7 +68,7 @@ Plan::Plan(const Schedule& unstaged, const Layout& layout, std::size_t slice_lim
     wave_bytes =
         std::max(wave_bytes, slice_of(payload_of(step), 0) * element_bytes * schedule.width);
   }
-  add_messages(eager_bytes_per_call / schedule.width);
+  add_messages(std::min(eager_bytes_per_call, budget_bytes / call_window) / schedule.width);
   add_dependencies(layout);
 }
 

@@ -38,6 +38,17 @@ struct Layout {
   [[nodiscard]] bool must_restore(const Location& location) const;
 };
 
+/// How `max_in_flight_bytes` is shared out. Collectives can wait for a peer that first waits for a
+/// message, so neither may use up the other's part.
+struct Budget {
+  static Budget of(std::size_t max_in_flight_bytes, std::uint32_t lanes) {
+    return {max_in_flight_bytes / 4 * 3 / lanes, max_in_flight_bytes / 4};
+  }
+
+  std::size_t collective_bytes = SIZE_MAX;  ///< For each lane.
+  std::size_t message_bytes = SIZE_MAX;     ///< Of those being received, all on the first lane.
+};
+
 struct Plan {
   struct Node {
     Step step;
@@ -63,7 +74,9 @@ struct Plan {
     std::uint64_t bytes_received = 0;
   };
 
-  Plan(const Schedule& unstaged, const Layout& layout, std::size_t slice_limit = max_slot_bytes);
+  /// A wave stays within `budget_bytes`, down to slices of 16 KiB.
+  Plan(const Schedule& unstaged, const Layout& layout, std::size_t slice_limit = max_slot_bytes,
+       std::size_t budget_bytes = SIZE_MAX);
 
   /// Null if the plan has nothing to do with that rank.
   [[nodiscard]] const Partner* partner_of(int rank) const;

@@ -160,15 +160,15 @@ bool Ledger::commit_next() {
   } else {
     kept.reset();
   }
-  if (entry.call) {
-    fruitful_ = true;
-    host_.release(*entry.call);
-    finish(entry, {}, epoch_);
-  }
+  const bool succeeded = entry.call != nullptr;
+  if (succeeded) finish(entry, {}, epoch_);
   entries_.pop();
   ++first_;
   --started_;
   --held_;
+  fruitful_ = fruitful_ || succeeded;
+  // Last, since it may throw, and a call without its undo data must count as committed by then.
+  if (succeeded) host_.release(first_ - 1);
   return true;
 }
 
@@ -248,18 +248,21 @@ bool Ledger::can_adopt(const Epoch& epoch) const {
   return true;
 }
 
-void Ledger::adopt(EpochPtr epoch, int rank, TimePoint now) {
-  if (!epoch_) first_ = epoch->first_call;
-  for (const KeptResult& result : epoch->results) {
-    if (result.call < first_ + held_ || result.call >= epoch->first_call) continue;
+void Ledger::commit_by(const Epoch& verdict) {
+  if (!epoch_) first_ = verdict.first_call;
+  for (const KeptResult& result : verdict.results) {
+    if (result.call < first_ + held_ || result.call >= verdict.first_call) continue;
     const auto place = entries_[result.call - first_].call->result();
     result.bytes.copy(reinterpret_cast<char*>(place.data()), place.size());
   }
-  for (; first_ < epoch->first_call; ++first_, --started_) {
+  for (; first_ < verdict.first_call; ++first_, --started_) {
     Entry entry = entries_.pop();
     if (entry.call) finish(entry, {}, epoch_);
   }
+}
 
+void Ledger::adopt(EpochPtr epoch, int rank, TimePoint now) {
+  commit_by(*epoch);
   epoch_ = std::move(epoch);
   rank_ = rank;
   rounds_ = std::bit_width(epoch_->members.size() - 1);
@@ -271,6 +274,8 @@ void Ledger::adopt(EpochPtr epoch, int rank, TimePoint now) {
     Entry& entry = entries_[index];
     if (entry.call && entry.call->deadline <= now) {
       make_void(index, {ErrorCode::timeout, "it timed out"}, epoch_);
+    } else if (entry.call && !epoch_->impasse.reason.empty()) {
+      make_void(index, {ErrorCode::unreachable, epoch_->impasse.reason}, epoch_);
     } else if (entry.call && !entry.call->repeatable && index < started_) {
       make_void(index, {ErrorCode::interrupted, "it was interrupted, and `restore` is off"},
                 epoch_);

@@ -24,7 +24,7 @@ class LedgerHost {
   /// Runs the call's schedule, and reports the end to `on_held`.
   virtual void start(Call& call) = 0;
   /// The call has committed, so its undo data can go.
-  virtual void release(Call& call) = 0;
+  virtual void release(std::uint64_t call) = 0;
   virtual void send(int rank, const FrameHeader& header) = 0;
 
  protected:
@@ -49,8 +49,9 @@ class Ledger {
 
   /// Whether the verdict agrees with what this peer knows.
   [[nodiscard]] bool can_adopt(const Epoch& epoch) const;
-  /// Nothing of the previous epoch may still touch the calls' memory, and the inputs of calls from
-  /// `epoch->first_call` on must have been restored.
+  /// Finishes the calls that the verdict commits. It allocates nothing, and `adopt` includes it.
+  void commit_by(const Epoch& verdict);
+  /// The host must have ended the previous epoch.
   void adopt(EpochPtr epoch, int rank, TimePoint now);
   /// Likewise, for all calls. Later ones fail in the same way.
   void fail_all(const Error& error);

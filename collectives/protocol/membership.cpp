@@ -143,13 +143,19 @@ void Membership::on_verdict(const EpochPtr& epoch, TimePoint now) {
   }
   log_debug("group {}: epoch {} begins, as rank {} of {}: {}", epoch->group, epoch->number, rank,
             epoch->members.size(), epoch->change);
-  host_.end_epoch(epoch->first_call);
   epoch_ = epoch;
   has_newcomers_ =
       std::any_of(epoch->members.begin(), epoch->members.end(), std::mem_fn(&Member::newcomer));
   confirmed_ = acknowledged_ = false;
   testified_at_ = linger_until_ = never;
-  host_.begin_epoch(epoch, rank);
+  try {
+    host_.end_epoch(epoch->first_call);
+    host_.begin_epoch(epoch, rank);
+  } catch (...) {
+    // Their undo data is gone, so they must not fail with the rest.
+    ledger_.commit_by(*epoch);
+    throw;
+  }
   ledger_.adopt(epoch, rank, now);
 }
 

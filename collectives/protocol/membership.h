@@ -15,8 +15,9 @@ class MembershipHost : public LedgerHost {
   virtual void connect_master() = 0;
   virtual void disconnect_master() = 0;
   virtual void send_master(const Message& message) = 0;
-  /// Closes the links, waits until nothing touches a call's memory, and restores the inputs of the
-  /// calls from `first_failed` on.
+  /// Closes the links, and restores the inputs of the calls from `first_failed` on. If that takes
+  /// time, the host neither starts such a call again nor lets its caller have the outcome
+  /// meanwhile.
   virtual void end_epoch(std::uint64_t first_failed) = 0;
   virtual void begin_epoch(const EpochPtr& epoch, int rank) = 0;
   /// The last call, after `end_epoch`.
@@ -50,6 +51,8 @@ class Membership {
   void on_master_open(const Member& self, TimePoint now);
   void on_master_message(const Message& message, TimePoint now);
   void on_master_closed(const Error& cause, TimePoint now);
+  /// What a connection that is not open yet waits for, in case this peer gives up meanwhile.
+  void on_master_obstacle(Error obstacle) { master_fault_ = std::move(obstacle); }
 
   void on_held(std::uint64_t call, TimePoint now);
   void on_frame(int rank, const FrameHeader& header, TimePoint now);
@@ -59,6 +62,8 @@ class Membership {
   void tick(TimePoint now);
   [[nodiscard]] TimePoint next_tick() const;
 
+  /// The calls before this one have their outcomes.
+  [[nodiscard]] std::uint64_t committed() const { return ledger_.committed(); }
   [[nodiscard]] bool out() const { return out_; }
   [[nodiscard]] bool busy() const { return ledger_.busy(); }
   [[nodiscard]] const Outlook& outlook() const { return outlook_; }

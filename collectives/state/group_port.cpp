@@ -47,21 +47,28 @@ class GroupPort final : public SyncPort {
   }
 
   void send(std::span<const std::byte> bytes, int to, TimePoint deadline) override {
-    messages_.push_back(caller_.transmit(true, borrow(bytes), to, tag_, within(deadline - now())));
+    // Its place comes first, since dropping a message for want of one would wait for it.
+    auto& message = messages_.emplace_back();
+    message = caller_.transmit(true, borrow(bytes), to, tag_, within(deadline - now()));
   }
 
   void receive(std::span<std::byte> bytes, int from, TimePoint deadline) override {
-    messages_.push_back(
-        caller_.transmit(false, borrow(bytes), from, tag_, within(deadline - now())));
+    auto& message = messages_.emplace_back();
+    message = caller_.transmit(false, borrow(bytes), from, tag_, within(deadline - now()));
   }
 
   Result<void> finish_oldest() override {
-    const auto report = std::move(messages_.front()).wait();
+    const auto report = std::move(*messages_.front()).wait();
     messages_.pop_front();
     return report ? Result<void>() : report.error();
   }
 
   void leave() override { caller_.close(); }
+
+  void abandon() noexcept override {
+    caller_.abort(Caller::ran_out_of_memory);
+    messages_.clear();
+  }
 
   [[nodiscard]] int rank() const override { return view_->rank; }
   [[nodiscard]] std::string describe(int rank) const override {
@@ -75,7 +82,7 @@ class GroupPort final : public SyncPort {
   Caller& caller_;
   std::shared_ptr<const View> view_;
   std::uint64_t tag_ = 0;
-  std::deque<Pending> messages_;
+  std::deque<std::optional<Pending>> messages_;
 };
 
 Result<void> check(const Tensors* tensors, const SyncOptions& options) {
@@ -110,22 +117,28 @@ Result<std::shared_ptr<cuda::Lease>> reach(Caller& caller, const Tensors& tensor
   return ready ? lease : ready.error();
 }
 
+Result<SyncReport> sync_tensors(Caller& caller, Tensors* tensors, const SyncOptions& options) {
+  if (const auto valid = check(tensors, options); !valid) {
+    return caller.wait(*caller.submit(claims_request(), valid.error())).error();
+  }
+  const JoinOptions& joined = caller.options();
+  const Duration timeout = std::min(options.timeout.value_or(joined.call_timeout), longest_wait);
+  const auto lease = reach(caller, *tensors, options.stream, timeout);
+  if (!lease) return caller.drop_out("sync", lease.error());
+  const SyncSettings settings{options.strategy, timeout,
+                              2 * joined.peer_timeout + std::chrono::seconds(2), lease->get()};
+  GroupPort port(caller);
+  auto report = sync_state(port, *tensors, caller.sync_history, settings);
+  if (report) report->members = port.members();
+  return report;
+}
+
 }  // namespace
 
 Result<SyncReport> Communicator::sync(SharedState& state, const SyncOptions& options) {
-  if (const auto valid = check(state.tensors_.get(), options); !valid) {
-    return caller_->wait(*caller_->submit(claims_request(), valid.error())).error();
-  }
-  const JoinOptions& joined = caller_->options();
-  const Duration timeout = std::min(options.timeout.value_or(joined.call_timeout), longest_wait);
-  const auto lease = reach(*caller_, *state.tensors_, options.stream, timeout);
-  if (!lease) return caller_->drop_out("sync", lease.error());
-  const SyncSettings settings{options.strategy, timeout,
-                              2 * joined.peer_timeout + std::chrono::seconds(2), lease->get()};
-  GroupPort port(*caller_);
-  auto report = sync_state(port, *state.tensors_, caller_->sync_history, settings);
-  if (report) report->members = port.members();
-  return report;
+  // The communicator may be closed while the sync still copies with a device.
+  const Caller::DeviceUse use(*caller_);
+  return caller_->guarded([&] { return sync_tensors(*caller_, state.tensors_.get(), options); });
 }
 
 }  // namespace ferrule

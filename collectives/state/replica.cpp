@@ -19,6 +19,29 @@ Error corrupt(const std::string& donor) {
   return make_error(ErrorCode::mismatch, "the data from {} did not match its hash", donor);
 }
 
+/// Declared after memory that messages or copies with a device borrow. If an exception is about to
+/// free that memory, it ends the borrows first.
+class BorrowGuard {
+ public:
+  /// If that happens, `whole` becomes false: it says that no receive has torn the tensors.
+  BorrowGuard(SyncPort& port, const ChunkAccess& access, bool* whole = nullptr)
+      : port_(port), access_(access), whole_(whole) {}
+  BorrowGuard(const BorrowGuard&) = delete;
+  BorrowGuard& operator=(const BorrowGuard&) = delete;
+  ~BorrowGuard() {
+    if (std::uncaught_exceptions() == exceptions_) return;
+    port_.abandon();
+    std::ignore = access_.finish();
+    if (whole_ != nullptr) *whole_ = false;
+  }
+
+ private:
+  SyncPort& port_;
+  const ChunkAccess& access_;
+  bool* whole_;
+  int exceptions_ = std::uncaught_exceptions();
+};
+
 }  // namespace
 
 Replica::Replica(SyncPort& port, Tensors& tensors, ChunkAccess access)
@@ -76,6 +99,7 @@ void Replica::serve(const Download& download, TimePoint deadline) {
   if (!port_.finish_oldest()) return;
 
   std::vector<Parcel> parcels = pack(wishes, download.receiver);
+  const BorrowGuard guard(port_, access_);
   std::size_t started = 0;
   bool failed = false;
   for (std::size_t finished = 0; finished < parcels.size(); ++finished) {
@@ -124,6 +148,9 @@ std::vector<Replica::Wishes> Replica::share_out(std::span<const Hash> manifest,
 
 Result<void> Replica::fetch(const Download& download, Hash winner, TimePoint deadline) {
   std::vector<Hash> manifest(chunks_in(download));
+  std::vector<Wishes> wishes;
+  std::vector<Parcel> parcels;
+  const BorrowGuard guard(port_, access_);
   port_.receive(std::as_writable_bytes(std::span(manifest)), download.donors.front(), deadline);
   hash_chunks(manifest.size());
   Result<void> outcome = port_.finish_oldest();
@@ -133,8 +160,7 @@ Result<void> Replica::fetch(const Download& download, Hash winner, TimePoint dea
   // The other donors wait for an answer even so, and this makes it "nothing".
   if (!outcome) std::copy_n(hashes_.begin(), manifest.size(), manifest.begin());
 
-  const std::vector<Wishes> wishes = share_out(manifest, download.donors.size());
-  std::vector<Parcel> parcels;
+  wishes = share_out(manifest, download.donors.size());
   for (std::size_t index = 0; index < wishes.size(); ++index) {
     port_.send(wishes[index], download.donors[index], deadline);
     for (Parcel& parcel : pack(wishes[index], download.donors[index])) {
@@ -162,6 +188,7 @@ Result<void> Replica::receive_all(std::vector<Parcel>& parcels, std::span<const 
   Result<void> outcome;
   std::vector<int> failed_donors;
   std::deque<Parcel*> in_flight;
+  const BorrowGuard guard(port_, access_, staged ? nullptr : &tensors_.valid);
   for (auto next = parcels.begin();;) {
     for (; next != parcels.end() && in_flight.size() < parcels_in_flight; ++next) {
       if (std::count(failed_donors.begin(), failed_donors.end(), next->partner) > 0) continue;
@@ -204,6 +231,7 @@ void Replica::unpack(Parcel& parcel, std::span<const Hash> manifest) {
   const Memory memory = std::move(parcel.memory);
   if (memory.data() == nullptr) return;
   const std::byte* packed = memory.data();
+  const BorrowGuard guard(port_, access_, &tensors_.valid);
   for (const std::size_t chunk : parcel.chunks) {
     access_.write(tensors_.chunks[chunk], packed);
     packed += tensors_.chunks[chunk].bytes.size();

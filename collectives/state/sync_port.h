@@ -25,6 +25,8 @@ class SyncPort {
   virtual Result<void> finish_oldest() = 0;
 
   virtual void leave() = 0;
+  /// For an exception: ends the borrows of all messages at once, at the price of leaving the group.
+  virtual void abandon() noexcept {}
 
   // As of the last collective.
   [[nodiscard]] virtual int rank() const = 0;

@@ -104,11 +104,13 @@ std::string describe_difference(std::string_view layout, std::string_view owner,
   return printable(fmt::format("{} has a tensor \"{}\", and {} has not", owner, name, other_owner));
 }
 
-Result<SharedState> SharedState::create(std::vector<Tensor> tensors, std::uint64_t revision) {
+Result<SharedState> SharedState::create(std::vector<Tensor> tensors, std::uint64_t revision) try {
   auto made = Tensors::create(std::move(tensors));
   if (!made) return made.error();
   (*made)->revision = revision;
   return SharedState(std::move(*made));
+} catch (const std::bad_alloc&) {
+  return out_of_memory(ErrorCode::system);
 }
 
 SharedState::SharedState(std::unique_ptr<Tensors> tensors) : tensors_(std::move(tensors)) {}

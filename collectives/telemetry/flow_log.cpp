@@ -76,6 +76,7 @@ void FlowLog::end_round() {
 void FlowLog::append_to(std::vector<Flow>& flows) const {
   for (const Book* book : {&previous_, &current_}) {
     for (const auto& [key, window] : book->windows) {
+      if (window.samples.empty()) continue;  // Memory ran out before its first one.
       const Member& other = book->epoch->members[key.first];
       flows.push_back({{other.id, other.name, other.site},
                        book->epoch->number,

@@ -10,7 +10,13 @@ FlowSampler::FlowSampler(Reactor& reactor, std::uint32_t lane, const std::map<in
       timer_(reactor, [this] { on_timer(); }) {}
 
 void FlowSampler::end_epoch() {
-  if (std::exchange(running_, false)) sample();
+  const bool was_running = running_;
+  stop();
+  if (was_running) sample();
+}
+
+void FlowSampler::stop() {
+  running_ = false;
   timer_.cancel();
 }
 

@@ -24,6 +24,8 @@ class FlowSampler {
   void begin_epoch(const EpochPtr& epoch) { log_.begin_epoch(epoch); }
   /// Takes a last sample, so the links must still be there.
   void end_epoch();
+  /// Takes no more samples until `start`.
+  void stop();
   /// Work has come. It stops by itself once there is none.
   void start();
   void append_flows(std::vector<Flow>& flows);

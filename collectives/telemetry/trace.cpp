@@ -78,13 +78,14 @@ std::string trace_events(const Flow& flow, std::size_t process) {
 
 }  // namespace
 
-Result<void> write_trace(std::span<const Flow> flows, const std::string& file) {
+Result<void> write_trace(std::span<const Flow> flows, const std::string& file) try {
   const std::string what = fmt::format("cannot write the trace to \"{}\"", printable(file));
-  std::FILE* stream = std::fopen(file.c_str(), "we");
+  std::unique_ptr<std::FILE, int (*)(std::FILE*)> stream(std::fopen(file.c_str(), "we"),
+                                                         &std::fclose);
   if (stream == nullptr) return system_error(what, errno);
   int fault = 0;
   const auto put = [&](const std::string& text) {
-    if (fault == 0 && std::fputs(text.c_str(), stream) == EOF) fault = errno;
+    if (fault == 0 && std::fputs(text.c_str(), stream.get()) == EOF) fault = errno;
   };
   put("{\"traceEvents\":[\n");
   for (std::size_t index = 0; index < flows.size() && fault == 0; ++index) {
@@ -92,9 +93,11 @@ Result<void> write_trace(std::span<const Flow> flows, const std::string& file) {
     put(trace_events(flows[index], index + 1));
   }
   put("\n]}\n");
-  if (std::fclose(stream) != 0 && fault == 0) fault = errno;
+  if (std::fclose(stream.release()) != 0 && fault == 0) fault = errno;
   if (fault != 0) return system_error(what, fault);
   return {};
+} catch (const std::bad_alloc&) {
+  return out_of_memory(ErrorCode::system);
 }
 
 }  // namespace ferrule

@@ -249,7 +249,18 @@ TEST(BadLinks, WithoutRestoreAResetFailsTheCallEverywhere) {
   });
 }
 
-TEST(BadLinks, OneBadPairCannotStallTheGroup) {
+TEST(BadLinks, AnInPlaceBroadcastIsRetriedWithoutRestore) {
+  Cluster cluster;
+  const Relay relay(cluster, 1, {Relay::Fault::reset, 8 << 20});
+  cluster.spawn_group(2, [](Communicator& comm) {
+    Trial trial({.collective = Collective::broadcast, .count = large.count}, comm);
+    const CallOptions options{.on_peer_loss = OnPeerLoss::retry, .restore = false};
+    EXPECT_EQ(trial.submit(comm, options).wait().value().attempts, 2U);
+    EXPECT_TRUE(trial.has_result());
+  });
+}
+
+TEST(BadLinks, APeerWhoseLinksAllFailIsEvicted) {
   Cluster cluster;
   const Relay relay(cluster, 2, {Relay::Fault::reset, 8 << 20, true});
   cluster.spawn_group(3, [](Communicator& comm) {

@@ -1,6 +1,8 @@
 // Joining, leaving and groups, with nobody failing but newcomers.
 #include <csignal>
+#include <thread>
 
+#include "master/status.h"
 #include "tests/support/cluster.h"
 #include "tests/support/trial.h"
 
@@ -121,6 +123,65 @@ TEST(Membership, ThirtyTwoPeersThatStartAtOnceFormOneGroup) {
       EXPECT_EQ(trial.submit(comm).wait().value().epoch, 1U);
       EXPECT_TRUE(trial.has_result());
     }
+  });
+}
+
+TEST(Membership, FoundersThatFallBelowMinPeersWaitForAnother) {
+  Cluster cluster;
+  const auto waiting = [&](std::size_t count) {
+    eventually([&] { return fetch_status(cluster.options.master).value().peers.size() == count; });
+  };
+  const auto found = [&](int index) {
+    Communicator comm = Communicator::join(cluster.options_for(index, 2)).value();
+    EXPECT_EQ(comm.size(), 2);
+    expect_working(comm);
+  };
+  const pid_t doomed = cluster.spawn([&] { found(0); });
+  cluster.await(cluster.spawn([&] { waiting(1); }));
+  Cluster::freeze(doomed);
+  cluster.spawn([&] { found(1); });
+  cluster.await(cluster.spawn([&] { waiting(2); }));
+  cluster.kill(doomed);
+  cluster.await(cluster.spawn([&] {
+    eventually([&] { return !fetch_status(cluster.options.master).value().departures.empty(); });
+  }));
+  cluster.spawn([&] { found(2); });
+}
+
+TEST(Membership, ASplitWithADeathInsideFailsOnAllSurvivors) {
+  enum { joined, frozen, splitting };
+  Cluster cluster;
+  const auto peers = cluster.spawn_group(4, [&](Communicator& comm) {
+    ++cluster.flags[joined];
+    cluster.await_flag(frozen);
+    // The reactor of the new group exists only once the colours have been told.
+    const std::jthread watcher([&, before = Resources::now().threads + 1] {
+      eventually([&] { return Resources::now().threads > before; });
+      ++cluster.flags[splitting];
+    });
+    EXPECT_TRUE(fails(comm.split(comm.rank() % 2, 0), ErrorCode::peer_lost, {"split", "peer-3"}));
+    Communicator part = comm.split(comm.rank() % 2, 0).value();
+    EXPECT_EQ(part.size(), comm.rank() == 1 ? 1 : 2);
+    expect_working(part);
+  });
+  cluster.await_flag(joined, 4);
+  Cluster::freeze(cluster.master());
+  cluster.flags[frozen] = 1;
+  cluster.await_flag(splitting, 4);
+  cluster.kill(peers[3]);
+  ::kill(cluster.master(), SIGCONT);
+}
+
+TEST(Membership, AnAdvertisedPortDoesNotMove) {
+  Cluster cluster;
+  const Descriptor taken = listen_for_children();
+  cluster.options.port = local_address(taken).port();
+  cluster.spawn([&] {
+    JoinOptions options = cluster.options_for(0);
+    options.advertise = "127.0.0.1:9";
+    EXPECT_TRUE(fails(Communicator::join(options), ErrorCode::system, {"in use", "advertised"}));
+    options.advertise = "127.0.0.1";
+    EXPECT_TRUE(succeeds(Communicator::join(options)));
   });
 }
 

@@ -71,7 +71,11 @@ class Network {
   void roll_back_and_expect_inputs() {
     while (!copies_.empty()) carry_out_last_copy();
     for (Rank& rank : ranks_) {
-      rank.executor.roll_back(0);
+      ASSERT_TRUE(rank.executor.roll_back(0));
+      // A piece at a time, as after a large call.
+      for (std::size_t budget = 1; !rank.executor.restore(budget, [](auto) { return false; });) {
+        budget = 1;
+      }
       ASSERT_TRUE(rank.trial.has_input());
     }
   }

@@ -69,7 +69,7 @@ class Peer final : LedgerHost, ExecutorPort, MailboxHost {
 
   void begin_epoch(const EpochPtr& epoch) {
     for (std::deque<Frame>& link : outbox) link.clear();
-    if (executor_) executor_->roll_back(epoch->first_call);
+    if (executor_) roll_back(epoch->first_call);
     executor_.emplace(static_cast<ExecutorPort&>(*this), slots_, undo_pages_, Executor::Share{});
     mailbox_.begin_epoch(epoch, view_->rank, now);
     ledger_.adopt(epoch, view_->rank, now);
@@ -156,7 +156,7 @@ class Peer final : LedgerHost, ExecutorPort, MailboxHost {
 
   /// Whatever has arrived, the calls that fail get their inputs back.
   void end() {
-    executor_->roll_back(ledger_.committed());
+    roll_back(ledger_.committed());
     executor_.reset();
     for (const Loaned& loaned : loans_) {
       if (!loaned.operation->done.is_set())
@@ -200,7 +200,13 @@ class Peer final : LedgerHost, ExecutorPort, MailboxHost {
                       .output = bytes_of(call.request.output).data(),
                       .peers = static_cast<std::uint32_t>(shape.peers)});
   }
-  void release(Call& call) override { executor_->release(call.number); }
+  void roll_back(std::uint64_t first_failed) {
+    std::size_t budget = SIZE_MAX;
+    FERRULE_ASSERT(executor_->roll_back(first_failed) &&
+                   executor_->restore(budget, [](auto) { return false; }));
+  }
+
+  void release(std::uint64_t call) override { executor_->release(call); }
   void send(int rank, const FrameHeader& header) override { send(rank, header, nullptr, 0); }
 
   /// Full slices are borrowed and others copied, so that both ways occur.

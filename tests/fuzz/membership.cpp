@@ -181,8 +181,8 @@ class Harness final : MembershipHost {
     static_cast<FakeCall&>(call).started = true;
     running_.push_back(call.number);
   }
-  void release(Call& call) override {
-    FERRULE_ASSERT(std::count(running_.begin(), running_.end(), call.number) == 0);
+  void release(std::uint64_t call) override {
+    FERRULE_ASSERT(std::count(running_.begin(), running_.end(), call) == 0);
   }
   void send(int rank, const FrameHeader& header) override {
     FERRULE_ASSERT(links_open_ && rank >= 0 && rank < std::ssize(epoch_->members));

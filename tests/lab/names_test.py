@@ -96,13 +96,13 @@ class Names(HostTest):
 
     def test_silent_name_server(self) -> None:
         self.queries_to_lose = MAX_QUERIES
-        status = self.start("sh", "-c", f"exec ferrule status --master {NAME} 2>&1")
+        peer = self.start("ferrule-lab-peer", "--master", NAME)
         most_threads = 0
-        while status.poll() is None:
-            most_threads = max(most_threads, len(list(Path(f"/proc/{status.pid}/task").iterdir())))
+        while peer.poll() is None:
+            most_threads = max(most_threads, len(list(Path(f"/proc/{peer.pid}/task").iterdir())))
             time.sleep(0.1)
-        self.assertIn(f'the name server did not answer for "{NAME}"', status.stdout.read())
-        self.assertEqual(most_threads, 5)  # The command's own, its reactor and three resolvers.
+        self.assertRegex(peer.stdout.read(), f"the name server did not answer for .*{NAME}")
+        self.assertEqual(most_threads, 5)  # The program's own, its reactor and three resolvers.
 
     def test_resolver_without_memory(self) -> None:
         self.start_master(*MASTER, "--listen", FIRST)

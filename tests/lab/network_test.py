@@ -1,17 +1,10 @@
 """Ferrule over the links of the lab, with peer.cpp on each host."""
 
 import json
-from collections.abc import Sequence
 from typing import Any
 
-from lab import Lab, Shape, wait_until
-from support import MIB, PROGRAMS, LabTest, Talker, main
-
-
-def ask_all(peers: Sequence[Talker], command: str) -> list[Any]:
-    for peer in peers:
-        peer.tell(command)
-    return [peer.answer() for peer in peers]
+from lab import Shape, wait_until
+from support import MIB, PROGRAMS, GroupTest, Talker, ask_all, main
 
 
 def bytes_sent(peer: Talker, path: str) -> dict[tuple[int, int], int]:
@@ -24,32 +17,7 @@ def busy_streams(peer: Talker) -> int:
     return sum(sent > 0 for sent in bytes_sent(peer, "primary").values())
 
 
-class Network(LabTest):
-    def join(self, lab: Lab, *flags: str, backup: bool = False) -> list[Talker]:
-        """A peer on each host but "master", ranked in the order of the hosts."""
-        self.master = lab.start_master("master", "--insecure")
-        hosts = [host for host in lab.hosts if host != "master"]
-        peers = []
-        for rank, host in enumerate(hosts):
-            command = [PROGRAMS / "ferrule-lab-peer", "--master", self.master, *flags]
-            command += ["--peers", len(hosts), "--name", host, "--rank-key", rank]
-            command += ["--backup", lab.address(host, "backup")] if backup else []
-            peers.append(Talker(lab, host, command))
-        self.assertEqual([p.answer() for p in peers], [{"rank": r} for r in range(len(hosts))])
-        return peers
-
-    def assert_right(self, answers: Sequence[Any], attempts: int | None = 1) -> None:
-        for answer in answers:
-            self.assertNotIn("error", answer)
-            self.assertEqual((answer["wrong"], answer["peers"]), (0, len(answers)))
-            if attempts is not None:
-                self.assertEqual(answer["attempts"], attempts)
-
-    def all_reduce(self, peers: Sequence[Talker], size: int) -> list[Any]:
-        answers = ask_all(peers, f"all_reduce {size}")
-        self.assert_right(answers)
-        return answers
-
+class Network(GroupTest):
     def test_failover(self) -> None:
         lab = self.lab(["a", "b", "master"])
         primary = lab.link("a", "b", Shape(delay_ms=2, mbit_per_s=200))

@@ -47,6 +47,41 @@ class LabTest(unittest.TestCase):
         return self.enterContext(Lab(hosts, PROGRAMS, seed))
 
 
+def ask_all(peers: Sequence[Talker], command: str) -> list[Any]:
+    for peer in peers:
+        peer.tell(command)
+    return [peer.answer() for peer in peers]
+
+
+class GroupTest(LabTest):
+    """With peer.cpp on the hosts."""
+
+    def join(self, lab: Lab, *flags: str, backup: bool = False, each: int = 1) -> list[Talker]:
+        """`each` peers on each host but "master", ranked in the order of the hosts."""
+        self.master = lab.start_master("master", "--insecure")
+        hosts = [host for host in lab.hosts if host != "master" for _ in range(each)]
+        peers = []
+        for rank, host in enumerate(hosts):
+            command = [PROGRAMS / "ferrule-lab-peer", "--master", self.master, *flags]
+            command += ["--peers", len(hosts), "--name", host, "--rank-key", rank]
+            command += ["--backup", lab.address(host, "backup")] if backup else []
+            peers.append(Talker(lab, host, command))
+        self.assertEqual([p.answer() for p in peers], [{"rank": r} for r in range(len(hosts))])
+        return peers
+
+    def assert_right(self, answers: Sequence[Any], attempts: int | None = 1) -> None:
+        for answer in answers:
+            self.assertNotIn("error", answer)
+            self.assertEqual((answer["wrong"], answer["peers"]), (0, len(answers)))
+            if attempts is not None:
+                self.assertEqual(answer["attempts"], attempts)
+
+    def all_reduce(self, peers: Sequence[Talker], size: int) -> list[Any]:
+        answers = ask_all(peers, f"all_reduce {size}")
+        self.assert_right(answers)
+        return answers
+
+
 def main() -> None:
     try:
         checked_unshare()

@@ -11,7 +11,8 @@ if(NOT FERRULE_SANITIZE AND NOT CMAKE_UNITY_BUILD)
   add_library(simulator_mutations OBJECT)
   list(APPEND targets simulator_mutations)
   foreach(source collectives/mailbox.cpp collectives/protocol/ledger.cpp
-                 collectives/protocol/membership.cpp master/group.cpp master/settlement.cpp)
+                 collectives/protocol/membership.cpp master/blame.cpp master/evidence.cpp
+                 master/group.cpp master/settlement.cpp)
     set(copy ${CMAKE_CURRENT_BINARY_DIR}/mutated/${source})
     add_custom_command(OUTPUT ${copy}
       COMMAND ${CMAKE_COMMAND} -DROOT=${PROJECT_SOURCE_DIR} -DSOURCE=${source} -DCOPY=${copy}
@@ -71,6 +72,10 @@ pinned_seeds(a_newcomer_is_blamed_first 53918 eviction)
 
 # The sweep passes these seeds.
 mutant_test(a_delivery_is_remembered "seeds break exactly once\n" ferrule-simulator --seeds 0..49)
+foreach(rule blame_needs_evidence one_host_is_no_witness)
+  mutant_test(${rule} "seeds break eviction\n" ferrule-simulator --seeds 0..299)
+endforeach()
+mutant_test(the_guilty_go "seeds break blame\n" ferrule-simulator --seeds 0..299)
 foreach(rule an_overtaken_receive_takes_no_other_message an_overtaken_message_gets_no_other_receive)
   mutant_test(${rule} "seeds break message order\n" ferrule-simulator --seeds 0..199)
 endforeach()

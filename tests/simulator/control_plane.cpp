@@ -1,5 +1,7 @@
 #include "tests/simulator/control_plane.h"
 
+#include <fmt/ranges.h>
+
 #include <utility>
 
 namespace ferrule::simulator {
@@ -16,6 +18,11 @@ std::string describe(const Epoch& epoch) {
        std::span(epoch.members).first(std::min<std::size_t>(16, epoch.members.size()))) {
     text += fmt::format(" {}{}", member.name, member.newcomer ? "*" : "");
   }
+  for (const auto& [dialler, listener, relay] : epoch.bypasses) {
+    text += fmt::format("; p{} dials p{}{}", dialler, listener,
+                        relay != 0 ? fmt::format(" through p{}", relay) : "");
+  }
+  if (!epoch.impasse.reason.empty()) text += "; " + epoch.impasse.reason;
   for (const Doom& doom : epoch.dooms) text += fmt::format("; #{}: {}", doom.call, doom.reason);
   return text;
 }
@@ -35,6 +42,10 @@ std::string describe(const Message& message) {
   }
   if (const auto* verdict = std::get_if<Verdict>(&message)) return describe(*verdict->epoch);
   if (const auto* dismissal = std::get_if<Dismissal>(&message)) return dismissal->reason;
+  if (std::holds_alternative<Inquiry>(message)) return "inquiry";
+  if (const auto* findings = std::get_if<Findings>(&message)) {
+    return fmt::format("the checks of the ranks [{}] pass", fmt::join(findings->passed, " "));
+  }
   if (std::holds_alternative<Freeze>(message)) return "freeze";
   return std::holds_alternative<Detach>(message) ? "detach" : "";
 }

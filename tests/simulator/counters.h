@@ -30,6 +30,16 @@ namespace ferrule::simulator {
   X(fault_master_restart)              \
   X(fault_between_verdicts)            \
   X(fault_second_master)               \
+  X(sick_black_hole)                   \
+  X(sick_silent)                       \
+  X(sick_resetting)                    \
+  X(sick_undialable)                   \
+  X(sick_cannot_dial)                  \
+  X(sick_flaky)                        \
+  X(sick_unseen)                       \
+  X(seeds_with_a_sick_host)            \
+  X(epochs_with_a_bypass)              \
+  X(failed_unreachable)                \
   X(commit_early)                      \
   X(commit_by_votes)                   \
   X(commit_by_verdict)                 \

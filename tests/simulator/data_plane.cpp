@@ -77,8 +77,9 @@ void DataPlane::advance(Run& run) {
   for (; run.next < run.steps.size(); ++run.next) {
     const Step& step = run.steps[run.next];
     if (step.kind == send) {
-      links_.send(step.rank, {.kind = FrameKind::slice, .call = call.number, .digest = call.digest},
-                  call.buffer);
+      FrameHeader header{.kind = FrameKind::slice, .call = call.number, .digest = call.digest};
+      header.length = call.early() ? 0 : 1;  // Only a large call fills its packets.
+      links_.send(step.rank, header, call.buffer);
       continue;
     }
     const auto slice = std::find_if(run.arrived.begin(), run.arrived.end(),

@@ -35,7 +35,8 @@ struct History {
 
   std::map<std::uint64_t, Position> positions;
   const EpochRecord* tip = nullptr;  ///< The latest epoch in which a call has committed.
-  bool false_death = false;          ///< A master has removed a live peer as dead.
+  bool had_impasse = false;
+  bool false_death = false;  ///< A master has removed a live peer as dead.
 };
 
 struct EpochRecord {
@@ -53,10 +54,9 @@ struct EpochRecord {
   TimePoint ended_at = never;  ///< When the first verdict on it was issued.
   std::map<std::uint64_t, Attempt> attempts{};
   bool committed = false;
-  std::size_t fruitful_members = 0;  ///< Those on which a call succeeded without a verdict.
   bool admitting = false;
   bool link_broken = false;
-  std::set<PeerId> accused{};  ///< Those that may be blamed for a link that failed in it.
+  std::set<PeerId> accused{};                ///< The ends of the links that failed in it.
   std::optional<std::uint64_t> timed_out{};  ///< The latest call that did.
   std::set<PeerId> leavers{};                ///< Those whose farewell was part of this verdict.
 
@@ -68,13 +68,12 @@ struct Dossier {
   const Process* process = nullptr;
   EpochRecord* epoch = nullptr;
   TimePoint confirmed_at = never;
-  bool fruitful = false;
   bool attached = false;
   bool leaving = false;
   bool aborted = false;
   bool gone = false;
   bool gone_in_silence = false;
-  bool unreachable = false;  ///< Some peer can never reach it.
+  bool unreachable = false;  ///< It is an end of a pair that can never connect.
   bool never_calls = false;
 
   std::uint64_t made = 0;
@@ -102,6 +101,12 @@ class Judge {
   void trouble_lines(TimePoint until);
   /// A master may also be out of everyone's reach.
   void trouble_master(TimePoint until);
+  /// The links of the peers on those hosts are faulty, and nothing else is. If `provable`, every
+  /// check shows it.
+  void sicken(std::vector<bool> hosts, bool provable) {
+    sick_hosts_ = std::move(hosts);
+    provable_ = provable;
+  }
   /// Calls may make no progress.
   void disturb(TimePoint until) { disturbed_until_ = std::max(disturbed_until_, until); }
 
@@ -142,6 +147,8 @@ class Judge {
   void check_laggards(const EpochRecord& record) const;
   void check_progress(const Dossier& peer) const;
   [[nodiscard]] bool may_be_evicted(const Dossier& peer) const;
+  [[nodiscard]] bool has_bad_links(const Dossier& peer) const;
+  void check_impasse(const EpochRecord& record) const;
   [[nodiscard]] bool may_give_up(const Dossier& peer) const;
   [[nodiscard]] bool quorum_in_doubt(const EpochRecord& record, bool confirmed,
                                      TimePoint since) const;
@@ -154,6 +161,8 @@ class Judge {
   std::map<std::uint64_t, History> histories_;
   std::vector<std::optional<TimePoint>> troubled_until_;
   std::optional<TimePoint> master_troubled_until_;
+  std::vector<bool> sick_hosts_;
+  bool provable_ = false;
   bool steady_lines_ = true;
   TimePoint disturbed_until_{};
 };

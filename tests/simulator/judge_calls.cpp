@@ -120,7 +120,6 @@ std::uint64_t Judge::check_success(Dossier& peer, const ModelCall& call) {
     world_.count(call.held ? Counter::commit_by_verdict : Counter::commit_from_kept_result);
   } else {
     world_.count(call.early() ? Counter::commit_early : Counter::commit_by_votes);
-    if (!std::exchange(peer.fruitful, true)) ++reported.fruitful_members;
     if (!peer.attached) world_.count(Counter::commit_without_master);
   }
   if (call.attempts > 1) {
@@ -160,6 +159,8 @@ void Judge::check_failure(const Dossier& peer, const ModelCall& call) {
       return expect(may_differ, Counter::failed_mismatch);
     case ErrorCode::timeout:
       return expect(position.earliest_deadline <= world_.now(), Counter::failed_timeout);
+    case ErrorCode::unreachable:
+      return expect(peer.epoch->history->had_impasse, Counter::failed_unreachable);
     case ErrorCode::interrupted:
       return expect(!call.repeatable || position.deviant, Counter::failed_interrupted);
     default:

@@ -13,8 +13,10 @@ constexpr Duration aftermath = 3 * peer_timeout;
 /// The longest that a silent link goes unnoticed, with a margin for the verdict.
 constexpr Duration link_detection = 7 * peer_timeout / 4;
 
-/// A member is not blamed for a link before it has ended this many fruitless epochs.
-constexpr int fruitless_epochs = 3;
+/// With its inquiry, a link that keeps failing takes this long to end each epoch.
+constexpr Duration link_trial = link_detection + 3 * peer_timeout / 4;
+/// The most epochs that it may end before something is done about it.
+constexpr int link_trials = 7;
 
 bool mentions(std::string_view text, std::string_view words) {
   return text.find(words) != std::string_view::npos;
@@ -86,7 +88,37 @@ bool Judge::on_verdict(const Process& master, const EpochPtr& epoch,
     if (parent.epoch->rank_of(peer) >= 0) record.history->false_death = true;
   }
   check_laggards(record);
+  if (!epoch->bypasses.empty()) world_.count(Counter::epochs_with_a_bypass);
+  if (!epoch->impasse.reason.empty()) check_impasse(record);
   return true;
+}
+
+bool Judge::has_bad_links(const Dossier& peer) const {
+  return peer.unreachable || (!sick_hosts_.empty() && sick_hosts_[peer.process->host]);
+}
+
+/// A master may give a link up only if it has failed, and the healthy could not show whose fault
+/// that is.
+void Judge::check_impasse(const EpochRecord& record) const {
+  const Epoch& epoch = *record.parent->epoch;
+  const Impasse& impasse = record.epoch->impasse;
+  record.history->had_impasse = true;
+  if (!record.parent->accused.contains(impasse.one) ||
+      !record.parent->accused.contains(impasse.other)) {
+    fail("cause", "no link has failed, and yet {}", impasse.reason);
+  }
+  std::set<std::uint64_t> machines;
+  std::size_t healthy = 0;
+  for (const Member& member : epoch.members) {
+    if (member.newcomer && !record.parent->committed) return;
+    if (has_bad_links(dossier(member.id))) continue;
+    ++healthy;
+    machines.insert(member.host);
+  }
+  if (provable_ && machines.size() > 1 && 2 * healthy >= epoch.members.size() &&
+      !quorum_in_doubt(*record.parent, false, world_.now())) {
+    fail("blame", "the healthy members could have gone on, and yet {}", impasse.reason);
+  }
 }
 
 void Judge::check_laggards(const EpochRecord& record) const {
@@ -140,7 +172,6 @@ void Judge::check_reasons(const Epoch& epoch, const Status& status) {
 void Judge::on_adopt(Dossier& peer, const Epoch& epoch) {
   world_.trace(peer.process->name, "enters epoch {} ({:04x})", epoch.number, epoch.id >> 48);
   const EpochRecord* before = std::exchange(peer.epoch, &epochs_.at(epoch.id));
-  peer.fruitful = false;
   peer.idle_before.reset();
   peer.confirmed_at = peer.testified_at = never;
   if (before == nullptr || before->link_broken || before->epoch->roster != epoch.roster) {
@@ -191,9 +222,7 @@ void Judge::on_testimony(Dossier& peer, const Testimony& testimony) {
     record.timed_out = std::max(record.timed_out.value_or(0), testimony.subject);
   } else if (testimony.cause == Cause::link_failed) {
     const Member& other = record.epoch->members[testimony.subject];
-    // Between a member and a newcomer, only the newcomer may be blamed.
-    if (other.newcomer || !is_newcomer(peer)) record.accused.insert(other.id);
-    if (!other.newcomer || is_newcomer(peer)) record.accused.insert(peer.id);
+    record.accused.insert({peer.id, other.id});
   }
 }
 
@@ -226,14 +255,8 @@ void Judge::on_out(Dossier& peer, const Error& error) {
 bool Judge::may_be_evicted(const Dossier& peer) const {
   if (peer.epoch == nullptr) return false;
   if (peer.idle_before && peer.epoch->timed_out >= peer.idle_before) return true;
-  if (!peer.epoch->accused.contains(peer.id)) return false;
-  int fruitless = 0;
-  for (const EpochRecord* record = peer.epoch;
-       record != nullptr && record->fruitful_members < record->epoch->members.size();
-       record = record->parent) {
-    fruitless += !record->accused.empty();
-  }
-  return fruitless >= fruitless_epochs || is_newcomer(peer);
+  // Whatever is wrong with the links of others, it costs no member its place.
+  return has_bad_links(peer) || (is_newcomer(peer) && peer.epoch->accused.contains(peer.id));
 }
 
 bool Judge::may_give_up(const Dossier& peer) const {
@@ -265,7 +288,7 @@ bool Judge::quorum_in_doubt(const EpochRecord& record, bool confirmed, TimePoint
                           (peer.epoch == nullptr || peer.epoch->history == record.history);
       if (steady && seated && peer.gone && !peer.gone_in_silence) continue;
       const bool laggard = record.timed_out && peer.idle_before;
-      ++(!seated || peer.gone || peer.leaving || peer.unreachable || laggard ||
+      ++(!seated || peer.gone || peer.leaving || has_bad_links(peer) || laggard ||
                  troubled(peer, since)
              ? unsound
              : sound);
@@ -295,7 +318,7 @@ void Judge::check_progress(const Dossier& peer) const {
   const TimePoint since = std::max(
       {peer.last_progress, disturbed_until_, peer.epoch->history->positions.at(number).last_made});
   TimePoint due = since + 1s + 40 * world_.latency;
-  if (peer.epoch->link_broken) due += link_detection;
+  if (peer.epoch->link_broken) due += link_trial;
   if (world_.now() <= due || troubled(peer, since)) return;
   for (const Member& member : peer.epoch->epoch->members) {
     const Dossier& other = dossier(member.id);
@@ -303,7 +326,7 @@ void Judge::check_progress(const Dossier& peer) const {
     if (!other.gone && other.made <= number &&
         (other.unfinished.empty() || !troubled(other, since)))
       return;
-    if (other.unreachable) due += fruitless_epochs * link_detection;
+    if (has_bad_links(other)) due += link_trials * link_trial;
   }
   // A master that has only just regained its quorum gives the missing members more time.
   const bool confirmed = peer.confirmed_at < peer.testified_at;

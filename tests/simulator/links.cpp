@@ -17,6 +17,9 @@ void Links::begin_epoch(const EpochPtr& epoch, int rank) {
   world_.after({}, &process_, [this] {
     for (const Packet& packet : std::exchange(early_, {})) receive(packet);
   });
+  for (const Bypass& bypass : epoch->bypasses) {
+    if (bypass.dialler == epoch->members[rank].id) open(epoch->rank_of(bypass.listener));
+  }
 }
 
 void Links::end_epoch() {
@@ -35,7 +38,7 @@ Links::Link& Links::open(int rank) {
   const auto [entry, is_new] = links_.try_emplace(rank);
   Link& link = entry->second;
   if (is_new) {
-    link.connected = rank_ < rank;
+    link.connected = epoch_->way_between(rank_, rank).dialler == rank_;
     transmit(rank, link, {link.connected ? Packet::Kind::hello : Packet::Kind::knock});
   }
   return link;
@@ -48,27 +51,88 @@ void Links::send(int rank, const FrameHeader& header, std::uint64_t payload) {
   link.connected ? transmit(rank, link, packet) : link.queued.push_back(packet);
 }
 
+Links::Fate Links::fate_of(const Traffic& traffic) {
+  const PeerId one = epoch_->members[traffic.dialler].id;
+  const PeerId other = epoch_->members[traffic.listener].id;
+  for (const Fabric::Break& cut : fabric_.breaks) {
+    const auto joins = [&](PeerId a, PeerId b) {
+      return cut.one == a && (cut.other == 0 || cut.other == b);
+    };
+    // A break for one epoch is that of one connection, and a check opens another.
+    if ((cut.epoch == 0 || (cut.epoch == epoch_->id && !traffic.is_check)) &&
+        (joins(one, other) || joins(other, one))) {
+      return cut.resets ? Fate::resets : Fate::stalls;
+    }
+  }
+  if (!fabric_.sickness) return Fate::passes;
+  const auto& [kind, hosts, spares_own, resets] = *fabric_.sickness;
+  const bool dialler = hosts[links_of(traffic.dialler).process_.host];
+  const bool listener = hosts[links_of(traffic.listener).process_.host];
+  if (!(dialler || listener) || (dialler && listener && spares_own)) return Fate::passes;
+  const Fate harm = resets ? Fate::resets : Fate::stalls;
+  switch (kind) {
+    case Counter::sick_black_hole:
+      return traffic.full_size ? Fate::stalls : Fate::passes;
+    case Counter::sick_silent:
+      return Fate::stalls;
+    case Counter::sick_resetting:
+      return Fate::resets;
+    case Counter::sick_undialable:
+      return listener ? harm : Fate::passes;
+    case Counter::sick_cannot_dial:
+      return dialler ? harm : Fate::passes;
+    case Counter::sick_flaky:
+      return world_.random.percent(traffic.is_check ? 50 : 20) ? harm : Fate::passes;
+    default:
+      return traffic.full_size && !traffic.is_check ? harm : Fate::passes;
+  }
+}
+
+Links::Fate Links::fate_of(int rank, const Packet& packet) {
+  auto [dialler, listener, relay, is_bypass] = epoch_->way_between(rank_, rank);
+  if (packet.kind == Packet::Kind::knock) std::swap(dialler, listener);
+  const bool full_size = packet.header.length > 0;
+  if (relay < 0) return fate_of({dialler, listener, full_size, false});
+  const Links& middle = links_of(relay);
+  if (middle.closed_) {
+    return middle.process_.state == Process::State::vanished ? Fate::stalls : Fate::resets;
+  }
+  const Fate first = fate_of({dialler, relay, full_size, false});
+  return first != Fate::passes ? first : fate_of({relay, listener, full_size, false});
+}
+
+std::pair<Findings, Duration> Links::check(const Inquiry& inquiry) {
+  const Duration patience = std::chrono::milliseconds(inquiry.patience_ms);
+  const TimePoint now = world_.now();
+  Findings findings{inquiry.epoch, {}};
+  Duration longest{};
+  for (const std::uint32_t rank : inquiry.ranks) {
+    if (std::cmp_equal(rank, rank_)) continue;
+    const Links& other = links_of(static_cast<int>(rank));
+    const TimePoint free_at = std::max({world_.blocked_until(process_, other.process_, true),
+                                        world_.blocked_until(other.process_, process_, true),
+                                        other.process_.frozen_until});
+    const Fate fate =
+        other.closed_ ? Fate::resets : fate_of({rank_, static_cast<int>(rank), true, true});
+    const Duration took = fate == Fate::stalls ? patience : free_at - now + 4 * world_.latency;
+    if (fate == Fate::passes && took < patience) findings.passed.push_back(rank);
+    longest = std::max(longest, std::min(took, patience));
+  }
+  return {findings, longest};
+}
+
 void Links::transmit(int rank, Link& link, Packet packet) {
-  const PeerId self = epoch_->members[rank_].id;
-  const PeerId other = epoch_->members[rank].id;
-  Links& target = *fabric_.peers[other];
+  Links& target = links_of(rank);
   packet.rank = rank_;
   packet.epoch = epoch_->id;
-  const auto broken =
-      std::find_if(fabric_.breaks.begin(), fabric_.breaks.end(), [&](const Fabric::Break& cut) {
-        const auto joins = [&](PeerId a, PeerId b) {
-          return cut.one == a && (cut.other == 0 || cut.other == b);
-        };
-        return (cut.epoch == 0 || cut.epoch == epoch_->id) &&
-               (joins(self, other) || joins(other, self));
-      });
+  const Fate fate = link.stalled ? Fate::stalls : fate_of(rank, packet);
+  link.stalled = fate != Fate::passes && packet.kind != Packet::Kind::knock;
   const TimePoint arrival = world_.arrival(process_, target.process_, link.pipe);
-  if (broken == fabric_.breaks.end() && !target.closed_) {
+  if (fate == Fate::passes && !target.closed_) {
     return world_.at(arrival, &target.process_, [&target, packet] { target.receive(packet); });
   }
-  const bool refused = broken != fabric_.breaks.end()
-                           ? broken->resets
-                           : target.process_.state != Process::State::vanished;
+  const bool refused = fate != Fate::passes ? fate == Fate::resets
+                                            : target.process_.state != Process::State::vanished;
   // A knock that fails is no error.
   if (refused && (packet.kind == Packet::Kind::hello || packet.kind == Packet::Kind::frame)) {
     const Packet reset{Packet::Kind::reset, rank, epoch_->id};

@@ -1,8 +1,9 @@
 // One peer's links, which behave as those of engine/link.h and collectives/port.h do: fresh for
-// each epoch, opened on first use, dialled by the lower rank, and pinged while a call needs them.
+// each epoch, opened on first use, dialled as the epoch says, and pinged while a call needs them.
 #pragma once
 
 #include <map>
+#include <optional>
 
 #include "engine/frame.h"
 #include "master/messages.h"
@@ -22,8 +23,17 @@ struct Fabric {
     bool resets = false;  ///< A sender is told at once, and need not wait for silence.
   };
 
+  /// Something that is wrong with the links of one peer, or with the network of its machine.
+  struct Sickness {
+    Counter kind;
+    std::vector<bool> hosts;  ///< Those that have it. Each runs one peer.
+    bool spares_own = false;  ///< The links among those hosts work, as within one machine.
+    bool resets = false;      ///< As for a break.
+  };
+
   std::vector<Links*> peers{nullptr};  ///< By id.
   std::vector<Break> breaks;
+  std::optional<Sickness> sickness;
 };
 
 class Links {
@@ -45,6 +55,8 @@ class Links {
   void send(int rank, const FrameHeader& header, std::uint64_t payload = 0);
   void check_alive();
   [[nodiscard]] bool has_unproven_link() const;
+  /// Stands in for `LinkChecks`. Returns the findings, and how long they take.
+  std::pair<Findings, Duration> check(const Inquiry& inquiry);
   /// Breaks one link for the rest of the epoch. False if there can be none.
   bool break_one(bool resets);
 
@@ -60,13 +72,26 @@ class Links {
   struct Link {
     bool connected = false;
     bool failed = false;
-    bool heard = false;  ///< Since the last check.
+    bool stalled = false;  ///< A packet of ours was lost, and all later ones wait behind it.
+    bool heard = false;    ///< Since the last check.
     bool proven = false;
     int silent_checks = 0;
     Pipe pipe{.is_link = true};
     std::vector<Packet> queued{};
   };
 
+  enum class Fate : std::uint8_t { passes, stalls, resets };
+  /// What is on the wire: whose connection it is, and what it carries.
+  struct Traffic {
+    int dialler;
+    int listener;
+    bool full_size;  ///< In packets that a black hole swallows.
+    bool is_check;
+  };
+
+  Fate fate_of(const Traffic& traffic);
+  Fate fate_of(int rank, const Packet& packet);
+  [[nodiscard]] Links& links_of(int rank) const { return *fabric_.peers[epoch_->members[rank].id]; }
   Link& open(int rank);
   void transmit(int rank, Link& link, Packet packet);
   void receive(const Packet& packet);

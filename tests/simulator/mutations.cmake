@@ -19,15 +19,15 @@ function(mutation rule source text replacement)
 endfunction()
 
 mutation(void_calls_are_no_progress collectives/protocol/ledger.cpp
-  "entries_.pop();\n  ++first_;"
-  "entries_.pop(); fruitful_ = fruitful_ || OFF;\n  ++first_;")
+  "fruitful_ || succeeded"
+  "fruitful_ || succeeded || OFF")
 mutation(a_waiting_peer_is_no_laggard master/settlement.cpp
-  "if (is_idle(*testimony))"
-  "if (OFF || is_idle(*testimony))")
+  "if (is_idle(*testimony) &&"
+  "if ((OFF || is_idle(*testimony)) &&")
 mutation(a_quorum_must_still_be_heard master/group.cpp
-  "|| !lively_quorum(now)) return;"
+  "|| !lively_quorum(now)) return never;"
   "|| !(OFF ? has_quorum([&](int rank) { return !departures.contains(rank); }) \
-            : lively_quorum(now))) return;")
+            : lively_quorum(now))) return never;")
 mutation(a_successor_waits_two_timeouts master/group.cpp
   "overdue_at = now + 2 *"
   "overdue_at = now + (OFF ? 1 : 2) *")
@@ -40,9 +40,18 @@ mutation(newcomers_alone_need_a_quorum master/group.cpp
 mutation(unconfirmed_ancestors_still_count master/group.cpp
   ".electorates = electorates()"
   ".electorates = OFF ? std::vector<Electorate>() : electorates()")
-mutation(a_newcomer_is_blamed_first master/group.cpp
-  "blame(epoch_->members[end].newcomer"
-  "blame(!OFF && epoch_->members[end].newcomer")
+mutation(a_newcomer_is_blamed_first master/blame.cpp
+  "return hearing_->uninitiated &&"
+  "return !OFF && hearing_->uninitiated &&")
+mutation(blame_needs_evidence master/blame.cpp
+  "rank : evidence.culprits_around(end)"
+  "rank : OFF ? std::vector{std::max(link.accuser, link.accused)} : evidence.culprits_around(end)")
+mutation(one_host_is_no_witness master/evidence.cpp
+  "if (hosts_in(sound) == 1) {"
+  "if (hosts_in(sound) == 1 && !(OFF && sound.count() > 1)) {")
+mutation(the_guilty_go master/blame.cpp
+  "(found && evicts("
+  "(!OFF && found && evicts(")
 mutation(a_deaf_peer_falls_silent collectives/protocol/membership.cpp
   "answered_ ? heartbeat_at_"
   "OFF || answered_ ? heartbeat_at_")

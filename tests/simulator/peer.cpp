@@ -24,6 +24,7 @@ PeerProcess::PeerProcess(World& world, Judge& judge, Fabric& fabric, std::size_t
             [this](const Message& message) {
               judge_.on_master_message(dossier, message);
               membership_.on_master_message(message, world_.now());
+              if (const auto* inquiry = std::get_if<Inquiry>(&message)) on_inquiry(*inquiry);
               follow_up();
             },
             [this](const Error& cause) {
@@ -42,7 +43,11 @@ PeerProcess::PeerProcess(World& world, Judge& judge, Fabric& fabric, std::size_t
       trainer(world, *this, *this, options.program),
       world_(world),
       judge_(judge),
-      self_{.id = dossier.id, .name = name, .address = name, .timeout_ms = timeout_ms},
+      self_{.id = dossier.id,
+            .name = name,
+            .address = name,
+            .host = options.machine,
+            .timeout_ms = timeout_ms},
       data_(world, links,
             {[this](std::uint64_t call) {
                report(world_.random.up_to(world_.latency), [this, call] {
@@ -96,6 +101,12 @@ void PeerProcess::check_links() {
   if (!epoch_ || !(membership_.busy() || links.has_unproven_link())) return;
   links.check_alive();
   schedule_link_check();
+}
+
+void PeerProcess::on_inquiry(const Inquiry& inquiry) {
+  if (!epoch_ || epoch_->id != inquiry.epoch) return;
+  const auto [findings, delay] = links.check(inquiry);
+  report(delay, [this, findings = findings] { line.send(findings); });
 }
 
 void PeerProcess::on_frame(int rank, const FrameHeader& header, std::uint64_t payload) {

@@ -14,6 +14,7 @@ struct PeerOptions {
   std::uint64_t min_peers = 1;
   Program program;
   std::function<MasterProcess&()> resolve_master;
+  std::uint64_t machine = 0;  ///< Its `Member::host`.
 };
 
 class PeerProcess final : public Process, MembershipHost, TrainerHost {
@@ -35,6 +36,7 @@ class PeerProcess final : public Process, MembershipHost, TrainerHost {
   void follow_up();
   void schedule_link_check();
   void check_links();
+  void on_inquiry(const Inquiry& inquiry);
   void on_frame(int rank, const FrameHeader& header, std::uint64_t payload);
   /// Runs the task soon, unless the epoch has ended by then.
   template <class Function>
@@ -44,7 +46,7 @@ class PeerProcess final : public Process, MembershipHost, TrainerHost {
   void submit(const std::shared_ptr<ModelCall>& call) override;
 
   void start(Call& call) override;
-  void release(Call& call) override { data_.release(call.number); }
+  void release(std::uint64_t call) override { data_.release(call); }
   void send(int rank, const FrameHeader& header) override { links.send(rank, header); }
   void connect_master() override { line.connect(); }
   void disconnect_master() override { line.disconnect(); }

@@ -12,6 +12,7 @@ using State = Process::State;
 
 constexpr std::size_t huge_run = 1024;
 constexpr std::uint64_t seeds_per_huge_run = 2000;
+constexpr std::uint64_t seeds_per_sickness = 3;
 constexpr std::size_t fault_kinds = static_cast<std::size_t>(fault_second_master) + 1;
 constexpr Duration patrol_interval = peer_timeout / 4;
 constexpr Duration ambush_patience = 2 * peer_timeout;
@@ -26,7 +27,8 @@ std::size_t draw_peers(std::uint64_t seed, Random& random) {
 
 class Scenario {
  public:
-  Scenario(World& world, std::size_t peers);
+  /// If `sick`, its one fault is a sickness.
+  Scenario(World& world, std::size_t peers, bool sick);
   void run();
 
  private:
@@ -47,6 +49,8 @@ class Scenario {
 
   void plan_hosts();
   void plan_faults();
+  void plan_sickness();
+  void remove_if_stuck(PeerProcess& peer);
   void start_peer(std::size_t host);
   MasterProcess& start_master(std::size_t index);
   MasterProcess& resolve_master(std::size_t host);
@@ -74,13 +78,14 @@ class Scenario {
   std::array<MasterProcess*, 2> masters_{};
   std::vector<Counter> repertoire_;
   std::vector<Ambush> ambushes_;
+  std::size_t hosts_per_machine_ = 1;
   std::size_t follow_ups_ = 0;
   TimePoint faults_end_;  // The last planned fault comes by then, and an ambush a little later.
   TimePoint calm_from_;
   bool done_ = false;
 };
 
-Scenario::Scenario(World& world, std::size_t peers)
+Scenario::Scenario(World& world, std::size_t peers, bool sick)
     : world_(world), random_(world.random), hosts_(peers), judge_(world, peers + 2) {
   const bool huge = peers > 64;
   world_.latency = random_.one_of<Duration>({50us, 1ms, 10ms, 20ms});
@@ -94,7 +99,7 @@ Scenario::Scenario(World& world, std::size_t peers)
   if (peers >= huge_run) world_.count(seeds_with_1024_peers);
   start_master(0);
   plan_hosts();
-  plan_faults();
+  sick ? plan_sickness() : plan_faults();
 }
 
 void Scenario::plan_hosts() {
@@ -133,11 +138,48 @@ void Scenario::plan_faults() {
   }
 }
 
+void Scenario::plan_sickness() {
+  hosts_per_machine_ = random_.one_of<std::size_t>({1, 1, 2, 2, 3, hosts_.size()});
+  const Counter kind = random_.one_of({sick_black_hole, sick_silent, sick_resetting,
+                                       sick_undialable, sick_cannot_dial, sick_flaky, sick_unseen});
+  Fabric::Sickness sickness{kind, std::vector<bool>(hosts_.size()), random_.percent(50),
+                            random_.percent(50)};
+  const std::size_t first = random_.below(hosts_.size());
+  for (std::size_t host = 0; host < hosts_.size(); ++host) {
+    sickness.hosts[host] = sickness.spares_own
+                               ? host / hosts_per_machine_ == first / hosts_per_machine_
+                               : host == first;
+  }
+  const TimePoint from = TimePoint{} + (random_.percent(15) ? 0s : random_.up_to(2 * peer_timeout));
+  calm_from_ = from + random_.one_of({2, 6, 12, 20}) * peer_timeout;
+  world_.at(from, nullptr, [this, sickness, first] {
+    world_.trace("", "{} on the host {}{}", name_of(sickness.kind), first,
+                 sickness.spares_own ? " and the rest of its machine" : "");
+    world_.count(sickness.kind);
+    if (sickness.spares_own && hosts_per_machine_ > 1) world_.count(seeds_with_a_sick_host);
+    judge_.sicken(sickness.hosts, sickness.kind != sick_flaky && sickness.kind != sick_unseen);
+    judge_.disturb(world_.now() + peer_timeout);
+    fabric_.sickness = sickness;
+  });
+  world_.at(calm_from_, nullptr, [this] { fabric_.sickness.reset(); });
+}
+
+/// Where the master cannot tell which end of a pair must go, an operator must.
+void Scenario::remove_if_stuck(PeerProcess& peer) {
+  world_.after(12 * peer_timeout, nullptr, [this, &peer] {
+    if (peer.gone()) return;
+    if (peer.dossier.last_success + 12 * peer_timeout < world_.now())
+      return peer.die(State::killed);
+    remove_if_stuck(peer);
+  });
+}
+
 void Scenario::start_peer(std::size_t host) {
   hosts_[host].peer = &peers_.emplace_back(
       world_, judge_, fabric_, host,
       PeerOptions{hosts_[host].group, std::exchange(hosts_[host].min_peers, 1), program_,
-                  [this, host]() -> MasterProcess& { return resolve_master(host); }});
+                  [this, host]() -> MasterProcess& { return resolve_master(host); },
+                  host / hosts_per_machine_});
 }
 
 MasterProcess& Scenario::start_master(std::size_t index) {
@@ -297,7 +339,8 @@ bool Scenario::harm_peer(Counter fault, PeerProcess& peer) {
       const PeerProcess* other = hosts_[random_.below(hosts_.size())].peer;
       if (other == nullptr || other == &peer) return false;
       fabric_.breaks.push_back({dossier.id, other->dossier.id, 0, random_.percent(50)});
-      return dossier.unreachable = true;
+      remove_if_stuck(peer);
+      return dossier.unreachable = other->dossier.unreachable = true;
     }
     case fault_failing_newcomer:
       if (random_.percent(50)) {
@@ -413,10 +456,17 @@ Report report_on(const World& world, const Task& scenario) {
   return report;
 }
 
+Report simulate_sickness(std::uint64_t seed, const Settings& settings) {
+  if (seed % seeds_per_sickness != 0 || settings.peers > 64U) return {};
+  World world(mix(seed, seeds_per_sickness), settings.tracing, settings.sabotage);
+  const std::size_t drawn = world.random.one_of({2, 3, 3, 3, 4, 4, 5, 6, 6, 8, 12});
+  return report_on(world, [&] { Scenario(world, settings.peers.value_or(drawn), true).run(); });
+}
+
 Report simulate(std::uint64_t seed, const Settings& settings) {
   World world(seed, settings.tracing, settings.sabotage);
   const std::size_t drawn = draw_peers(seed, world.random);
-  return report_on(world, [&] { Scenario(world, settings.peers.value_or(drawn)).run(); });
+  return report_on(world, [&] { Scenario(world, settings.peers.value_or(drawn), false).run(); });
 }
 
 }  // namespace ferrule::simulator

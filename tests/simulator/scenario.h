@@ -28,6 +28,9 @@ Report report_on(const World& world, const Task& scenario);
 
 Report simulate(std::uint64_t seed, const Settings& settings);
 
+/// The same seed as a run in which the links of one peer, or of one machine, fall sick.
+Report simulate_sickness(std::uint64_t seed, const Settings& settings);
+
 /// The same seed as a sync of shared state.
 Report simulate_sync(std::uint64_t seed);
 

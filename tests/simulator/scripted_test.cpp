@@ -135,7 +135,7 @@ class ScriptedPeer : public testing::Test, public MembershipHost {
     if (const auto* testimony = std::get_if<Testimony>(&message)) testimony_ = *testimony;
   }
   void start(Call&) override {}
-  void release(Call&) override {}
+  void release(std::uint64_t) override {}
   void send(int, const FrameHeader&) override {}
   void connect_master() override {}
   void disconnect_master() override {}

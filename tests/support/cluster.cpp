@@ -5,6 +5,7 @@
 #include <sys/wait.h>
 
 #include <csignal>
+#include <filesystem>
 #include <thread>
 
 namespace ferrule::test {
@@ -40,6 +41,13 @@ void eventually(const std::function<bool()>& condition) {
     }
     std::this_thread::sleep_for(1ms);
   }
+}
+
+Resources Resources::now() {
+  const auto count = [](const char* folder) {
+    return std::distance(std::filesystem::directory_iterator(folder), {});
+  };
+  return {count("/proc/self/task"), count("/proc/self/fd")};
 }
 
 Descriptor reserve_port(const std::string& host) {

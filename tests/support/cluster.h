@@ -32,6 +32,15 @@ void become_nobody();
 /// Polls, and ends the process as failed if the condition does not come true within a minute.
 void eventually(const std::function<bool()>& condition);
 
+/// What this process has of the kernel's.
+struct Resources {
+  static Resources now();
+  bool operator==(const Resources&) const = default;
+
+  std::ptrdiff_t threads;
+  std::ptrdiff_t descriptors;
+};
+
 /// Counters that all processes of a test share. The test gives them their meaning.
 using Flags = std::array<std::atomic<int>, 16>;
 
