@@ -167,7 +167,7 @@ Result<void> Caller::reach(Operation& operation, CudaStream stream,
   auto lease = lease_for(placement, stream);
   if (!lease) return lease.error();
   operation.lease = std::move(*lease);
-  if (operation.lease) ++device_calls_;
+  if (operation.lease) operation.device_use = std::make_shared<DeviceUse>(*this);
   return {};
 }
 
@@ -285,7 +285,6 @@ void Caller::settle_device(Operation& operation) {
                       left_after(copied.error()));
   });
   if (!settled) operation.outcome = std::move(settled);
-  --device_calls_;
 }
 
 bool Caller::await(const Latch& latch, TimePoint deadline) {
@@ -310,6 +309,7 @@ Result<Report> Caller::wait(Operation& operation) noexcept {
   const bool finished = operation.done.is_set();
   if (operation.lease) settle_device(operation);
   operation.loans = {};
+  operation.device_use.reset();
   operation.caller.reset();
   if (closed_) free_if_unused();
   return guarded([&]() -> Result<Report> {

@@ -116,9 +116,11 @@ void Lane::free_memory() {
 }
 
 void Lane::trim() {
-  slots_.trim();
+  // The copier keeps the pages of slots registered with CUDA, so those must stay mapped.
+  if (!serves_device_) slots_.trim();
   undo_pages_.trim();
-  if (slots_.can_shrink() || undo_pages_.can_shrink() || (executor_ && executor_->busy())) {
+  if ((!serves_device_ && slots_.can_shrink()) || undo_pages_.can_shrink() ||
+      (executor_ && executor_->busy())) {
     trim_.fire_by(Clock::now() + options_.trim_interval);
   }
 }
@@ -248,6 +250,7 @@ void Lane::copy(cuda::Lease* lease, const cuda::Copy& copy, std::optional<std::u
 
 void Lane::await_stream(cuda::Lease& lease, std::uint64_t key) {
   copier_ = &lease.copier();
+  serves_device_ = true;
   lease.when_ready(relay<&Executor::on_stream_ready>(key));
 }
 

@@ -109,6 +109,7 @@ class Lane final : LinkHandler, ExecutorPort {
   Timer trim_;
   Deferred report_;
   bool broken_ = false;
+  bool serves_device_ = false;
   std::optional<LaneFault> fault_;
   EpochPtr epoch_;
   int rank_ = 0;

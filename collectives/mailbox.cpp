@@ -1,7 +1,5 @@
 #include "collectives/mailbox.h"
 
-#include <algorithm>
-
 #include "engine/diagnostics.h"
 
 namespace ferrule {
@@ -271,14 +269,16 @@ void Mailbox::on_done(std::uint64_t key) {
   }
 }
 
+bool Mailbox::is_cut_off(PeerId peer) const {
+  const Impasse& impasse = epoch_->impasse;
+  return (impasse.one == self() && impasse.other == peer) ||
+         (impasse.other == self() && impasse.one == peer);
+}
+
 Result<void> Mailbox::may_go_on(const Transmission& call, PeerId peer, TimePoint now) {
   if (peer != 0 && rank_of(peer) < 0) return Error{ErrorCode::peer_lost, epoch_->change};
   if (call.deadline <= now) return timed_out("it timed out");
-  const Impasse& impasse = epoch_->impasse;
-  if (peer != 0 &&
-      std::minmax(impasse.one, impasse.other) == std::minmax(peer, epoch_->members[rank_].id)) {
-    return Error{ErrorCode::unreachable, impasse.reason};
-  }
+  if (is_cut_off(peer)) return Error{ErrorCode::unreachable, epoch_->impasse.reason};
   return {};
 }
 
@@ -290,7 +290,10 @@ void Mailbox::begin_epoch(EpochPtr epoch, int rank, TimePoint now) {
   partners_.clear();
   slice_budget_ = Budget::of(epoch_->max_in_flight_bytes(), 1).message_bytes;
   matcher_.clear_offers();
-  std::erase_if(answers_, [&](const auto& entry) { return rank_of(entry.first.first) < 0; });
+  // Their senders have given up, and will never settle them.
+  std::erase_if(answers_, [&](const auto& entry) {
+    return rank_of(entry.first.first) < 0 || is_cut_off(entry.first.first);
+  });
   for (const auto& [id, word] : answers_) answer(id, word.first, word.second);
   for (auto next = sends_.begin(); next != sends_.end();) {
     auto& [number, send] = *next++;

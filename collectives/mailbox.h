@@ -99,6 +99,8 @@ class Mailbox {
   void end_receive(Incoming& receive, const Result<void>& outcome);
   void end_send(std::uint64_t number, const Result<void>& outcome);
   void end(std::uint64_t number, Transmission& call, const Result<void>& outcome);
+  /// Whether this epoch begins with an impasse between the two.
+  [[nodiscard]] bool is_cut_off(PeerId peer) const;
   Result<void> may_go_on(const Transmission& call, PeerId peer, TimePoint now);
   void resume(Incoming& receive, TimePoint now);
   bool time_out(std::uint64_t number);

@@ -204,10 +204,17 @@ void Node::probe(PeerId peer, Surveyor::Done done) {
 
 std::vector<Flow> Node::flows() const {
   std::vector<Flow> flows;
+  bool whole = true;
   for (std::size_t index = 0; index < lanes_.size(); ++index) {
-    if (!reactors_[index]->call([&] { lanes_[index]->append_flows(flows); }))
-      throw std::bad_alloc();
+    reactors_[index]->call([&] {
+      try {
+        lanes_[index]->append_flows(flows);
+      } catch (const std::bad_alloc&) {
+        whole = false;  // That is for the one who asked, and no reason to leave the group.
+      }
+    });
   }
+  if (!whole) throw std::bad_alloc();
   return flows;
 }
 

@@ -59,6 +59,7 @@ class Operation : public Borrower {
   // Only the caller's thread touches these, and it clears them when it has waited. So the reactor
   // never drops the last reference to the communicator that owns it.
   std::shared_ptr<Caller> caller;
+  std::shared_ptr<void> device_use;  ///< A `Caller::DeviceUse`, if it has a lease.
   std::array<Loan, 3> loans;
   bool brief = false;  ///< Worth turning the reactor for on the caller's thread.
 

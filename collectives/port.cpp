@@ -15,14 +15,18 @@ namespace {
 constexpr int spare_ports = 1000;
 constexpr std::size_t max_early_greetings = 512;
 
-/// Abstract sockets reach exactly as far as one kernel's network namespace.
-std::uint64_t host_id() {
+std::uint64_t machine_id() {
   std::uint64_t boot_id[4] = {};
   std::ifstream("/proc/sys/kernel/random/boot_id")
       .read(reinterpret_cast<char*>(boot_id), sizeof(boot_id));
+  return digest_of(boot_id, 0);
+}
+
+/// Abstract sockets reach exactly as far as one kernel's network namespace.
+std::uint64_t host_id(std::uint64_t machine) {
   struct stat network {};
   ::stat("/proc/thread-self/ns/net", &network);
-  return digest_of(boot_id, network.st_ino);
+  return digest_of_values(machine, network.st_ino);
 }
 
 std::string default_name(std::uint16_t port) {
@@ -80,7 +84,8 @@ Result<void> Port::open(const JoinOptions& options, const Address& toward_master
   self.beside_master = beside_master && options.advertise.empty();
   self.address = self.beside_master ? toward_master.with_port(bound.port()).text() : *address;
   self.name = options.name.empty() ? default_name(bound.port()) : options.name;
-  self.host = host_id();
+  self.machine = machine_id();
+  self.host = host_id(self.machine);
   if (options.transport == Transport::automatic) {
     auto local = listen_on(local_address_of(self.id));
     self.shared_memory = local.has_value();

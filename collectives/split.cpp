@@ -19,11 +19,13 @@ struct Wish {
 
 /// Fails with `peer_lost` unless the members are those that the caller believes in.
 template <class T>
-Result<std::uint64_t> tell_all(Caller& caller, const T& own, std::vector<T>& all) {
+Result<std::uint64_t> tell_all(Caller& caller, const T& own, std::vector<T>& all,
+                               std::chrono::milliseconds timeout) {
   all.resize(caller.view()->size());
   const auto call = caller.submit({.collective = Collective::all_gather,
                                    .input = {&own, sizeof(T)},
                                    .output = {all.data(), all.size() * sizeof(T)},
+                                   .options = {.timeout = timeout},
                                    .purpose = Purpose::split});
   if (const auto gathered = caller.wait(*call); !gathered) return gathered.error();
   return call->number;
@@ -72,17 +74,20 @@ Result<Communicator> Communicator::split(int color, int key) {
   return caller_->guarded([&]() -> Result<Communicator> {
     const auto view = caller_->view();
     std::vector<Wish> wishes;
-    const auto call = tell_all(*caller_, Wish{color, key}, wishes);
+    const auto timeout = caller_->options().call_timeout;
+    const auto call = tell_all(*caller_, Wish{color, key}, wishes, timeout);
     if (!call) return call.error();
 
+    const JoinOptions options = options_for(*caller_, *view, wishes, *call);
     // Once a member is lost, the second call is sure to fail, so nobody need wait any longer.
-    auto child = Caller::join(options_for(*caller_, *view, wishes, *call), true,
-                              [&] { return caller_->is_outdated(*view); });
+    auto child = Caller::join(options, true, [&] { return caller_->is_outdated(*view); });
     const ErrorCode own = child ? ErrorCode{} : child.error().code;
     Result<Communicator> part =
         child ? Result<Communicator>(Communicator(std::move(*child))) : std::move(child.error());
     std::vector<ErrorCode> codes;
-    if (const auto agreed = tell_all(*caller_, own, codes); !agreed) {
+    // A member that still waits for its colour is not late.
+    if (const auto agreed = tell_all(*caller_, own, codes, timeout + options.join_timeout);
+        !agreed) {
       if (part) part->abort();
       return agreed.error();
     }

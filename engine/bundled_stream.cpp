@@ -98,7 +98,9 @@ void BundledStream::on_frame(const FrameHeader& header, std::span<const std::byt
 
 // A slice may prove corrupt, or come twice, so it cannot go straight to its place.
 std::byte* BundledStream::place(const FrameHeader& header) {
-  if (awaits(header)) slot_ = slots_.take(header.length);
+  if (!awaits(header)) return nullptr;
+  slot_ = slots_.take(header.length);
+  if (!slot_) throw std::bad_alloc();
   return slot_.get();
 }
 

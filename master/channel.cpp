@@ -66,7 +66,8 @@ void Channel::on_frame(const FrameHeader& header, std::span<const std::byte> pay
 std::byte* Channel::place(const FrameHeader& header) {
   if (header.length > max_message_bytes) return nullptr;
   auto memory = Memory::allocate(header.length);
-  if (!memory) return nullptr;
+  // Refusing the frame would end the connection, which a master takes for the sender's death.
+  if (!memory) throw std::bad_alloc();
   incoming_ = std::move(*memory);
   return incoming_.data();
 }

@@ -166,6 +166,8 @@ std::string encode(const Message& message) {
 Result<Message> decode(std::size_t type, std::span<const std::byte> bytes) {
   try {
     return read_message(type, {reinterpret_cast<const char*>(bytes.data()), bytes.size()});
+  } catch (const std::bad_alloc&) {
+    throw;  // It is no fault of the sender's.
   } catch (const std::exception& fault) {
     return make_error(ErrorCode::protocol, "a message is malformed: {}", fault.what());
   }

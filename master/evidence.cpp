@@ -60,14 +60,18 @@ std::vector<int> Evidence::ranks_in(Circle circle) const {
   return ranks;
 }
 
-std::size_t Evidence::hosts_in(Circle circle) const {
-  std::set<std::uint64_t> hosts;
-  for (const int rank : ranks_in(circle)) hosts.insert(epoch_.members[rank].host);
-  return hosts.size();
+std::size_t Evidence::count_in(Circle circle, std::uint64_t Member::*place) const {
+  std::set<std::uint64_t> places;
+  for (const int rank : ranks_in(circle)) places.insert(epoch_.members[rank].*place);
+  return places.size();
 }
 
-/// Whether it shows the one circle to be at fault that the other exists.
+/// Whether the one circle shows that the other is at fault.
 bool Evidence::proves_fault(Circle sound, Circle suspect) const {
+  const bool on_one_machine = count_in(sound | suspect, &Member::machine) == 1;
+  const auto hosts_in = [&](Circle circle) {
+    return count_in(circle, on_one_machine ? &Member::host : &Member::machine);
+  };
   if (hosts_in(sound) == 1) {
     // Peers that only reach each other say nothing for their host's network. But they do show
     // that a third peer of the same host has a fault of its own.

@@ -3,6 +3,9 @@
 // Members that can all reach one another, directly or through others, are a *circle*. Whatever is
 // wrong with one peer or one host, all the healthy members are in one circle. So a circle that
 // spans two hosts holds every healthy member, and whoever is outside it is at fault.
+//
+// Containers are hosts of their own, but share their machine's network. So they count as one host
+// against a peer on another machine.
 #pragma once
 
 #include <bitset>
@@ -37,7 +40,7 @@ class Evidence {
   [[nodiscard]] std::size_t index_of(int rank) const;
   [[nodiscard]] bool reaches(int from, int to) const;
   [[nodiscard]] std::vector<int> ranks_in(Circle circle) const;
-  [[nodiscard]] std::size_t hosts_in(Circle circle) const;
+  [[nodiscard]] std::size_t count_in(Circle circle, std::uint64_t Member::*place) const;
   [[nodiscard]] bool proves_fault(Circle sound, Circle suspect) const;
 
   const Epoch& epoch_;

@@ -80,6 +80,7 @@ std::vector<int> Epoch::third_parties(std::span<const int> parties, std::size_t 
     }
   };
   take(&Member::site);
+  take(&Member::machine);
   take(&Member::host);
   take(&Member::id);
   return {taken.begin() + std::ssize(parties), taken.end()};

@@ -51,6 +51,7 @@ struct Member {
   /// Its address is one of loopback. The others dial its port at the address of their master.
   bool beside_master = false;
   std::uint64_t max_in_flight_bytes = UINT64_MAX;
+  std::uint64_t machine = 0;  ///< Equal for peers that share a kernel, as containers do.
 
   [[nodiscard]] std::chrono::milliseconds timeout() const {
     return std::chrono::milliseconds(timeout_ms);
@@ -62,7 +63,7 @@ struct Member {
     field(8, self.timeout_ms), field(9, self.newcomer);
     field(10, self.backup_address), field(11, self.allows_clear_data), field(12, self.checksums),
         field(13, self.streams);
-    field(14, self.beside_master), field(15, self.max_in_flight_bytes);
+    field(14, self.beside_master), field(15, self.max_in_flight_bytes), field(16, self.machine);
   }
 };
 
@@ -158,8 +159,8 @@ struct Epoch {
   /// The least of the members', since all must cut their slices alike, and 1 MiB at the least.
   [[nodiscard]] std::size_t max_in_flight_bytes() const;
   [[nodiscard]] Way way_between(int one, int other) const;
-  /// Up to `count` ranks other than `parties`, on as many other sites and hosts as there are. The
-  /// choice differs from epoch to epoch, so that in the end every member is tried.
+  /// Up to `count` ranks other than `parties`, on as many other sites, machines and hosts as there
+  /// are. The choice differs from epoch to epoch, so that in the end every member is tried.
   [[nodiscard]] std::vector<int> third_parties(std::span<const int> parties,
                                                std::size_t count) const;
 

@@ -117,12 +117,15 @@ class Communicator {
   Result<RingReport> optimize_ring(std::chrono::seconds max_age = std::chrono::minutes(30));
 
   /// Collective. Members with the same `color` form a new group, ranked by `key` and then by rank.
+  /// It succeeds on all survivors or on none, and is `peer_lost` if a member is lost meanwhile.
   Result<Communicator> split(int color, int key);
 
-  /// Waits for the operations in flight, then leaves the group.
+  /// Waits for the operations in flight, leaves the group, and gives back its threads, descriptors
+  /// and pooled memory.
   void close();
 
   /// Leaves the group at once, from any thread. Operations in flight fail with `outcome_unknown`.
+  /// Each of them ends once its input is restored, and the kernel has let go of its memory.
   void abort();
 
   /// Every rank gets the reduction of all inputs.

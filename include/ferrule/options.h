@@ -45,7 +45,8 @@ enum class ZeroCopy : std::uint8_t {
 struct JoinOptions {
   /// `host`, `host:port` or `[ipv6]:port`; the port defaults to 48148. FERRULE_MASTER.
   std::string master{};
-  /// A new group forms once this many peers ask for it. It may shrink afterwards.
+  /// A new group forms once this many peers ask for it, and its founders' `join` returns with no
+  /// fewer. It may shrink afterwards.
   std::size_t min_peers = 1;
   /// Groups of one run change independently of one another.
   std::string group = "0";
@@ -74,7 +75,8 @@ struct JoinOptions {
   /// communicator if it returns true. It lets an interpreter see Ctrl-C. It must not throw.
   std::function<bool()> interrupt{};
 
-  /// The port to listen on for other peers, or the next free one. 0 takes any free port.
+  /// The port to listen on for other peers, or the next free one unless `advertise` names a port.
+  /// 0 takes any free port.
   std::uint16_t port = 48149;
   /// The interface to listen on; by default the one that leads to the master.
   /// FERRULE_SOCKET_IFNAME.
@@ -96,7 +98,8 @@ struct JoinOptions {
   bool checksums = false;
   /// TCP streams of a link, up to 128. The default adapts: one on a LAN, and more on a long path.
   std::size_t streams = 0;
-  /// The most that the slices in flight may come to, however long and fast the links are.
+  /// The most that the slices in flight may come to, however long and fast the links are. A group
+  /// keeps to the least of its members' values, and to no less than 1 MiB.
   std::size_t max_in_flight_bytes = std::size_t{512} << 20;
 
   Engine engine = Engine::automatic;           ///< FERRULE_ENGINE
@@ -135,7 +138,8 @@ struct Quantization {
 struct CallOptions {
   OnPeerLoss on_peer_loss = OnPeerLoss::fail;
   /// Keep a copy of what an in-place call overwrites, and put it back if the call fails. Without
-  /// it a failed call leaves the buffer undefined, and `retry` is refused.
+  /// it a failed call leaves the buffer undefined, and `retry` is refused. A broadcast can still be
+  /// retried, since nothing overwrites its root's input.
   bool restore = true;
   /// This peer's factor for `Op::premul_sum`.
   double scale = 1.0;

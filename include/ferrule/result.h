@@ -12,7 +12,7 @@ namespace ferrule {
 enum class ErrorCode : std::uint8_t {
   invalid_argument = 1,  ///< This peer's own input was refused.
   system = 2,            ///< The operating system refused something: memory, a port, a thread.
-  unreachable = 3,       ///< No master answered.
+  unreachable = 3,       ///< No master answered, or two peers that both stay cannot connect.
   protocol = 4,          ///< The other end is not Ferrule, or speaks another version.
   timeout = 5,           ///< The deadline passed. A collective failed alike on every peer.
   mismatch = 6,          ///< The peers made different calls. It failed alike on every peer.

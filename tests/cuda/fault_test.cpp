@@ -36,6 +36,18 @@ TEST(Staging, CopiesEachSliceOnceFromPinnedSlotsThenRestsAndFreesAll) {
   }
 }
 
+TEST(Staging, PinnedSlotsStayMappedWhileAnIdlePeerFreesItsUndoCopy) {
+  Cluster cluster;
+  cluster.options.peer_timeout = 1s;
+  cluster.spawn_group(2, [](Communicator& comm) {
+    expect_device_sum(comm, words);
+    const std::uint64_t slots = comm.statistics().staging_bytes;
+    eventually([&] { return comm.statistics().undo_bytes == 0; });
+    EXPECT_EQ(comm.statistics().staging_bytes, slots);
+    expect_device_sum(comm, words);
+  });
+}
+
 TEST(Staging, StalledCopiesKeepTheBufferButNotTheReactor) {
   Cluster cluster;
   cluster.spawn_group(2, [&](Communicator& comm) {

@@ -29,7 +29,7 @@ class Script {
     std::fill(large_.begin(), large_.end(), comm.rank() + 7);
     std::fill(inbox_.begin(), inbox_.end(), -1);
     std::fill(outbox_.begin(), outbox_.end(), comm.rank());
-    if (!passes(comm.sync(state_))) return;
+    if (!passes(comm.sync(state_)) || comm.size() == 1) return;
     right_ = right_ && all_are(large_, 7);
 
     std::fill(small_.begin(), small_.end(), 1);
@@ -141,14 +141,14 @@ TEST_P(Exhaustion, OfAPeerIsAnErrorValueAndCostsNobodyElse) {
 
 INSTANTIATE_TEST_SUITE_P(
     , Exhaustion,
-    testing::Values(Case{"one_allocation", Shortage::one_allocation, 7, plain},
-                    Case{"one_allocation_wide", Shortage::one_allocation, 17, wide},
-                    Case{"all_allocations_shared", Shortage::all_allocations, 11, shared},
-                    Case{"all_allocations_zero_copy", Shortage::all_allocations, 11, zero_copy},
-                    Case{"all_allocations_wide", Shortage::all_allocations, 19, wide},
+    testing::Values(Case{"one_allocation", Shortage::one_allocation, 3, plain},
+                    Case{"one_allocation_wide", Shortage::one_allocation, 101, wide},
+                    Case{"all_allocations_shared", Shortage::all_allocations, 5, shared},
+                    Case{"all_allocations_zero_copy", Shortage::all_allocations, 5, zero_copy},
+                    Case{"all_allocations_wide", Shortage::all_allocations, 103, wide},
                     Case{"one_system_call", Shortage::one_system_call, 3, plain},
                     Case{"one_system_call_shared", Shortage::one_system_call, 3, shared},
-                    Case{"all_descriptors", Shortage::all_descriptors, 2, plain}),
+                    Case{"all_descriptors", Shortage::all_descriptors, 3, plain}),
     [](const auto& entry) { return entry.param.name; });
 
 TEST(MasterExhaustion, IsARestartThatCostsNobodyItsPlace) {

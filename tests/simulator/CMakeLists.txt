@@ -2,7 +2,7 @@ add_executable(ferrule-simulator
   control_plane.cpp data_plane.cpp judge_calls.cpp judge_peers.cpp links.cpp mailbox_judge.cpp
   mailbox_peer.cpp mailbox_scenario.cpp main.cpp peer.cpp scenario.cpp sync_scenario.cpp
   sync_world.cpp trainer.cpp world.cpp)
-add_executable(simulator_scripted_tests scale_test.cpp scripted_test.cpp)
+add_executable(simulator_scripted_tests blame_test.cpp scale_test.cpp scripted_test.cpp)
 set(targets ferrule-simulator simulator_scripted_tests)
 
 # A mutant is one of those programs with copies of these files, in which rules can be switched off.
@@ -72,7 +72,7 @@ pinned_seeds(a_newcomer_is_blamed_first 53918 eviction)
 
 # The sweep passes these seeds.
 mutant_test(a_delivery_is_remembered "seeds break exactly once\n" ferrule-simulator --seeds 0..49)
-foreach(rule blame_needs_evidence one_host_is_no_witness)
+foreach(rule blame_needs_evidence one_host_is_no_witness containers_share_a_network)
   mutant_test(${rule} "seeds break eviction\n" ferrule-simulator --seeds 0..299)
 endforeach()
 mutant_test(the_guilty_go "seeds break blame\n" ferrule-simulator --seeds 0..299)

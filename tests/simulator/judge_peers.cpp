@@ -113,7 +113,7 @@ void Judge::check_impasse(const EpochRecord& record) const {
     if (member.newcomer && !record.parent->committed) return;
     if (has_bad_links(dossier(member.id))) continue;
     ++healthy;
-    machines.insert(member.host);
+    machines.insert(member.machine);
   }
   if (provable_ && machines.size() > 1 && 2 * healthy >= epoch.members.size() &&
       !quorum_in_doubt(*record.parent, false, world_.now())) {

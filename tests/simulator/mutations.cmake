@@ -49,6 +49,9 @@ mutation(blame_needs_evidence master/blame.cpp
 mutation(one_host_is_no_witness master/evidence.cpp
   "if (hosts_in(sound) == 1) {"
   "if (hosts_in(sound) == 1 && !(OFF && sound.count() > 1)) {")
+mutation(containers_share_a_network master/evidence.cpp
+  "on_one_machine ?"
+  "OFF || on_one_machine ?")
 mutation(the_guilty_go master/blame.cpp
   "(found && evicts("
   "(!OFF && found && evicts(")

@@ -46,8 +46,9 @@ PeerProcess::PeerProcess(World& world, Judge& judge, Fabric& fabric, std::size_t
       self_{.id = dossier.id,
             .name = name,
             .address = name,
-            .host = options.machine,
-            .timeout_ms = timeout_ms},
+            .host = mix(options.machine, options.in_container ? host : 0),
+            .timeout_ms = timeout_ms,
+            .machine = options.machine},
       data_(world, links,
             {[this](std::uint64_t call) {
                report(world_.random.up_to(world_.latency), [this, call] {

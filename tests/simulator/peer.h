@@ -14,7 +14,8 @@ struct PeerOptions {
   std::uint64_t min_peers = 1;
   Program program;
   std::function<MasterProcess&()> resolve_master;
-  std::uint64_t machine = 0;  ///< Its `Member::host`.
+  std::uint64_t machine = 0;
+  bool in_container = false;  ///< Otherwise it shares its `Member::host` with its machine.
 };
 
 class PeerProcess final : public Process, MembershipHost, TrainerHost {

@@ -80,6 +80,18 @@ TEST_F(ManyMessages, ReceivesFindTheirOffersAndTheRestAreWithdrawn) {
   finish();
 }
 
+TEST_F(ManyMessages, AnImpasseEndsThoseOfItsPairAndLeavesNothingToWaitFor) {
+  for (std::uint32_t tag = 0; tag < 100; ++tag) receive(last_rank, tag);
+  hear(FrameKind::offer, 1);
+  mailbox_.on_done(keys_.at(0));
+  Epoch next = *view_->epoch;
+  next.impasse = {max_peers, 1, "they cannot connect"};
+  mailbox_.begin_epoch(std::make_shared<const Epoch>(std::move(next)), 0, {});
+  EXPECT_TRUE(calls_.front()->outcome);
+  EXPECT_EQ(calls_.back()->outcome.error().code, ErrorCode::unreachable);
+  EXPECT_FALSE(mailbox_.busy());
+}
+
 TEST_F(ManyMessages, ReceivesTimeOutOneByOne) {
   const auto deadline = [](std::uint32_t index) { return TimePoint(Duration(index + 1)); };
   for (std::uint32_t index = 0; index < many; ++index) receive(1, 0, deadline(index));

@@ -79,6 +79,7 @@ class Scenario {
   std::vector<Counter> repertoire_;
   std::vector<Ambush> ambushes_;
   std::size_t hosts_per_machine_ = 1;
+  bool in_containers_ = false;
   std::size_t follow_ups_ = 0;
   TimePoint faults_end_;  // The last planned fault comes by then, and an ambush a little later.
   TimePoint calm_from_;
@@ -140,6 +141,7 @@ void Scenario::plan_faults() {
 
 void Scenario::plan_sickness() {
   hosts_per_machine_ = random_.one_of<std::size_t>({1, 1, 2, 2, 3, hosts_.size()});
+  in_containers_ = random_.percent(40);
   const Counter kind = random_.one_of({sick_black_hole, sick_silent, sick_resetting,
                                        sick_undialable, sick_cannot_dial, sick_flaky, sick_unseen});
   Fabric::Sickness sickness{kind, std::vector<bool>(hosts_.size()), random_.percent(50),
@@ -179,7 +181,7 @@ void Scenario::start_peer(std::size_t host) {
       world_, judge_, fabric_, host,
       PeerOptions{hosts_[host].group, std::exchange(hosts_[host].min_peers, 1), program_,
                   [this, host]() -> MasterProcess& { return resolve_master(host); },
-                  host / hosts_per_machine_});
+                  host / hosts_per_machine_, in_containers_});
 }
 
 MasterProcess& Scenario::start_master(std::size_t index) {
