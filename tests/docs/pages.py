@@ -4,14 +4,17 @@ import re
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[2]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
-def blocks(language):
+def pages(root=ROOT):
+    return [root / "README.md", *sorted(root.glob("docs/*.md"))]
+
+
+def blocks(language, root=ROOT):
     """By page and number."""
     return {
         f"{page.stem}_{number}": code
-        for page in PAGES
+        for page in pages(root)
         for number, code in enumerate(
             re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.M | re.S)
         )

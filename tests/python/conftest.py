@@ -2,6 +2,7 @@ import pytest
 from support import HAS_TORCH, Cluster
 
 collect_ignore_glob = [] if HAS_TORCH else ["torch_*"]
+pytest.register_assert_rewrite("user_programs")
 
 
 @pytest.fixture

@@ -1,0 +1,64 @@
+"""Runs the Python of a manual and of a folder of examples, as their readers would."""
+
+import os
+import re
+import runpy
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from support import HAS_TORCH
+
+ROOT = Path(__file__).resolve().parents[2]
+blocks = runpy.run_path(ROOT / "tests/docs/pages.py")["blocks"]
+
+
+def execute(code, environment):
+    os.environ |= environment
+    exec(code, {})
+    return True
+
+
+def run_as_two_peers(cluster, code):
+    environment = {"FERRULE_MASTER": cluster.address}
+    if "torch" in code and not HAS_TORCH:
+        pytest.skip("needs PyTorch")
+    if "init_process_group" in code:
+        import torch.distributed as dist
+
+        store = dist.TCPStore("127.0.0.1", 0, is_master=True)
+        environment = {
+            "MASTER_ADDR": "127.0.0.1",
+            "MASTER_PORT": str(store.port),
+            "WORLD_SIZE": "2",
+            "TORCHELASTIC_USE_AGENT_STORE": "True",
+        }
+    peers = [cluster.spawn(execute, code, environment | {"RANK": rank}) for rank in "01"]
+    assert all(peer.result() for peer in peers)
+
+
+def output_of(*command):
+    return subprocess.check_output([sys.executable, *command], text=True)
+
+
+def check_torchrun_train(examples, kind):
+    launcher = [
+        "-m",
+        "torch.distributed.run",
+        "--standalone",
+        "--local-addr=127.0.0.1",
+        "--nproc-per-node=2",
+    ]
+    text = output_of(*launcher, examples / "torchrun_train.py", kind)
+    losses = [float(loss) for loss in re.findall(r"loss (\S+)", text)]
+    assert losses[-1] < losses[0] / 10
+
+
+def check_diloco_gpt2(examples):
+    pytest.importorskip("transformers")
+    text = output_of(examples / "diloco_gpt2_churn.py")
+    first, *_, last = (float(loss) for loss in re.findall(r"^a: .*held-out loss (\S+)", text, re.M))
+    hashes = dict(re.findall(r"^(\w): weights (\w+)", text, re.M))
+    assert last < first - 0.1 and hashes.keys() == {"a", "c"} and hashes["a"] == hashes["c"]
+    assert all(f"mean of {names}," in text for names in ("a b", "a", "a c"))
