@@ -42,6 +42,7 @@ set_tests_properties(master.command PROPERTIES
 if(NOT FERRULE_SANITIZE)
   add_subdirectory(misuse)
   add_subdirectory(package)
+  add_subdirectory(release)
   foreach(case programs links)
     add_test(NAME docs.${case}
       COMMAND Python3::Interpreter ${CMAKE_CURRENT_SOURCE_DIR}/docs/docs_test.py Docs.test_${case})

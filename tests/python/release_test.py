@@ -1,0 +1,74 @@
+"""Python that was written for a release runs on this wheel, and what a release saved resumes."""
+
+import pytest
+from releases import RELEASES
+from support import HAS_TORCH
+from user_programs import ROOT, blocks, check_diloco_gpt2, check_torchrun_train, run_as_two_peers
+
+CHECKPOINTS = [file for release in RELEASES for file in sorted(release.fixtures.glob("*.pt"))]
+needs_pytorch = pytest.mark.skipif(not HAS_TORCH, reason="needs PyTorch")
+
+
+@pytest.fixture(scope="module", params=RELEASES, ids=lambda release: release.commit)
+def source(request, tmp_path_factory):
+    return request.param.unpack(tmp_path_factory.mktemp("release"))
+
+
+def test_the_programs_of_its_manual(cluster, source):
+    programs = blocks("python", source).values()
+    assert len(programs) >= 5
+    for code in programs:
+        if HAS_TORCH or "torch" not in code:
+            run_as_two_peers(cluster, code)
+
+
+@needs_pytorch
+@pytest.mark.parametrize("kind", ["ddp", "fsdp"])
+def test_its_example_under_torchrun(source, kind):
+    check_torchrun_train(source / "examples", kind)
+
+
+@needs_pytorch
+@pytest.mark.timeout(900)
+def test_its_example_of_diloco_on_gpt2(source):
+    """It is slow, and torch_examples_test.py runs the very same bytes until they are edited."""
+    then, now = (
+        {file.name: file.read_bytes() for file in root.glob("examples/diloco_gpt2*.py")}
+        for root in (source, ROOT)
+    )
+    if then != now:
+        check_diloco_gpt2(source / "examples")
+
+
+def test_every_release_has_checkpoints_of_both_wrappers():
+    for release in RELEASES:
+        for kind in ("averaging", "diloco"):
+            assert release.fixtures / f"{kind}.pt" in CHECKPOINTS
+
+
+def resume(file, master, rank):
+    import checkpoints
+    import torch
+
+    fixture = torch.load(file, weights_only=True)
+    saved = fixture["saved"][rank]
+    opened, end = checkpoints.train(file.stem, master, rank, saved)
+
+    def check(actual, expected, **tolerance):
+        """A later `state_dict` may have more keys."""
+        torch.testing.assert_close({key: actual[key] for key in expected}, expected, **tolerance)
+
+    for part in ("wrapper", "model"):
+        check(opened[part], saved[part], rtol=0, atol=0)
+        # Kernels round differently on other processors, and in other versions of PyTorch.
+        check(end[part], fixture["end"][part], rtol=0, atol=1e-5)
+    check(opened["optimizer"]["state"], saved["optimizer"]["state"], rtol=0, atol=0)
+    return True
+
+
+# CI picks the tests for the oldest PyTorch by the "torch_" in their names.
+@needs_pytorch
+@pytest.mark.parametrize("file", CHECKPOINTS, ids=lambda file: f"{file.parent.name}-{file.stem}")
+def test_its_torch_checkpoint_opens_whole_and_goes_on(cluster, file):
+    peers = [cluster.spawn(resume, file, cluster.address, rank) for rank in range(2)]
+    assert all(peer.result() for peer in peers)
