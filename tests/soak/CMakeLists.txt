@@ -1,4 +1,4 @@
-add_executable(ferrule-soak main.cpp peer.cpp supervisor.cpp trial.cpp)
+add_executable(ferrule-soak main.cpp peer.cpp reset.cpp supervisor.cpp trial.cpp)
 target_include_directories(ferrule-soak PRIVATE ${PROJECT_SOURCE_DIR})
 target_link_libraries(ferrule-soak PRIVATE ferrule::ferrule fmt::fmt)
 target_compile_definitions(ferrule-soak PRIVATE FERRULE_COMMAND="$<TARGET_FILE:ferrule_command>")

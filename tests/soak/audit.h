@@ -30,6 +30,8 @@ class Audit {
   [[nodiscard]] std::uint64_t steps() const { return latest_.number; }
   [[nodiscard]] bool is_member(std::uint64_t peer) const { return includes(latest_, peer); }
 
+  [[nodiscard]] const Coverage& seen() const { return seen_; }
+
   void print() const {
     fmt::print("{:<26}{:>9}{:>9}{:>9}\n", fmt::format("calls in {} steps", steps()), "committed",
                "retried", "failed");
@@ -73,16 +75,16 @@ class Audit {
     }
     count(first.round);
     for (const auto& [color, round] : by_color) count(*round);
+    seen_.note(Feature::split, by_color.size());
   }
 
   void compare(const Round& ours, const Round& theirs) const {
     for (std::size_t index = 0; index < max_calls_in_flight; ++index) {
       const Outcome& one = ours.outcomes[index];
       const Outcome& other = theirs.outcomes[index];
-      // After its collective part, a split can fail for one color or one peer.
-      const bool alike = one.kind == CallKind::split ? (one.error == ErrorCode::peer_lost) ==
-                                                           (other.error == ErrorCode::peer_lost)
-                                                     : one.contributors == other.contributors;
+      const bool alike = one.kind == CallKind::split
+                             ? one.error == other.error
+                             : one.contributors == other.contributors && one.digest == other.digest;
       if (one.kind == other.kind && alike) continue;
       require(false, fmt::format("survivors disagree on call {}: {}, and {}", index, describe(one),
                                  describe(other)));
@@ -90,8 +92,9 @@ class Audit {
   }
 
   static std::string describe(const Outcome& outcome) {
-    return fmt::format("{} with error {} and contributors {:#b}", name_of(outcome.kind),
-                       static_cast<int>(outcome.error), outcome.contributors);
+    return fmt::format("{} with error {}, contributors {:#b} and digest {:x}",
+                       name_of(outcome.kind), static_cast<int>(outcome.error), outcome.contributors,
+                       outcome.digest);
   }
 
   void count(const Round& round) {
@@ -99,6 +102,7 @@ class Audit {
       Tally& tally = tallies_[static_cast<std::size_t>(outcome.kind)];
       ++(outcome.error == ErrorCode{} ? tally.committed : tally.failed);
       tally.retried += outcome.attempts > 1;
+      if (outcome.digest != 0) seen_.note(Feature::quantized_call);
     }
   }
 
@@ -107,6 +111,7 @@ class Audit {
   }
 
   Step latest_;
+  Coverage seen_;
   std::map<std::uint64_t, Step> reports_;
   std::array<Tally, call_names.size()> tallies_{};
 };

@@ -18,6 +18,7 @@ Runs a master and 3 to 6 peers on loopback under random faults, and checks every
   --seed N                decides the calls and the faults, but not their timing (1)
   --fault-interval-ms N   the mean time between faults (1000)
   --peer-timeout-ms N     the heartbeat deadline; a peer hangs after 20 of them (1000)
+  --no-secret             run without a secret, and so without TLS
   --verbose               log each fault, and the decisions of the master and the peers
 )";
 
@@ -46,6 +47,8 @@ Settings parse_flags(int argc, char** argv) {
       settings.fault_interval = milliseconds(number(1, 3'600'000));
     } else if (flag == "--peer-timeout-ms") {
       settings.peer_timeout = milliseconds(number(100, 60'000));
+    } else if (flag == "--no-secret") {
+      settings.secret.clear();
     } else if (flag == "--verbose") {
       settings.verbose = true;
     } else {

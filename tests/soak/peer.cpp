@@ -4,72 +4,26 @@
 #include <fmt/format.h>
 #include <malloc.h>
 
-#include <atomic>
 #include <deque>
-#include <mutex>
 #include <thread>
 
 #include "tests/soak/model.h"
+#include "tests/soak/orders.h"
+#include "tests/soak/reset.h"
+#include "tests/soak/traffic.h"
 
 namespace ferrule::soak {
 namespace {
 
 using namespace std::chrono_literals;
 
-constexpr std::size_t steps_per_split = 48;
+constexpr std::size_t steps_per_split = 24;
+/// This step is always a split, so that even a short run has one.
+constexpr std::uint64_t early_split_step = 4;
 constexpr std::size_t steps_per_sync = 12;
 constexpr std::size_t colors = 2;
-
-/// Takes the supervisor's signals on a thread of its own, so that an abort comes in any state.
-class Orders {
- public:
-  /// While this lives, an order to abort reaches that communicator.
-  class Target {
-   public:
-    Target(Orders& orders, Communicator& communicator) : orders_(orders) {
-      const std::lock_guard lock(orders_.mutex_);
-      orders_.targets_.push_back(&communicator);
-    }
-    Target(const Target&) = delete;
-    Target& operator=(const Target&) = delete;
-    ~Target() {
-      const std::lock_guard lock(orders_.mutex_);
-      orders_.targets_.pop_back();
-    }
-
-   private:
-    Orders& orders_;
-  };
-
-  Orders() {
-    sigset_t signals;
-    ::sigemptyset(&signals);
-    for (const int signal : {leave_signal, abort_signal, exit_signal})
-      ::sigaddset(&signals, signal);
-    ::pthread_sigmask(SIG_BLOCK, &signals, nullptr);
-    thread_ = std::jthread([this, signals] {
-      for (int signal = 0; !exit && ::sigwait(&signals, &signal) == 0;) obey(signal);
-    });
-  }
-
-  std::atomic<bool> leave{false};
-  std::atomic<bool> exit{false};
-
- private:
-  void obey(int signal) {
-    if (signal == abort_signal) {
-      const std::lock_guard lock(mutex_);
-      for (Communicator* communicator : targets_) communicator->abort();
-    } else {
-      exit = signal == exit_signal;
-      leave = true;
-    }
-  }
-
-  std::mutex mutex_;
-  std::vector<Communicator*> targets_;
-  std::jthread thread_;
-};
+/// The founder whose links are encrypted bundles at first, so that even a short run has some.
+constexpr std::size_t striping_process = 1;
 
 /// Passes on an error with one of those codes, and fails the process on any other.
 Error expected(const Error& error, std::initializer_list<ErrorCode> codes) {
@@ -81,14 +35,22 @@ Error left() { return {ErrorCode::closed, "it left"}; }
 
 class Worker {
  public:
-  Worker(const Settings& settings, std::size_t process, const bench::Channel<Event>& events)
-      : settings_(settings), process_(process), events_(events), random_(settings.seed, ~process) {}
+  Worker(const Settings& settings, std::uint16_t master_port, std::size_t process,
+         const bench::Channel<Event>& events)
+      : settings_(settings),
+        master_port_(master_port),
+        process_(process),
+        events_(events),
+        random_(settings.seed, ~process),
+        reset_random_(random_.next()),
+        orders_([this] { reset(); }) {}
 
-  void run(const std::string& master) {
+  void run() {
     const Reading before = read_resources(::getpid());
+    if (process_ == long_lived_process && !settings_.secret.empty()) check_secret_is_needed();
     for (bool founds = process_ < founders; !orders_.exit; founds = false) {
       send({.kind = Event::Kind::joining});
-      const Error cause = take_part(join_options(master, founds));
+      const Error cause = take_part(join_options(founds));
       Event out{.kind = Event::Kind::out};
       cause.message.copy(out.reason.data(), out.reason.size() - 1);
       send(out);
@@ -97,23 +59,48 @@ class Worker {
   }
 
  private:
-  JoinOptions join_options(const std::string& master, bool founds) {
-    JoinOptions options{.master = master,
+  JoinOptions join_options(bool founds) {
+    JoinOptions options{.master = loopback(master_port_),
                         .min_peers = founds ? founders : 1,
                         .name = process_name(process_),
                         .connect_timeout = 3 * settings_.peer_timeout,
                         .peer_timeout = settings_.peer_timeout,
                         .master_timeout = settings_.master_timeout(),
                         .port = 0,
+                        .secret = settings_.secret,
                         .reactors = 2,
                         .debug = settings_.verbose};
     if (process_ == long_lived_process) return options;
+    if (process_ == striping_process && founds) {
+      options.transport = Transport::tcp;
+      options.streams = 3;
+      return options;
+    }
     if (random_.one_in(2)) options.engine = Engine::epoll;
     if (random_.one_in(2)) options.transport = Transport::tcp;
     if (random_.one_in(3)) options.zero_copy = ZeroCopy::always;
+    // Only a single stream in the clear uses io_uring's transfers, so such links stay common.
+    options.encrypt = random_.one_in(3);
+    if (random_.one_in(4)) options.streams = 2 + random_.below(2);
+    options.checksums = random_.one_in(8);
     // One member with a single reactor keeps the whole group to one, so that case is the rarer.
-    options.reactors = random_.one_in(6) ? 1 : 2 + random_.below(2);
+    options.reactors = !founds && random_.one_in(6) ? 1 : 2 + random_.below(2);
     return options;
+  }
+
+  void check_secret_is_needed() {
+    JoinOptions options = join_options(false);
+    options.secret.clear();
+    const auto joined = Communicator::join(options);
+    if (joined) fail("it joined without the secret");
+    expected(joined.error(), {ErrorCode::protocol});
+  }
+
+  /// On the thread of the orders, so it leaves the rest of this object alone.
+  void reset() {
+    Event event{.kind = Event::Kind::seen, .process = process_};
+    event.seen.note(Feature::link_reset, reset_links(master_port_, reset_random_));
+    events_.send(event);
   }
 
   /// Returns why the peer is out.
@@ -131,6 +118,7 @@ class Worker {
       send({.kind = Event::Kind::step, .step = step});
       last = step.number;
       report_resources(group);
+      report_traffic(group, options.encrypt && !options.secret.empty());
       if (random_.one_in(2) && orders_.leave.exchange(false)) return left();
       const auto admitted = group.admit_peers();
       if (!admitted) return expected(admitted.error(), {ErrorCode::outcome_unknown});
@@ -154,7 +142,9 @@ class Worker {
 
   Result<void> run_step(Communicator& group, Step& step) {
     Random random(settings_.seed, step.number);
-    if (random.one_in(steps_per_split)) return run_split(group, random, step);
+    if (random.one_in(steps_per_split) || step.number == early_split_step) {
+      return run_split(group, random, step);
+    }
     if (random.one_in(steps_per_sync)) {
       Error error;
       const auto revision = random_.one_in(2) ? std::optional(step.number) : std::nullopt;
@@ -236,6 +226,12 @@ class Worker {
     send({.kind = Event::Kind::reading, .reading = reading});
   }
 
+  void report_traffic(const Communicator& group, bool encrypts) {
+    if (Clock::now() < next_observation_) return;
+    next_observation_ = Clock::now() + 500ms;
+    send({.kind = Event::Kind::seen, .seen = observe_traffic(group, encrypts)});
+  }
+
   /// The kernel lists a thread for a moment after it has been joined.
   void check_released(const Reading& before) const {
     for (const TimePoint deadline = Clock::now() + 5 * settings_.peer_timeout;;) {
@@ -256,20 +252,23 @@ class Worker {
   }
 
   const Settings& settings_;
+  std::uint16_t master_port_;
   std::size_t process_;
   const bench::Channel<Event>& events_;
   Random random_;
+  Random reset_random_;
   std::uint64_t id_ = 0;
   TimePoint next_reading_;
+  TimePoint next_observation_;
   Model model_;
   Orders orders_;
 };
 
 }  // namespace
 
-void run_peer(const Settings& settings, const std::string& master, std::size_t process,
+void run_peer(const Settings& settings, std::uint16_t master_port, std::size_t process,
               const bench::Channel<Event>& events) {
-  Worker(settings, process, events).run(master);
+  Worker(settings, master_port, process, events).run();
 }
 
 }  // namespace ferrule::soak

@@ -12,7 +12,7 @@ inline constexpr std::size_t long_lived_process = 0;
 inline constexpr std::size_t founders = 4;
 
 /// Returns after `exit_signal`.
-void run_peer(const Settings& settings, const std::string& master, std::size_t process,
+void run_peer(const Settings& settings, std::uint16_t master_port, std::size_t process,
               const bench::Channel<Event>& events);
 
 }  // namespace ferrule::soak

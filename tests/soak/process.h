@@ -80,7 +80,7 @@ class ReservedPort {
   ReservedPort& operator=(const ReservedPort&) = delete;
   ~ReservedPort() { ::close(socket_); }
 
-  [[nodiscard]] std::string address() const { return fmt::format("127.0.0.1:{}", port_); }
+  [[nodiscard]] std::uint16_t number() const { return port_; }
 
  private:
   int socket_;

@@ -10,6 +10,7 @@
 #include <string>
 #include <string_view>
 
+#include "tests/soak/coverage.h"
 #include "tests/soak/resources.h"
 
 namespace ferrule::soak {
@@ -26,12 +27,15 @@ inline constexpr int leave_signal = SIGUSR1;
 inline constexpr int abort_signal = SIGUSR2;
 /// A peer leaves, and its process ends.
 inline constexpr int exit_signal = SIGTERM;
+/// A peer resets TCP connections of its own, and stays. A peer that is still starting ignores it.
+inline constexpr int reset_signal = SIGURG;
 
 struct Settings {
   milliseconds duration{60'000};
   std::uint64_t seed = 1;
   milliseconds fault_interval{1000};
   milliseconds peer_timeout{1000};
+  std::string secret = "the secret of the soak test";  ///< Empty for a run without TLS.
   bool verbose = false;
 
   /// A group made by `split` can lose its quorum, and holds its members up for this long.
@@ -100,6 +104,8 @@ struct Outcome {
   std::uint32_t attempts = 0;
   std::uint32_t contributors = 0;
   std::uint32_t lost_partners = 0;  ///< Those for whose loss a send or receive failed.
+  std::uint64_t digest =
+      0;  ///< Of a quantised result that all peers get, whose bits none can predict.
 };
 
 /// Calls that were in flight together.
@@ -119,7 +125,7 @@ struct Step {
 };
 
 struct Event {
-  enum class Kind : std::uint8_t { joining, joined, step, reading, out };
+  enum class Kind : std::uint8_t { joining, joined, step, reading, seen, out };
 
   Kind kind{};
   std::size_t process = 0;
@@ -127,8 +133,11 @@ struct Event {
   bool io_uring = false;
   Step step;
   Reading reading;
+  Coverage seen;
   std::array<char, 320> reason{};  ///< Why it is out.
 };
+
+inline std::string loopback(std::uint16_t port) { return "127.0.0.1:" + std::to_string(port); }
 
 inline std::string process_name(std::size_t process) { return "peer-" + std::to_string(process); }
 

@@ -89,10 +89,12 @@ class Supervisor {
 
     began_ = Clock::now();
     next_fault_ = began_ + settings_.fault_interval;
+    next_reset_ = next_fault_;
     run_until([&] { return has_run(4); });
+    await_coverage();
 
     // Every peer must find its way back in, and all must be able to leave at once.
-    next_fault_ = never;
+    next_fault_ = next_reset_ = never;
     run_until([&] { return master_ && steady_members() == children_.size(); });
     for (auto& [process, child] : children_) order_exit(child);
     run_until([&] { return living() == 0; });
@@ -108,6 +110,7 @@ class Supervisor {
     fmt::print("{} joins, {} of them with io_uring; {} frozen peers evicted\n", joins_,
                io_uring_joins_, evictions_);
     audit_.print();
+    seen().print();
     const bool peer_is_flat = peer_trend_.report();
     return master_trend_.report() && peer_is_flat;
   }
@@ -123,13 +126,30 @@ class Supervisor {
       watch_master();
       for (auto& [process, child] : children_) watch_peer(process, child);
       if (Clock::now() >= next_fault_) deal_fault();
+      if (Clock::now() >= next_reset_) order_reset();
     }
+  }
+
+  /// A short run, or one on a starved machine, gets some more time to see each feature at work.
+  void await_coverage() {
+    const TimePoint deadline = Clock::now() + settings_.hang_limit();
+    const auto missing = [&] { return seen().missing(!settings_.secret.empty()); };
+    run_until([&] { return missing().empty() || Clock::now() > deadline; });
+    if (!missing().empty()) throw std::runtime_error("the run had no " + missing());
+  }
+
+  [[nodiscard]] Coverage seen() const {
+    Coverage all = seen_by_peers_;
+    all.add(audit_.seen());
+    return all;
   }
 
   // What the peers say.
 
   void on_event(const Event& event) {
     if (event.kind == Event::Kind::step) audit_.add(event.id, event.step);
+    // It is no sign of life, since the thread that resets links runs on in a peer that hangs.
+    if (event.kind == Event::Kind::seen) return seen_by_peers_.add(event.seen);
     const auto found = children_.find(event.process);
     if (found == children_.end()) return;
     Child& child = found->second;
@@ -154,6 +174,8 @@ class Supervisor {
         break;
       case Event::Kind::out:
         on_out(event, child);
+        break;
+      case Event::Kind::seen:
         break;
     }
   }
@@ -189,10 +211,11 @@ class Supervisor {
   // Processes.
 
   void start_master(milliseconds founding_delay) {
-    const std::string address = port_.address();
+    const std::string address = loopback(port_.number());
     const std::string delay_s =
         fmt::format("{}", std::chrono::duration<double>(founding_delay).count());
     master_.emplace([&] {
+      ::setenv("FERRULE_SECRET", settings_.secret.c_str(), 1);
       ::dup2(::open("/dev/null", O_WRONLY | O_CLOEXEC), STDOUT_FILENO);
       bench::checked(::execl(FERRULE_COMMAND, "ferrule", "master", "--listen", address.c_str(),
                              "--founding-delay", delay_s.c_str(),
@@ -231,7 +254,7 @@ class Supervisor {
   std::size_t start_peer() {
     const std::size_t process = processes_++;
     children_[process].process.emplace(
-        [&] { run_peer(settings_, port_.address(), process, events_); });
+        [&] { run_peer(settings_, port_.number(), process, events_); });
     return process;
   }
 
@@ -326,6 +349,17 @@ class Supervisor {
     if (may_evict) newcomers_at_risk_until_ = child.thaw_at + 4 * timeout_;
   }
 
+  /// A reset excuses no eviction, so it costs no quorum, and it comes on top of the other faults.
+  /// A step passes between two of them, since a link that never carries a call is broken for good.
+  void order_reset() {
+    if (audit_.steps() < reset_at_step_ + 2 || steady_members() == 0) return;
+    const std::size_t process = choose_member(false);
+    log("reset links: " + process_name(process));
+    children_.at(process).process->signal(reset_signal);
+    reset_at_step_ = audit_.steps();
+    next_reset_ = Clock::now() + random_.between(0ms, 2 * settings_.fault_interval);
+  }
+
   /// A successor cannot know who died before its time, so it needs a strict majority of all.
   bool kill_master() {
     if (has_run(2) || !master_is_settled() || steady_members() < min_group_size || shaken() > 1) {
@@ -346,6 +380,10 @@ class Supervisor {
   std::size_t choose_victim(Fault fault) {
     const bool spares_long_lived = fault == Fault::kill || fault == Fault::exit ||
                                    (fault != Fault::short_freeze && has_run(1));
+    return choose_member(spares_long_lived);
+  }
+
+  std::size_t choose_member(bool spares_long_lived) {
     std::vector<std::size_t> candidates;
     for (const auto& [process, child] : children_) {
       if (is_steady(child) && !(spares_long_lived && process == long_lived_process)) {
@@ -409,9 +447,12 @@ class Supervisor {
 
   std::vector<Fault> deck_;
   TimePoint next_fault_ = never;
+  TimePoint next_reset_ = never;
+  std::uint64_t reset_at_step_ = 0;
   TimePoint newcomers_at_risk_until_;
 
   Audit audit_;
+  Coverage seen_by_peers_;
   std::array<std::size_t, fault_names.size()> faults_{};
   std::size_t joins_ = 0;
   std::size_t io_uring_joins_ = 0;
@@ -423,6 +464,9 @@ class Supervisor {
 }  // namespace
 
 bool supervise(const Settings& settings) {
+  // The run's own settings say whether it has a secret.
+  ::unsetenv("FERRULE_SECRET");
+  ::unsetenv("FERRULE_SECRET_FILE");
   Supervisor supervisor(settings);
   std::string failure;
   try {

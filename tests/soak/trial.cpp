@@ -1,6 +1,6 @@
 // Inputs are a function of the peer's id, the call's seed and the index, so a peer can work out any
 // result from the contributors alone. Floats are small whole numbers, whose sums are exact in any
-// order.
+// order. A quantised result is held to the documented bound, and the audit compares its bits.
 #include "tests/soak/trial.h"
 
 #include <fmt/format.h>
@@ -9,12 +9,16 @@
 #include <algorithm>
 #include <bit>
 
+#include "tests/soak/quantization.h"
+
 namespace ferrule::soak {
 namespace {
 
 using enum CallKind;
 
 constexpr std::uint32_t unwritten = 0xdeadbeef;
+/// No float input is larger.
+constexpr double max_magnitude = 1 << 17;
 
 constexpr std::array<std::pair<DataType, Op>, 7> reductions{{{DataType::uint32, Op::sum},
                                                              {DataType::uint32, Op::max},
@@ -51,6 +55,13 @@ void accumulate(std::span<std::uint32_t> total, std::span<const std::uint32_t> w
   }
 }
 
+/// FNV-1a, by words.
+std::uint64_t digest_of(std::span<const std::uint32_t> words) {
+  std::uint64_t digest = 0xcbf29ce484222325;
+  for (const std::uint32_t word : words) digest = (digest ^ word) * 0x100000001b3;
+  return digest;
+}
+
 }  // namespace
 
 void fail(std::string_view what) {
@@ -80,7 +91,17 @@ Trial::Trial(Communicator& communicator, std::uint64_t seed, milliseconds patien
   if (fragile || from_any_) options_.timeout = patience;
   choose_sizes(random);
   lay_out();
+  choose_quantization(random);
   fill(input_, rank_, 0);
+}
+
+void Trial::choose_quantization(Random& random) {
+  const bool can = kind_ == all_reduce || ((collects() || spreads()) && !has_root());
+  if (!can || type_ != DataType::float32 || !random.one_in(2)) return;
+  options_.quantize = draw_quantization(random);
+  if (!random.one_in(3)) return;
+  residual_.assign(input_.size(), 0);
+  options_.quantize.residual = borrow_mut(residual_);
 }
 
 void Trial::choose_sizes(Random& random) {
@@ -132,7 +153,7 @@ void Trial::fill(Words words, std::size_t rank, std::size_t offset) const {
   auto next = static_cast<std::uint32_t>(salt + offset * stride);
   const bool floats = type_ == DataType::float32;
   for (std::uint32_t& word : words) {
-    word = floats ? as_word(static_cast<float>(static_cast<int>(next >> 14))) : next;
+    word = floats ? as_word(static_cast<float>(static_cast<int>(next) >> 14)) : next;
     next += stride;
   }
 }
@@ -201,6 +222,8 @@ Outcome Trial::finish_collective() {
   if (!report) error_ = report.error();
   if (!in_place_ || (!report && options_.restore)) expect("the input", input_, {rank_}, 0);
   if (!report) {
+    const auto is_changed = [](float value) { return as_word(value) != 0; };
+    if (std::any_of(residual_.begin(), residual_.end(), is_changed)) refute("the residual changed");
     check_error();
     return {kind_, error_.code};
   }
@@ -211,6 +234,7 @@ Outcome Trial::finish_collective() {
   check_output(contributors, report->attempts);
   Outcome outcome{.kind = kind_, .attempts = report->attempts};
   for (const std::size_t rank : contributors) outcome.contributors |= 1U << rank;
+  if (quantizes() && !spreads() && !output_.empty()) outcome.digest = digest_of(output_);
   return outcome;
 }
 
@@ -265,7 +289,8 @@ void Trial::check_output(const Ranks& contributors, std::uint32_t attempts) cons
   if (collects() || exchanges()) {
     Words rest = output_;
     for (const std::size_t rank : contributors) {
-      expect("the result", rest.first(part(rank, rank_)), {rank}, parts_before(rank, rank_));
+      expect("the result", rest.first(part(rank, rank_)), {rank}, parts_before(rank, rank_), false,
+             error_limit({rank}));
       rest = rest.subspan(part(rank, rank_));
     }
     return;
@@ -275,7 +300,8 @@ void Trial::check_output(const Ranks& contributors, std::uint32_t attempts) cons
     return (kind_ == scan && rank > rank_) || (kind_ == exclusive_scan && rank >= rank_);
   });
   if (!sources.empty()) {
-    expect("the result", output_, sources, spreads() ? parts_before(rank_, rank_) : 0, reduces());
+    expect("the result", output_, sources, spreads() ? parts_before(rank_, rank_) : 0, reduces(),
+           error_limit(sources));
   } else if (in_place_) {
     expect("the first rank's buffer", output_, {rank_}, 0);
   } else if (rank_ == 0 || attempts == 1) {
@@ -285,9 +311,19 @@ void Trial::check_output(const Ranks& contributors, std::uint32_t attempts) cons
   }
 }
 
+/// How far a result may be from the exact one. Only a reduction's values are encoded repeatedly.
+double Trial::error_limit(const Ranks& sources) const {
+  if (!quantizes()) return 0;
+  if (collects()) return error_bound(options_.quantize, max_magnitude, 1);
+  double magnitude = 0;
+  for (const std::size_t rank : sources) magnitude += scale_of(rank) * max_magnitude;
+  if (op_ == Op::avg) magnitude /= static_cast<double>(sources.size());
+  return error_bound(options_.quantize, magnitude, sources.size() - (spreads() ? 1 : 0));
+}
+
 /// Compares with the inputs of `sources` from `offset` on, in pieces that stay in cache.
 void Trial::expect(std::string_view what, Words actual, const Ranks& sources, std::size_t offset,
-                   bool reduced) const {
+                   bool reduced, double tolerance) const {
   std::array<std::uint32_t, 2048> total_memory;
   std::array<std::uint32_t, 2048> operand_memory;
   for (std::size_t at = 0; at < actual.size(); at += total_memory.size()) {
@@ -307,7 +343,12 @@ void Trial::expect(std::string_view what, Words actual, const Ranks& sources, st
     }
     const Words found = actual.subspan(at, total.size());
     if (std::equal(total.begin(), total.end(), found.begin())) continue;
-    const auto wrong = std::mismatch(total.begin(), total.end(), found.begin());
+    const auto is_near = [tolerance](std::uint32_t exact, std::uint32_t word) {
+      return exact == word ||
+             (tolerance > 0 && std::abs(as_float(word) - as_float(exact)) <= tolerance);
+    };
+    const auto wrong = std::mismatch(total.begin(), total.end(), found.begin(), is_near);
+    if (wrong.first == total.end()) continue;
     refute(fmt::format("{} has {:#010x} at index {}, and not {:#010x}{}{}", what, *wrong.second,
                        wrong.second - actual.begin(), *wrong.first,
                        error_.message.empty() ? "" : ", after ", error_.message));
@@ -327,11 +368,14 @@ Trial::Ranks Trial::ranks_of(const std::vector<Peer>& peers) const {
 }
 
 void Trial::refute(std::string_view what) const {
-  fail(fmt::format("{}, rank {} of {}: {} of {} x {} ({}, root {}, {}, {}): {}",
+  fail(fmt::format("{}, rank {} of {}: {} of {} x {} ({}, codec {}, root {}, {}, {}): {}",
                    (*members_)[rank_].name, rank_, size_, name_of(kind_), count_, name_of(type_),
-                   name_of(op_), root_, in_place_ ? "in place" : "out of place",
+                   name_of(op_), name_of(options_.quantize.codec), root_,
+                   in_place_ ? "in place" : "out of place",
                    options_.on_peer_loss == OnPeerLoss::retry ? "retry" : "fail", what));
 }
+
+bool Trial::quantizes() const { return options_.quantize.codec != Codec::none; }
 
 bool Trial::collects() const {
   return kind_ == all_gather || kind_ == uneven_all_gather || kind_ == gather;

@@ -33,6 +33,7 @@ class Trial {
   using Ranks = std::vector<std::size_t>;
 
   void choose_sizes(Random& random);
+  void choose_quantization(Random& random);
   void lay_out();
   Pending start_collective();
   Outcome finish_collective();
@@ -40,7 +41,8 @@ class Trial {
   void check_error() const;
   void check_output(const Ranks& contributors, std::uint32_t attempts) const;
   void expect(std::string_view what, Words actual, const Ranks& sources, std::size_t offset,
-              bool reduced = false) const;
+              bool reduced = false, double tolerance = 0) const;
+  [[nodiscard]] double error_limit(const Ranks& sources) const;
   void fill(Words words, std::size_t rank, std::size_t offset) const;
   [[noreturn]] void refute(std::string_view what) const;
 
@@ -48,6 +50,7 @@ class Trial {
   [[nodiscard]] std::size_t part(std::size_t from, std::size_t to) const;
   [[nodiscard]] std::size_t parts_before(std::size_t from, std::size_t to) const;
   [[nodiscard]] double scale_of(std::size_t rank) const;
+  [[nodiscard]] bool quantizes() const;
   [[nodiscard]] bool collects() const;
   [[nodiscard]] bool spreads() const;
   [[nodiscard]] bool exchanges() const;
@@ -72,6 +75,7 @@ class Trial {
 
   std::vector<std::uint32_t> memory_;
   std::vector<std::uint32_t> separate_output_;
+  std::vector<float> residual_;
   Words input_;
   Words output_;
   Error error_;
