@@ -22,21 +22,27 @@ def test_the_programs_of_its_manual(cluster, source):
             run_as_two_peers(cluster, code)
 
 
+def differs_from_today(source, pattern):
+    """The examples are slow, and torch_examples_test.py runs the same bytes until one is edited."""
+    then, now = (
+        {file.name: file.read_bytes() for file in (root / "examples").glob(pattern)}
+        for root in (source, ROOT)
+    )
+    assert then
+    return then != now
+
+
 @needs_pytorch
 @pytest.mark.parametrize("kind", ["ddp", "fsdp"])
 def test_its_example_under_torchrun(source, kind):
-    check_torchrun_train(source / "examples", kind)
+    if differs_from_today(source, "torchrun_train.py"):
+        check_torchrun_train(source / "examples", kind)
 
 
 @needs_pytorch
 @pytest.mark.timeout(900)
 def test_its_example_of_diloco_on_gpt2(source):
-    """It is slow, and torch_examples_test.py runs the very same bytes until they are edited."""
-    then, now = (
-        {file.name: file.read_bytes() for file in root.glob("examples/diloco_gpt2*.py")}
-        for root in (source, ROOT)
-    )
-    if then != now:
+    if differs_from_today(source, "diloco_gpt2*.py"):
         check_diloco_gpt2(source / "examples")
 
 
