@@ -52,9 +52,9 @@ constexpr std::size_t min_group_size = 3;
 constexpr TimePoint never = TimePoint::max();
 constexpr milliseconds tick = 5ms;
 
-/// Plans are cached, pools keep their peak size, and links open on first use.
+/// Plans are cached, pools follow the load, and links open on first use, some with 3 streams.
 constexpr Reading peer_slack{
-    .memory_kib = 8 * 1024, .pools_kib = 32 * 1024, .threads = 2, .descriptors = 12};
+    .memory_kib = 8 * 1024, .pools_kib = 32 * 1024, .threads = 2, .descriptors = 20};
 constexpr Reading master_slack{.memory_kib = 4 * 1024, .threads = 0, .descriptors = 8};
 
 struct Child {
