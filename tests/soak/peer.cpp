@@ -190,6 +190,9 @@ class Worker {
           expected(part.error(), {ErrorCode::peer_lost, ErrorCode::timeout, ErrorCode::unreachable,
                                   ErrorCode::outcome_unknown})
               .code;
+      if (part.error().code == ErrorCode::peer_lost && group.members()->size() == whole->size()) {
+        fail("split lost a peer, and the group did not: " + part.error().message);
+      }
       return {};
     }
     const Orders::Target target(orders_, *part);

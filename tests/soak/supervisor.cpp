@@ -167,6 +167,7 @@ class Supervisor {
         if (event.step.number <= child.joined_after_step) {
           throw std::runtime_error(process_name(event.process) + " joined a second group");
         }
+        check_split(event.step);
         settle(child, event.step.began);
         break;
       case Event::Kind::reading:
@@ -191,6 +192,18 @@ class Supervisor {
     evictions_ += child.may_be_evicted;
     child.may_be_evicted = child.ordered_out = false;
     child.id = 0;
+  }
+
+  /// A death makes a split fail with `peer_lost`. A peer can fail to join its new group only if the
+  /// master was away, or if that group evicted it for a freeze.
+  void check_split(const Step& step) const {
+    const Outcome& outcome = step.round.outcomes[0];
+    const bool join_failed =
+        outcome.error == ErrorCode::timeout || outcome.error == ErrorCode::unreachable;
+    if (outcome.kind != CallKind::split || !join_failed || !master_) return;
+    if (step.began < std::max(master_settles_at_ + 3 * timeout_, newcomers_at_risk_until_)) return;
+    throw std::runtime_error(fmt::format("step {}: without a cause, a split failed with error {}",
+                                         step.number, static_cast<int>(outcome.error)));
   }
 
   /// Called on a step by `reporter`, which shows that it was well and the group went on.
