@@ -3,10 +3,12 @@
 #include <ferrule/device.h>
 #include <pthread.h>
 
-#include <list>
+#include <array>
+#include <bit>
 #include <map>
 #include <memory>
 #include <mutex>
+#include <set>
 
 #include "cuda/runtime.h"
 #include "engine/diagnostics.h"
@@ -15,45 +17,70 @@
 namespace ferrule {
 namespace {
 
+std::uintptr_t start_of(std::span<const std::byte> range) {
+  return reinterpret_cast<std::uintptr_t>(range.data());
+}
+
+/// Ranges that may overlap one another. Each is kept as its first and its last 2^k bytes, for the
+/// largest k that fits, which together cover it. Among pieces of one length, a single search then
+/// finds whether any reaches into a given range.
 class Ranges {
  public:
   [[nodiscard]] bool overlaps(std::span<const std::byte> range) const {
-    const auto start = reinterpret_cast<std::uintptr_t>(range.data());
-    for (auto other = sizes_.lower_bound(start - std::min(start, longest_));
-         other != sizes_.end() && other->first < start + range.size(); ++other) {
-      if (other->first + other->second > start) return true;
+    const std::uintptr_t start = start_of(range);
+    for (std::size_t lengths = lengths_; lengths != 0; lengths &= lengths - 1) {
+      const int order = std::countr_zero(lengths);
+      const std::uintptr_t reach = (std::uintptr_t{1} << order) - 1;
+      const auto piece = starts_[order].lower_bound(start - std::min(start, reach));
+      if (piece != starts_[order].end() && *piece < start + range.size()) return true;
     }
     return false;
   }
 
   void add(std::span<const std::byte> range) {
-    sizes_.emplace(reinterpret_cast<std::uintptr_t>(range.data()), range.size());
-    longest_ = std::max<std::uintptr_t>(longest_, range.size());
+    const std::size_t length = std::bit_floor(range.size());
+    // If memory runs out, neither piece is added.
+    Starts pieces{start_of(range), start_of(range.last(length))};
+    starts_[std::countr_zero(length)].merge(pieces);
+    lengths_ |= length;
   }
 
   void remove(std::span<const std::byte> range) {
-    auto entry = sizes_.lower_bound(reinterpret_cast<std::uintptr_t>(range.data()));
-    while (entry->second != range.size()) ++entry;
-    sizes_.erase(entry);
-    if (sizes_.empty()) longest_ = 0;
+    const std::size_t length = std::bit_floor(range.size());
+    Starts& starts = starts_[std::countr_zero(length)];
+    starts.erase(starts.find(start_of(range)));
+    starts.erase(starts.find(start_of(range.last(length))));
+    if (starts.empty()) lengths_ &= ~length;
   }
 
  private:
-  std::multimap<std::uintptr_t, std::size_t> sizes_;
-  std::uintptr_t longest_ = 0;  // How far before a range another can start and still reach it.
+  using Starts = std::multiset<std::uintptr_t>;
+
+  std::array<Starts, 64> starts_;  // By k.
+  std::size_t lengths_ = 0;        // Has the bit 2^k if there are pieces of that length.
+};
+
+struct Free {
+  void (*free)(void* data, std::size_t bytes);
+  std::size_t bytes;
+
+  void operator()(void* data) const { free(data, bytes); }
 };
 
 /// A buffer that was destroyed while on loan.
 struct Orphan {
   std::span<const std::byte> bytes;
-  std::shared_ptr<void> owner;
+  std::unique_ptr<void, Free> owner;
 };
+
+/// By the address of their ends. They cannot overlap, since each still owns its memory.
+using Orphans = std::map<std::uintptr_t, Orphan>;
 
 struct Registry {
   std::mutex mutex;
   Ranges read;
   Ranges written;
-  std::list<Orphan> orphans;
+  Orphans orphans;
 
   Ranges& of(Loan::Access access) { return access == Loan::Access::read ? read : written; }
   [[nodiscard]] bool on_loan(std::span<const std::byte> range) const {
@@ -64,20 +91,28 @@ struct Registry {
 /// Never destroyed, since a user's static Buffer may be destroyed later.
 Registry& registry() {
   static auto* const instance = [] {
+    auto* const made = new Registry();
     // A forked child drops the loans that it has inherited.
     const auto unlock = [] { registry().mutex.unlock(); };
     ::pthread_atfork([] { registry().mutex.lock(); }, unlock, unlock);
-    return new Registry();
+    return made;
   }();
   return *instance;
 }
 
-template <class Free>
-void free_after_loans(void* data, std::size_t bytes, Free free) {
-  Orphan orphan{{static_cast<const std::byte*>(data), bytes}, {data, free}};
+/// If there is no memory to note a buffer that is on loan, it is never freed.
+void free_after_loans(void* data, Free free) {
+  const std::span bytes(static_cast<const std::byte*>(data), free.bytes);
+  std::unique_ptr<void, Free> owner(data, free);
   Registry& all = registry();
   const std::lock_guard lock(all.mutex);
-  if (all.on_loan(orphan.bytes)) all.orphans.push_back(std::move(orphan));
+  if (!all.on_loan(bytes)) return;
+  try {
+    Orphan& orphan = all.orphans[start_of(bytes) + bytes.size()];
+    orphan = {bytes, std::move(owner)};
+  } catch (const std::bad_alloc&) {
+    std::ignore = owner.release();
+  }
 }
 
 }  // namespace
@@ -104,36 +139,44 @@ bool Loan::covers(std::span<const std::byte> range) {
 Loan::~Loan() {
   if (range_.empty()) return;
   Registry& all = registry();
-  std::list<Orphan> unused;  // Freed after the lock, since freeing device memory can block.
+  Orphans unused;  // Freed after the lock, since freeing device memory can block.
   const std::lock_guard lock(all.mutex);
   all.of(access_).remove(range_);
-  for (auto next = all.orphans.begin(); next != all.orphans.end();) {
+  const std::uintptr_t start = start_of(range_);
+  for (auto next = all.orphans.upper_bound(start);
+       next != all.orphans.end() && start_of(next->second.bytes) < start + range_.size();) {
     const auto orphan = next++;
-    if (!all.on_loan(orphan->bytes)) unused.splice(unused.end(), all.orphans, orphan);
+    if (!all.on_loan(orphan->second.bytes)) unused.insert(all.orphans.extract(orphan));
   }
 }
 
-Result<void*> detail::allocate_buffer(std::size_t count, std::size_t element_bytes) {
+Result<void*> detail::allocate_buffer(std::size_t count, std::size_t element_bytes) try {
   if (count > PTRDIFF_MAX / element_bytes) return invalid("{} elements cannot be allocated", count);
+  registry();  // So that freeing does not have to make it.
   auto memory = Memory::allocate(count * element_bytes);
   if (!memory) return memory.error();
   return std::move(*memory).release();
+} catch (const std::bad_alloc&) {
+  return out_of_memory(ErrorCode::system);
 }
 
 void detail::free_buffer(void* data, std::size_t bytes) noexcept {
-  if (data == nullptr) return;
-  free_after_loans(data, bytes,
-                   [bytes](void* freed) { std::ignore = Memory::adopt(freed, bytes); });
+  const auto free = [](void* freed, std::size_t size) { std::ignore = Memory::adopt(freed, size); };
+  if (data != nullptr) free_after_loans(data, {free, bytes});
 }
 
 Result<void*> detail::allocate_device_buffer(std::size_t count, std::size_t element_bytes,
-                                             int device) {
+                                             int device) try {
   if (count > PTRDIFF_MAX / element_bytes) return invalid("{} elements cannot be allocated", count);
+  registry();
   return cuda::allocate(device, count * element_bytes);
+} catch (const std::bad_alloc&) {
+  return out_of_memory(ErrorCode::system);
 }
 
 void detail::free_device_buffer(void* data, std::size_t bytes) noexcept {
-  if (data != nullptr) free_after_loans(data, bytes, &cuda::deallocate);
+  const auto free = [](void* freed, std::size_t) { cuda::deallocate(freed); };
+  if (data != nullptr) free_after_loans(data, {free, bytes});
 }
 
 }  // namespace ferrule
