@@ -52,9 +52,9 @@ constexpr std::size_t min_group_size = 3;
 constexpr TimePoint never = TimePoint::max();
 constexpr milliseconds tick = 5ms;
 
-/// Plans are cached, pools keep their peak size, and links open on first use.
+/// Plans are cached, pools follow the load, and links open on first use, some with 3 streams.
 constexpr Reading peer_slack{
-    .memory_kib = 8 * 1024, .pools_kib = 32 * 1024, .threads = 2, .descriptors = 12};
+    .memory_kib = 8 * 1024, .pools_kib = 32 * 1024, .threads = 2, .descriptors = 20};
 constexpr Reading master_slack{.memory_kib = 4 * 1024, .threads = 0, .descriptors = 8};
 
 struct Child {
@@ -89,10 +89,12 @@ class Supervisor {
 
     began_ = Clock::now();
     next_fault_ = began_ + settings_.fault_interval;
+    next_reset_ = next_fault_;
     run_until([&] { return has_run(4); });
+    await_coverage();
 
     // Every peer must find its way back in, and all must be able to leave at once.
-    next_fault_ = never;
+    next_fault_ = next_reset_ = never;
     run_until([&] { return master_ && steady_members() == children_.size(); });
     for (auto& [process, child] : children_) order_exit(child);
     run_until([&] { return living() == 0; });
@@ -108,6 +110,7 @@ class Supervisor {
     fmt::print("{} joins, {} of them with io_uring; {} frozen peers evicted\n", joins_,
                io_uring_joins_, evictions_);
     audit_.print();
+    seen().print();
     const bool peer_is_flat = peer_trend_.report();
     return master_trend_.report() && peer_is_flat;
   }
@@ -123,13 +126,30 @@ class Supervisor {
       watch_master();
       for (auto& [process, child] : children_) watch_peer(process, child);
       if (Clock::now() >= next_fault_) deal_fault();
+      if (Clock::now() >= next_reset_) order_reset();
     }
+  }
+
+  /// A short run, or one on a starved machine, gets some more time to see each feature at work.
+  void await_coverage() {
+    const TimePoint deadline = Clock::now() + settings_.hang_limit();
+    const auto missing = [&] { return seen().missing(!settings_.secret.empty()); };
+    run_until([&] { return missing().empty() || Clock::now() > deadline; });
+    if (!missing().empty()) throw std::runtime_error("the run had no " + missing());
+  }
+
+  [[nodiscard]] Coverage seen() const {
+    Coverage all = seen_by_peers_;
+    all.add(audit_.seen());
+    return all;
   }
 
   // What the peers say.
 
   void on_event(const Event& event) {
     if (event.kind == Event::Kind::step) audit_.add(event.id, event.step);
+    // It is no sign of life, since the thread that resets links runs on in a peer that hangs.
+    if (event.kind == Event::Kind::seen) return seen_by_peers_.add(event.seen);
     const auto found = children_.find(event.process);
     if (found == children_.end()) return;
     Child& child = found->second;
@@ -147,6 +167,7 @@ class Supervisor {
         if (event.step.number <= child.joined_after_step) {
           throw std::runtime_error(process_name(event.process) + " joined a second group");
         }
+        check_split(event.step);
         settle(child, event.step.began);
         break;
       case Event::Kind::reading:
@@ -154,6 +175,8 @@ class Supervisor {
         break;
       case Event::Kind::out:
         on_out(event, child);
+        break;
+      case Event::Kind::seen:
         break;
     }
   }
@@ -169,6 +192,18 @@ class Supervisor {
     evictions_ += child.may_be_evicted;
     child.may_be_evicted = child.ordered_out = false;
     child.id = 0;
+  }
+
+  /// A death makes a split fail with `peer_lost`. A peer can fail to join its new group only if the
+  /// master was away, or if that group evicted it for a freeze.
+  void check_split(const Step& step) const {
+    const Outcome& outcome = step.round.outcomes[0];
+    const bool join_failed =
+        outcome.error == ErrorCode::timeout || outcome.error == ErrorCode::unreachable;
+    if (outcome.kind != CallKind::split || !join_failed || !master_) return;
+    if (step.began < std::max(master_settles_at_ + 3 * timeout_, newcomers_at_risk_until_)) return;
+    throw std::runtime_error(fmt::format("step {}: without a cause, a split failed with error {}",
+                                         step.number, static_cast<int>(outcome.error)));
   }
 
   /// Called on a step by `reporter`, which shows that it was well and the group went on.
@@ -189,10 +224,11 @@ class Supervisor {
   // Processes.
 
   void start_master(milliseconds founding_delay) {
-    const std::string address = port_.address();
+    const std::string address = loopback(port_.number());
     const std::string delay_s =
         fmt::format("{}", std::chrono::duration<double>(founding_delay).count());
     master_.emplace([&] {
+      ::setenv("FERRULE_SECRET", settings_.secret.c_str(), 1);
       ::dup2(::open("/dev/null", O_WRONLY | O_CLOEXEC), STDOUT_FILENO);
       bench::checked(::execl(FERRULE_COMMAND, "ferrule", "master", "--listen", address.c_str(),
                              "--founding-delay", delay_s.c_str(),
@@ -231,7 +267,7 @@ class Supervisor {
   std::size_t start_peer() {
     const std::size_t process = processes_++;
     children_[process].process.emplace(
-        [&] { run_peer(settings_, port_.address(), process, events_); });
+        [&] { run_peer(settings_, port_.number(), process, events_); });
     return process;
   }
 
@@ -326,6 +362,17 @@ class Supervisor {
     if (may_evict) newcomers_at_risk_until_ = child.thaw_at + 4 * timeout_;
   }
 
+  /// A reset excuses no eviction, so it costs no quorum, and it comes on top of the other faults.
+  /// A step passes between two of them, since a link that never carries a call is broken for good.
+  void order_reset() {
+    if (audit_.steps() < reset_at_step_ + 2 || steady_members() == 0) return;
+    const std::size_t process = choose_member(false);
+    log("reset links: " + process_name(process));
+    children_.at(process).process->signal(reset_signal);
+    reset_at_step_ = audit_.steps();
+    next_reset_ = Clock::now() + random_.between(0ms, 2 * settings_.fault_interval);
+  }
+
   /// A successor cannot know who died before its time, so it needs a strict majority of all.
   bool kill_master() {
     if (has_run(2) || !master_is_settled() || steady_members() < min_group_size || shaken() > 1) {
@@ -346,6 +393,10 @@ class Supervisor {
   std::size_t choose_victim(Fault fault) {
     const bool spares_long_lived = fault == Fault::kill || fault == Fault::exit ||
                                    (fault != Fault::short_freeze && has_run(1));
+    return choose_member(spares_long_lived);
+  }
+
+  std::size_t choose_member(bool spares_long_lived) {
     std::vector<std::size_t> candidates;
     for (const auto& [process, child] : children_) {
       if (is_steady(child) && !(spares_long_lived && process == long_lived_process)) {
@@ -409,9 +460,12 @@ class Supervisor {
 
   std::vector<Fault> deck_;
   TimePoint next_fault_ = never;
+  TimePoint next_reset_ = never;
+  std::uint64_t reset_at_step_ = 0;
   TimePoint newcomers_at_risk_until_;
 
   Audit audit_;
+  Coverage seen_by_peers_;
   std::array<std::size_t, fault_names.size()> faults_{};
   std::size_t joins_ = 0;
   std::size_t io_uring_joins_ = 0;
@@ -423,6 +477,9 @@ class Supervisor {
 }  // namespace
 
 bool supervise(const Settings& settings) {
+  // The run's own settings say whether it has a secret.
+  ::unsetenv("FERRULE_SECRET");
+  ::unsetenv("FERRULE_SECRET_FILE");
   Supervisor supervisor(settings);
   std::string failure;
   try {
