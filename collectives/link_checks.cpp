@@ -1,5 +1,6 @@
 #include "collectives/link_checks.h"
 
+#include <algorithm>
 #include <array>
 
 #include "engine/diagnostics.h"
@@ -11,6 +12,8 @@ namespace {
 
 /// The most that a check has on the way. It starts with less, so as not to clog a slow link.
 constexpr std::uint64_t max_window_bytes = 1 * mib;
+
+constexpr std::array<std::byte, max_copied_bytes> zeros{};
 
 Duration patience_of(const Inquiry& inquiry) {
   return std::chrono::milliseconds(inquiry.patience_ms);
@@ -102,7 +105,6 @@ bool LinkChecks::Check::passed() const {
 }
 
 void LinkChecks::Check::send_more() {
-  static constexpr std::array<std::byte, max_copied_bytes> zeros{};
   const std::uint64_t window = std::clamp(echoed_bytes_, least_check_bytes, max_window_bytes);
   for (; sent_bytes_ < std::min(owner_.inquiry_.bytes, echoed_bytes_ + window);
        sent_bytes_ += zeros.size()) {
@@ -111,6 +113,9 @@ void LinkChecks::Check::send_more() {
 }
 
 void LinkChecks::Check::on_frame(const FrameHeader&, std::span<const std::byte> payload) {
+  if (!std::equal(payload.begin(), payload.end(), zeros.begin(), zeros.end())) {
+    return end(Error{ErrorCode::protocol, "its bytes came back changed"});
+  }
   echoed_bytes_ += payload.size();
   echoed_at_ = Clock::now();
   echoed_bytes_ < owner_.inquiry_.bytes ? send_more() : end({});

@@ -63,12 +63,12 @@ function(pinned_seeds rule seeds judge_rule)
   mutant_test(${rule} "seeds break ${judge_rule}\n" ferrule-simulator --seeds ${seeds})
 endfunction()
 
-pinned_seeds(a_waiting_peer_is_no_laggard 1089 eviction)
+pinned_seeds(a_waiting_peer_is_no_laggard 1710 eviction)
 pinned_seeds(a_quorum_must_still_be_heard 2125 eviction)
 pinned_seeds(a_successor_waits_two_timeouts 11919 eviction)
 pinned_seeds(one_acknowledgement_counts_newcomers 14930 "split brain")
 pinned_seeds(unconfirmed_ancestors_still_count 41102 "split brain")
-pinned_seeds(a_newcomer_is_blamed_first 53918 eviction)
+pinned_seeds(a_newcomer_is_blamed_first 127 blame)
 
 # The sweep passes these seeds.
 mutant_test(a_delivery_is_remembered "seeds break exactly once\n" ferrule-simulator --seeds 0..49)

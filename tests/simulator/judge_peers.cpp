@@ -107,6 +107,14 @@ void Judge::check_impasse(const EpochRecord& record) const {
       !record.parent->accused.contains(impasse.other)) {
     fail("cause", "no link has failed, and yet {}", impasse.reason);
   }
+  const auto is_untried = [&](PeerId end) {
+    return epoch.members[epoch.rank_of(end)].newcomer &&
+           record.epoch->first_call == epoch.first_call;
+  };
+  if ((is_untried(impasse.one) || is_untried(impasse.other)) &&
+      !quorum_in_doubt(*record.parent, false, world_.now())) {
+    fail("blame", "a newcomer makes the calls of members fail: {}", impasse.reason);
+  }
   std::set<std::uint64_t> machines;
   std::size_t healthy = 0;
   for (const Member& member : epoch.members) {
