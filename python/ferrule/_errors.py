@@ -14,7 +14,7 @@ class ResourceError(Error):
 
 
 class Unreachable(Error):
-    """No master answered."""
+    """No master answered, or two peers that both stay in the group cannot connect."""
 
 
 class ProtocolError(Error):

@@ -19,8 +19,8 @@ from ferrule._options import milliseconds
 from ferrule.torch._site import Site, Tether
 
 _log = logging.getLogger("ferrule")
-# Timeouts, mismatches and failed joins in a row. A site on its way out can cause one or two, and
-# more than this are a fault of the program or of the network that trying again will not mend.
+# Timeouts, mismatches, dead links and failed joins in a row. A site on its way out can cause one
+# or two, and more than this are a fault of the program or the network that a retry will not mend.
 _MAX_FAULTS = 5
 _PAUSE_S = 0.02
 
@@ -41,7 +41,7 @@ class _Status(enum.IntEnum):
 def _status_of(error: ferrule.Error) -> _Status:
     if isinstance(error, ferrule.PeerLost | ferrule.Interrupted):
         return _Status.AGAIN
-    if isinstance(error, ferrule.Timeout | ferrule.Mismatch):
+    if isinstance(error, ferrule.Timeout | ferrule.Mismatch | ferrule.Unreachable):
         return _Status.FAULT
     if isinstance(error, ferrule.OutcomeUnknown | ferrule.Closed):
         return _Status.OUT
