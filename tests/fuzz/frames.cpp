@@ -2,6 +2,7 @@
 // memory, so the frames carry true keys and digests. The fuzzer picks the order of delivery, and
 // changes, repeats, drops and invents frames on the way.
 #include <deque>
+#include <list>
 #include <numeric>
 
 #include "collectives/executor/executor.h"

@@ -79,7 +79,7 @@ void fuzz_hello(Input& input, Reactor& reactor) {
       FERRULE_ASSERT(
           !accept_shared_stream(reactor, greeting.connection.release(), greeting.attached, unused));
     });
-    FERRULE_ASSERT(port->open({.port = 0}, *Address::numeric("127.0.0.1"), self).has_value());
+    FERRULE_ASSERT(port->open({.port = 0}, *Address::numeric("127.0.0.1"), {}, self).has_value());
     if (!comes_early) port->begin_epoch(epoch, lanes);
   });
   const Descriptor socket = connect_to(local_address_of(self.id)).value();
@@ -128,7 +128,7 @@ void fuzz_detour(Input& input, Reactor& reactor) {
   std::optional<Port> port;
   reactor.call([&] {
     port.emplace(reactor, nullptr, [](Greeting) {});
-    FERRULE_ASSERT(port->open({.port = 0}, *Address::numeric("127.0.0.1"), self).has_value());
+    FERRULE_ASSERT(port->open({.port = 0}, *Address::numeric("127.0.0.1"), {}, self).has_value());
     port->begin_epoch(epoch, 1);
   });
   const Descriptor asking = connect_to(local_address_of(self.id)).value();
