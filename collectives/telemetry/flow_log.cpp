@@ -31,12 +31,13 @@ LinkSample FlowLog::record(int rank, std::span<const Gauge> gauges, bool in_call
   std::uint64_t most_sent = 0;
   for (const Gauge& gauge : gauges) {
     const FlowSample last = last_of(gauge);
+    // The kernel's counts fall back to 0 when a connection is dissolved.
     FlowSample sample{std::chrono::duration_cast<std::chrono::microseconds>(now.time_since_epoch()),
-                      gauge.bytes_sent,
-                      gauge.bytes_received,
+                      std::max(gauge.bytes_sent, last.bytes_sent),
+                      std::max(gauge.bytes_received, last.bytes_received),
                       gauge.backlog_bytes,
                       gauge.round_trip,
-                      gauge.retransmissions};
+                      std::max(gauge.retransmissions, last.retransmissions)};
     if (gauge.backlog_bytes > idle_bytes) {
       sample.state = gauge.unread ? FlowState::late_peer : FlowState::slow_link;
     } else if (in_call && !moved) {
@@ -46,9 +47,9 @@ LinkSample FlowLog::record(int rank, std::span<const Gauge> gauges, bool in_call
                        (sample.state == FlowState::slow_link &&
                         gauge.round_trip > 2 * gauge.least_round_trip + round_trip_noise);
 
-    const std::uint64_t sent = gauge.bytes_sent - last.bytes_sent;
+    const std::uint64_t sent = sample.bytes_sent - last.bytes_sent;
     link.bytes_sent += sent;
-    link.retransmissions += gauge.retransmissions - last.retransmissions;
+    link.retransmissions += sample.retransmissions - last.retransmissions;
     link.slow = link.slow || sample.state == FlowState::slow_link;
     link.congested = link.congested || sample.congested;
     if (sent > most_sent || &gauge == gauges.data()) {

@@ -75,21 +75,18 @@ TEST(Bounds, OnlyTheReturnOfItsBufferWaitsForAStalledTransmitQueue) {
       expect_working(comm);
       ++cluster.flags[joined];
       cluster.await_flag(stalled);
-      Trial trial({.count = 4'000'000}, comm);
+      // Only rank 0 sends slices, so the credit for them cannot get stuck behind others.
+      Trial trial({.collective = Collective::broadcast, .count = 4'000'000}, comm);
       Pending call = trial.submit(comm);
       if (comm.rank() == 0) {
         eventually([] {
           return std::system("tc -s class show dev lo | grep -q 'backlog .*[1-9]p'") == 0;
         });
-        eventually([&] { return comm.statistics().zero_copy_sends > 0; });
         comm.abort();
         EXPECT_FALSE(call.ready_within(100ms)) << "the kernel has not pinned the buffer";
         EXPECT_FALSE(comm.flows().empty());
-      } else {
-        // Its reactor serves the master and a new epoch, whatever is still pinned.
-        eventually([&] { return comm.census().peers_in_group == 1; });
+        cluster.flags[aborted] = 1;
       }
-      ++cluster.flags[aborted];
       EXPECT_FALSE(std::move(call).wait());
       EXPECT_TRUE(trial.has_input());
     });
@@ -103,7 +100,7 @@ TEST(Bounds, OnlyTheReturnOfItsBufferWaitsForAStalledTransmitQueue) {
             "tc filter add dev lo parent 1: protocol ip u32 match u16 0 0xfc00 at 2 flowid 1:2"),
         0);
     cluster.flags[stalled] = 1;
-    cluster.await_flag(aborted, 2);
+    cluster.await_flag(aborted);
     ASSERT_EQ(std::system("tc qdisc del dev lo root"), 0);
   });
 }

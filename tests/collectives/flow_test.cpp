@@ -1,3 +1,4 @@
+#include "collectives/telemetry/flow_log.h"
 #include "master/status.h"
 #include "tests/support/relay.h"
 #include "tests/support/trial.h"
@@ -58,6 +59,15 @@ TEST(Flows, ALatePeerIsNoSlowLinkAndTheStatusNamesIt) {
     }
     EXPECT_TRUE(succeeds(std::move(pending).wait()));
   });
+}
+
+TEST(Flows, CountsDoNotFallWhenTheKernelForgetsAConnection) {
+  FlowLog log(0);
+  const Gauge before{.bytes_sent = 5000, .retransmissions = 2};
+  const Gauge after;
+  log.record(1, std::span(&before, 1), true, {});
+  const LinkSample sample = log.record(1, std::span(&after, 1), true, {});
+  EXPECT_EQ(sample.bytes_sent + sample.retransmissions, 0U);
 }
 
 }  // namespace
