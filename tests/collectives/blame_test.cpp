@@ -46,18 +46,26 @@ TEST(Blame, APeerThatNobodyCanDialGoesWhateverItsRank) {
   for (const int sick : {1, 2}) {
     Cluster cluster;
     const Descriptor nobody_listens = reserve_port("127.0.1.1");
+    cluster.options.algorithm = Algorithm::direct;
     cluster.adjust = [&](int index, JoinOptions& options) {
       if (index == sick) options.advertise = local_address(nobody_listens).text();
     };
     const auto spawn = [&](int index) {
       return cluster.spawn([&] {
-        // The healthy ones found the group again, with a fourth in its place.
-        auto comm = Communicator::join(cluster.options_for(index, 3));
+        const auto run = [&]() -> Result<Communicator> {
+          // If it goes before the founding has ended, the others found the group with a fourth.
+          auto comm = Communicator::join(cluster.options_for(index, 3));
+          if (!comm || comm->members()->back().name == "peer-3") return comm;
+          const auto outcome = Trial({.count = 100'000}, *comm).submit(*comm, retry).wait();
+          return outcome ? std::move(comm) : outcome.error();
+        };
+        auto comm = run();
         if (index == sick) {
           EXPECT_TRUE(fails(comm, ErrorCode::outcome_unknown, {"evicted", "cannot reach"}));
-        } else {
-          expect_working(comm.value());
+          return;
         }
+        grow_to(comm.value(), 3);
+        expect_working(*comm);
       });
     };
     const pid_t peers[] = {spawn(0), spawn(1), spawn(2)};

@@ -153,33 +153,34 @@ TEST(Bounds, AnUndoCopyThatGoesUnusedIsFreedWhileSmallCallsGoOn) {
   });
 }
 
-// Nothing gets through the relay's stall, so all that is sent from then on is in flight.
+// The relay stalls within the first slice, so all that is ever sent is in flight at once.
 TEST(Bounds, MaxInFlightBytesIsACeilingForCollectivesAndForMessages) {
   static constexpr std::size_t ceiling = 1 * mib;
   for (const bool messages : {false, true}) {
-    enum { stalled };
+    enum { stalled, posted };
+    static constexpr CallOptions brief{.timeout = 1s};
     Cluster cluster;
     cluster.options.reactors = 2;
-    cluster.options.peer_timeout = 1s;
     cluster.options.max_in_flight_bytes = ceiling;
-    const Relay relay(cluster, 1, {Relay::Fault::stall, 100 * kib, false, stalled});
+    const Relay relay(cluster, 1, {Relay::Fault::stall, 100 * kib, true, stalled});
     cluster.spawn_group(2, [&](Communicator& comm) {
       std::deque<Trial> trials;
       std::vector<Pending> calls;
       for (int index = 0; index < 8; ++index) {
-        Trial& trial =
-            trials.emplace_back(Spec{.collective = Collective::broadcast, .count = mib}, comm);
-        const BorrowMut data = trial.request().output;
-        calls.push_back(!messages          ? trial.submit(comm)
-                        : comm.rank() == 0 ? comm.send({as_borrow(data), 1})
-                                           : comm.receive({data, 0}));
+        trials.emplace_back(Spec{.collective = Collective::broadcast, .count = mib}, comm);
       }
-      for (Pending& call : calls) std::move(call).wait().value();
-      for (const Trial& trial : trials) EXPECT_TRUE(trial.has_result());
-      // What was in flight at the stall, and no more, had to be sent twice.
+      ++cluster.flags[posted];
+      cluster.await_flag(posted, 2);
+      for (Trial& trial : trials) {
+        const BorrowMut data = trial.request().output;
+        calls.push_back(!messages          ? trial.submit(comm, brief)
+                        : comm.rank() == 0 ? comm.send({as_borrow(data), 1}, brief)
+                                           : comm.receive({data, 0}, brief));
+      }
+      for (Pending& call : calls) EXPECT_FALSE(std::move(call).wait());
       const auto sent = comm.statistics().bytes_sent;
       EXPECT_EQ(cluster.flags[stalled], 1);
-      EXPECT_LE(sent[0] + sent[1], 8 * 4 * mib + ceiling);
+      EXPECT_LE(sent[0] + sent[1], ceiling);
     });
   }
 }
