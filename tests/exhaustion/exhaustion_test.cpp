@@ -123,8 +123,12 @@ TEST_P(Exhaustion, OfAPeerIsAnErrorValueAndCostsNobodyElse) {
       begin_shortage(param.shortage, step);
       {
         auto comm = Communicator::join(options);
-        comm ? script.play(*comm) : void(script.passes(std::move(comm)));
-        if (comm && step % 2 == 0) comm->abort();
+        if (comm) {
+          script.play(*comm);
+          if (step % 2 == 0) comm->abort();
+        } else {
+          script.failure = std::move(comm.error());
+        }
       }
       const bool reached = end_shortage();
       EXPECT_TRUE(script.right());
