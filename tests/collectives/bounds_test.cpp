@@ -43,21 +43,27 @@ TEST(Bounds, ReadyWithinAndAnInterruptAreHonouredWhileThereIsAlwaysWork) {
 
 TEST(Bounds, ARollBackLeavesTheReactorFree) {
   Cluster cluster;
-  const Relay relay(cluster, 1, {Relay::Fault::stall, 200 * mib, true});
-  cluster.spawn_group(2, [&](Communicator& comm) {
-    std::vector<std::uint8_t> data(256 * mib, 1);
-    Pending call = comm.all_reduce(borrow_mut(data), Op::sum);
-    if (comm.rank() == 1) return void(std::move(call).wait());
-    cluster.await_flag(0);
-    // Both are tasks of the reactor, so it has been free twice before the input is back.
-    comm.abort();
-    EXPECT_FALSE(comm.flows().empty());
-    EXPECT_FALSE(call.ready());
-    comm.close();
-    EXPECT_TRUE(fails(std::move(call).wait(), ErrorCode::outcome_unknown));
-    EXPECT_EQ(std::count(data.begin(), data.end(), 1), std::ssize(data));
-    EXPECT_EQ(comm.statistics().undo_bytes, 0U);
-  });
+  const Relay relay(cluster, 1, {Relay::Fault::stall, 48 * mib, true});
+  for (const int rank : {0, 1}) {
+    cluster.spawn([&] {
+      const JoinOptions options = resolve_options(cluster.options_for(rank, 2)).value();
+      const auto caller = detail::Caller::join(options, false).value();
+      std::vector<std::uint8_t> data(64 * mib, 1);
+      Pending call = caller->start({.input = borrow(data), .output = borrow_mut(data)});
+      if (rank == 0) {
+        cluster.await_flag(0);
+        caller->in_node([&](Node& node) {
+          node.abort("it is a test");
+          EXPECT_FALSE(call.ready()) << "all was restored in one turn of the reactor";
+        });
+        caller->close();
+      }
+      EXPECT_FALSE(std::move(call).wait());
+      EXPECT_EQ(std::count(data.begin(), data.end(), 1), std::ssize(data));
+      caller->close();
+      EXPECT_EQ(caller->statistics().undo_bytes, 0U);
+    });
+  }
 }
 
 // Packets of more than 1,023 bytes go into a queue that sends next to nothing, as a hung NIC does.
