@@ -60,7 +60,10 @@ Result<void> check_texts(JoinOptions& options) {
         std::pair{"advertise_backup", &options.advertise_backup}}) {
     const auto address = Address::numeric(*text);
     if (!text->empty() && !address) return invalid("`{}`: {}", field, address.error().message);
-    if (text == &options.backup) continue;
+    // With port 0 in `backup`, the others are told the port that the kernel chose.
+    const bool announces_wildcard =
+        address && address->is_wildcard() && options.advertise_backup.empty();
+    if (text == &options.backup && !announces_wildcard) continue;
     if (auto dialable = check_dialable(field, *text); !dialable) return dialable;
   }
   if (options.backup.empty() && !options.advertise_backup.empty())

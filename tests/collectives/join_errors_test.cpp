@@ -30,6 +30,7 @@ TEST(JoinErrors, BadOptionsAreNamed) {
       {{.master = "localhost", .advertise = "::ffff:0.0.0.0"}, "cannot dial"},
       {{.master = "localhost", .advertise = "127.0.0.1:0"}, "other than 0"},
       {{.master = "localhost", .backup = "127.0.0.2", .advertise_backup = "::"}, "_backup` is"},
+      {{.master = "localhost", .backup = "0.0.0.0:48150"}, "`backup` is"},
       {{.master = "localhost", .reactors = 0}, "reactors"},
       {{.master = "localhost", .reactors = 2, .cores = {0}}, "cores"},
   };
@@ -38,6 +39,8 @@ TEST(JoinErrors, BadOptionsAreNamed) {
   }
   EXPECT_TRUE(succeeds(
       resolve_options({.master = "localhost", .advertise = "127.0.0.1", .backup = "127.0.0.2:0"})));
+  EXPECT_TRUE(succeeds(resolve_options(
+      {.master = "localhost", .backup = "0.0.0.0:48150", .advertise_backup = "127.0.0.2"})));
 }
 
 TEST(JoinErrors, TheEnvironmentIsReadAsTypedOrRefusedByName) {
