@@ -316,7 +316,9 @@ void Mailbox::resume(Incoming& receive, TimePoint now) {
       id && (id->first == self() ? sends_.contains(id->second) : rank_of(id->first) >= 0);
   if (!alive) {
     // Otherwise the message is offered again, and goes to the next receive.
-    if (has_send && matcher_.overtaken(receive.ticket)) answer(*id, abandoned, 0);
+    if (has_send && matcher_.overtaken(receive.ticket) && !is_cut_off(id->first)) {
+      answer(*id, abandoned, 0);
+    }
     end_receive(receive, alive);
   } else if (id) {
     has_send ? start_receiving(*id, *receive.call) : on_settled(*id);

@@ -84,6 +84,11 @@ TEST_F(ManyMessages, AnImpasseEndsThoseOfItsPairAndLeavesNothingToWaitFor) {
   for (std::uint32_t tag = 0; tag < 100; ++tag) receive(last_rank, tag);
   hear(FrameKind::offer, 1);
   mailbox_.on_done(keys_.at(0));
+  // Two more are moving with one tag, so the first of them is overtaken.
+  receive(last_rank, 1);
+  hear(FrameKind::offer, 2, 1);
+  hear(FrameKind::offer, 3, 1);
+  ASSERT_EQ(keys_.size(), 3U);
   Epoch next = *view_->epoch;
   next.impasse = {max_peers, 1, "they cannot connect"};
   mailbox_.begin_epoch(std::make_shared<const Epoch>(std::move(next)), 0, {});
