@@ -60,9 +60,9 @@ Result<void> check_texts(JoinOptions& options) {
         std::pair{"advertise_backup", &options.advertise_backup}}) {
     const auto address = Address::numeric(*text);
     if (!text->empty() && !address) return invalid("`{}`: {}", field, address.error().message);
-    // With port 0 in `backup`, the others are told the port that the kernel chose.
     const bool announces_wildcard =
         address && address->is_wildcard() && options.advertise_backup.empty();
+    // `backup` is listened on, so it may have port 0: the others are told the port that it gets.
     if (text == &options.backup && !announces_wildcard) continue;
     if (auto dialable = check_dialable(field, *text); !dialable) return dialable;
   }
