@@ -1,6 +1,6 @@
 """Ferrule for PyTorch: the backend "ferrule", and optimisers for elastic training.
 
-See docs/pytorch.md.
+See docs/pytorch.md and docs/elastic.md.
 """
 
 import ferrule_plugin

@@ -3,13 +3,13 @@
 import abc
 import contextlib
 import logging
+import sys
 from collections.abc import Callable, Iterator
 from typing import Any, Self
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.distributed.fsdp import FullyShardedDataParallel
 
 import ferrule
 from ferrule.torch._membership import Evicted, Membership
@@ -26,9 +26,8 @@ def check_count(name: str, value: object) -> None:
 
 def _site_of(replica: Replica, group: dist.ProcessGroup | None) -> Site:
     parameters = list(replica.trained.values())
-    if group is None and any(
-        isinstance(each, FullyShardedDataParallel) for each in replica.model.modules()
-    ):
+    fsdp = sys.modules.get("torch.distributed.fsdp")  # It is slow to import.
+    if group is None and fsdp and fsdp.FullyShardedDataParallel.fsdp_modules(replica.model):
         raise ferrule.InvalidArgument("a model under FullyShardedDataParallel needs `site_group`")
     meshes = [each.device_mesh for each in parameters if hasattr(each, "device_mesh")]
     if group is None and meshes:
