@@ -5,14 +5,14 @@ FERRULE_MASTER=localhost python examples/diloco_gpt2.py --name a
 
 import argparse
 import hashlib
-import random
+import zlib
 from pathlib import Path
 from pydoc_data.topics import topics
 
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from ferrule.torch import DiLoCo
+from ferrule.torch import DiLoCo, ElasticSampler
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--name", required=True)
@@ -31,11 +31,16 @@ tokens = AutoTokenizer.from_pretrained(flags.model)(text, verbose=False)["input_
 if len(tokens) < 4 * flags.length:
     parser.error(f"the text has {len(tokens)} tokens, and needs {4 * flags.length}")
 device = "cuda" if torch.cuda.is_available() else "cpu"
+lines = torch.tensor(tokens, device=device).unfold(0, flags.length, flags.length)
+# The same few lines, from all over the text, are held out on every peer.
+lines = lines[torch.randperm(len(lines), generator=torch.Generator().manual_seed(0))]
+held_out, dataset = lines.tensor_split([min(len(lines) // 2, 4)])
+seed = zlib.crc32(flags.name.encode())
+torch.manual_seed(seed)  # For the dropout.
 model = AutoModelForCausalLM.from_pretrained(flags.model).to(device)
 
 
-def loss_at(start: int, length: int) -> torch.Tensor:
-    batch = torch.tensor([tokens[start : start + length]], device=device)
+def loss_of(batch: torch.Tensor) -> torch.Tensor:
     loss: torch.Tensor = model(batch, labels=batch).loss
     return loss
 
@@ -43,7 +48,7 @@ def loss_at(start: int, length: int) -> torch.Tensor:
 @torch.no_grad()
 def report(news: str) -> None:
     model.eval()
-    print(f"{flags.name}: {news}, held-out loss {loss_at(0, 2 * flags.length):.3f}", flush=True)
+    print(f"{flags.name}: {news}, held-out loss {loss_of(held_out):.3f}", flush=True)
     model.train()
 
 
@@ -55,14 +60,15 @@ with DiLoCo(
     overlap=flags.overlap,
     quantize="int8",
     name=flags.name,
+    rank_key=seed,  # A founder's rank decides its batches, so it must not depend on timing.
     min_peers=flags.min_peers,
 ) as optimizer:
     report(f"joined at step {optimizer.steps}")
+    samples = iter(ElasticSampler(dataset, optimizer))
     while optimizer.steps < flags.rounds * flags.inner_steps:
         if optimizer.steps == flags.pause_at:
             input()
-        draw = random.Random(f"{flags.name} {optimizer.steps}")
-        loss_at(draw.randint(2 * flags.length, len(tokens) - flags.length), flags.length).backward()
+        loss_of(dataset[[next(samples)]]).backward()
         optimizer.step()
         optimizer.zero_grad()
         if optimizer.steps % flags.inner_steps == 0:

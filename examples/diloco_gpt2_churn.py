@@ -13,7 +13,7 @@ from pathlib import Path
 import ferrule
 
 PEER = [sys.executable, str(Path(__file__).with_name("diloco_gpt2.py"))]
-SHORT_RUN = ["--rounds=4", "--inner-steps=3", "--length=64", "--min-peers=2"]
+SHORT_RUN = ["--rounds=4", "--inner-steps=5", "--length=64", "--min-peers=2"]
 
 with ferrule.Master("127.0.0.1:0") as master, contextlib.ExitStack() as cleanup:
     threads = str(max(len(os.sched_getaffinity(0)) // 2, 1))
@@ -34,8 +34,8 @@ with ferrule.Master("127.0.0.1:0") as master, contextlib.ExitStack() as cleanup:
                 return
         sys.exit("a peer ended early")
 
-    # The run is so short that it would end while c loads PyTorch, so a pauses for it.
-    a, b = start("a", "--pause-at=6"), start("b")
+    # The peers pause, so that b dies and c comes at the same steps in every run.
+    a, b = start("a", "--pause-at=10"), start("b", "--pause-at=6")
     show(a, until="mean of a b,")
     print("Killing b")
     b.kill()

@@ -85,6 +85,12 @@ def parameters(name, function):
         yield f"python: {name} {place}{each.replace(annotation=each.empty)}"
 
 
+def own_members(item):
+    """Those that it inherits from another library change with that library's version."""
+    ours = (base for base in item.__mro__ if base.__module__.startswith("ferrule"))
+    return {name for base in ours for name in vars(base) if not name.startswith("_")}
+
+
 def python():
     import ferrule
     import ferrule.torch
@@ -107,7 +113,7 @@ def python():
                     ferrule.Pending,
                 ):
                     yield from parameters(name, item)
-                for member in (each for each in dir(item) if not each.startswith("_")):
+                for member in own_members(item):
                     yield f"python: {name}.{member}"
                     if callable(getattr(item, member)):
                         yield from (

@@ -74,7 +74,7 @@ def arm(plan, trainer):
     elif plan.phase == "vote":  # Its group has committed, and its siblings do not know yet.
         trainer._membership.site.vote = strike
     else:
-        after(trainer.communicator, "broadcast")
+        after(trainer.communicator, "all_gather")
 
 
 def train(shard, name, plan):
@@ -137,7 +137,8 @@ def replay_diloco(history, overlap):
     def change_of(start, name, first):
         own = copy.deepcopy(start)
         inner, _ = make_optimizer(own, {})
-        for step in range(first, first + ROUND):
+        # Peer b comes back in the middle of a step, with a gradient that is of no use any more.
+        for step in range(first + ((name, first) == ("b", JOIN_AT + 1)), first + ROUND):
             inner.zero_grad()
             loss_of(own, name, step).backward()
             inner.step()
@@ -146,14 +147,28 @@ def replay_diloco(history, overlap):
             for old, new in zip(start.parameters(), own.parameters(), strict=True)
         ]
 
-    starts = {}
-    for first in range(0, STEPS + overlap * ROUND, ROUND):
-        starts[first] = copy.deepcopy(model)
-        names, source = history[min(first + ROUND - 1, STEPS)], first - overlap * ROUND
-        changes = [change_of(starts[source], name, source) for name in names]
+    def step_along(changes, model, outer):
         for parameter, *of_peers in zip(model.parameters(), *changes, strict=True):
-            parameter.grad = sum(of_peers) / len(names) if names else None
+            parameter.grad = sum(of_peers) / len(of_peers)
         outer.step()
+
+    # With overlap, a peer starts from the step that its own change would cause. The mean of a round
+    # is applied at the end of the next, unless somebody is about to join.
+    starts, owed = {}, {}
+    for first in range(0, STEPS, ROUND):
+        names = history[first + ROUND - 1]
+        changes = {name: change_of(starts.get(name, model), name, first) for name in "abc"}
+        is_late = overlap and not first <= JOIN_AT < first + ROUND
+        if owed:
+            step_along([owed[name] for name in (names if is_late else "a")], model, outer)
+        starts, owed = {}, changes if is_late else {}
+        if not is_late:
+            step_along([changes[name] for name in names], model, outer)
+        for name, change in owed.items():
+            starts[name], guess = copy.deepcopy((model, outer))
+            step_along([change], starts[name], guess)
+    if owed:
+        step_along([owed[name] for name in history[STEPS]], model, outer)
     return model
 
 
@@ -238,7 +253,7 @@ def with_buffers(master, width, steps, folder):
     with DiLoCo(model, optimizer, master, inner_steps=1, port=0) as trainer:
         arrived = trainer.steps, model[1].num_batches_tracked.item(), len(optimizer.state)
         (folder / "founded").touch()
-        while trainer.communicator.size == 1:
+        while len(trainer.contributors) < 2:
             model(torch.randn(4, 2, 5, 5)).square().mean().backward()
             trainer.step()
     return arrived, model[0].weight.tolist(), trainer.state_dict()["outer_momentum"].tolist()
@@ -254,7 +269,8 @@ def test_a_joiner_with_another_model_is_refused_and_the_run_goes_on(cluster, tmp
     (steps, batches, states), *outer = cluster.spawn(
         with_buffers, cluster.address, 3, 2, tmp_path
     ).result()
-    assert steps == batches > 0 and states == 4 and outer == list(member.result()[1:])
+    # The member has already run the batch of the step in which it admits.
+    assert steps + 1 == batches > 1 and states == 4 and outer == list(member.result()[1:])
 
 
 def test_a_run_resumes_from_a_checkpoint(cluster, tmp_path):

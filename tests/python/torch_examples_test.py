@@ -1,7 +1,7 @@
 """The examples, started as their first lines say."""
 
 import pytest
-from user_programs import ROOT, check_diloco_gpt2, check_torchrun_train
+from user_programs import ROOT, check_torchrun_train, run_diloco_gpt2
 
 
 @pytest.mark.parametrize("kind", ["ddp", "fsdp"])
@@ -11,4 +11,5 @@ def test_under_torchrun(kind):
 
 @pytest.mark.timeout(900)
 def test_diloco_on_gpt2():
-    check_diloco_gpt2(ROOT / "examples")
+    pytest.importorskip("transformers")
+    assert run_diloco_gpt2(ROOT / "examples") > 0.25

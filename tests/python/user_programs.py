@@ -38,8 +38,8 @@ def run_as_two_peers(cluster, code):
     assert all(peer.result() for peer in peers)
 
 
-def output_of(*command):
-    return subprocess.check_output([sys.executable, *command], text=True)
+def output_of(*command, cwd=None):
+    return subprocess.check_output([sys.executable, *command], text=True, cwd=cwd)
 
 
 def check_torchrun_train(examples, kind):
@@ -55,10 +55,11 @@ def check_torchrun_train(examples, kind):
     assert losses[-1] < losses[0] / 10
 
 
-def check_diloco_gpt2(examples):
-    pytest.importorskip("transformers")
-    text = output_of(examples / "diloco_gpt2_churn.py")
+def run_diloco_gpt2(examples, cwd=None):
+    """Checks who took part, and returns by how much the held-out loss fell."""
+    text = output_of(examples / "diloco_gpt2_churn.py", cwd=cwd)
     first, *_, last = (float(loss) for loss in re.findall(r"^a: .*held-out loss (\S+)", text, re.M))
     hashes = dict(re.findall(r"^(\w): weights (\w+)", text, re.M))
-    assert last < first - 0.1 and hashes.keys() == {"a", "c"} and hashes["a"] == hashes["c"]
+    assert hashes.keys() == {"a", "c"} and hashes["a"] == hashes["c"]
     assert all(f"mean of {names}," in text for names in ("a b", "a", "a c"))
+    return first - last

@@ -6,7 +6,8 @@ See docs/pytorch.md and docs/elastic.md.
 import ferrule_plugin
 from ferrule.torch._averaging import GradientAveraging
 from ferrule.torch._diloco import DiLoCo
+from ferrule.torch._sampler import ElasticSampler
 
-__all__ = ["DiLoCo", "GradientAveraging"]
+__all__ = ["DiLoCo", "ElasticSampler", "GradientAveraging"]
 
 ferrule_plugin.register()

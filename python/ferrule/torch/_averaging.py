@@ -1,15 +1,28 @@
 """Data parallelism among peers that come and go."""
 
-import functools
+import contextlib
+import itertools
+import math
 from typing import Any, Unpack
 
+import numpy as np
 import torch
 import torch.distributed as dist
-from torch import Tensor
 
 import ferrule
 from ferrule.torch._elastic import Elastic, check_count
-from ferrule.torch._replica import Replica, local
+from ferrule.torch._flat_gradients import FlatGradients
+from ferrule.torch._gradients import Gradients
+from ferrule.torch._membership import Evicted
+from ferrule.torch._replica import Replica
+from ferrule.torch._schedules import Rates
+
+# What each peer tells the others beside its gradients. Its rates follow these columns.
+_STEPS, _IS_STALE, _HAS_OVERFLOWED, _LOSS, _DEAL, _RATES = 0, 1, 2, 3, slice(4, 6), slice(6, None)
+
+
+class _Skipped(Exception):
+    """There is no mean to apply. It ends the optimiser's `step` from inside a closure."""
 
 
 class GradientAveraging(Elastic):
@@ -19,8 +32,6 @@ class GradientAveraging(Elastic):
     it repairs members that have drifted, as different processors can make them. `max_grad_norm`
     clips the mean, and a mean that is not finite is skipped. `scaler` is a `GradScaler`.
     """
-
-    _shares_optimizer = True
 
     def __init__(
         self,
@@ -34,70 +45,86 @@ class GradientAveraging(Elastic):
         sync_every: int = 100,
         site_group: dist.ProcessGroup | None = None,
         resume: dict[str, Any] | None = None,
+        may_found: bool | None = None,
         **options: Unpack[ferrule.JoinOptions],
     ) -> None:
         check_count("sync_every", sync_every)
-        self._max_grad_norm, self._sync_every = max_grad_norm, sync_every
         max_grad_norm = None if max_grad_norm is None else float(max_grad_norm)
+        self._max_grad_norm, self._sync_every = max_grad_norm, sync_every
         method = f"GradientAveraging({max_grad_norm=}, {sync_every=})"
-        self._scaler = scaler
-        replica = Replica(model, optimizer, scheduler, method)
-        self._parameters = list(replica.trained.values())
-        shards = [local(parameter) for parameter in self._parameters]
-        sizes = [shard.numel() for shard in shards]
-        dtype = functools.reduce(torch.promote_types, (shard.dtype for shard in shards))
-        self._flat = shards[0].new_empty(sum(sizes) + len(sizes), dtype=dtype)
-        # Whether each has a gradient. One that no peer has used keeps none, as it would alone.
-        *parts, self._used = self._flat.split([*sizes, len(sizes)])
-        self._parts = [part.view(shard.shape) for part, shard in zip(parts, shards, strict=True)]
-        super().__init__(replica, master, site_group, resume, options)
+        replica = Replica(model, optimizer, scheduler, scaler, method)
+        self._flat = FlatGradients(list(replica.trained.values()))
+        self._rates = Rates(optimizer)
+        self._syncs_before_step = self._syncs_after_step = False
+        super().__init__(replica, master, site_group, resume, may_found, options)
 
-    def _shared(self) -> dict[str, Tensor]:
-        return dict(self._replica.parameters)
+    def _after_entry(self) -> None:
+        """A program may load a checkpoint between the constructor and its first step."""
+        self._syncs_before_step = True
 
-    def _begin(self, group: ferrule.Communicator) -> ferrule.Pending:
-        """The gradients stay as they are until the step is agreed, so nothing needs restoring."""
-        for parameter, part in zip(self._parameters, self._parts, strict=True):
-            if parameter.grad is None:
-                part.zero_()
+    def _before_first_step(self, gradients: Gradients) -> None:
+        parameters = list(self._replica.trained.values())
+        if parameters[0].device != self._flat.buffer.device:  # A framework has moved the model.
+            self._flat = FlatGradients(parameters)
+
+    def _update(self, gradients: Gradients) -> None:
+        replica = self._replica
+        if self._syncs_before_step:
+            sync = self._sync()
+            self._syncs_before_step = False
+            gradients.are_stale |= sync.is_behind or bool(sync.diverged)
+            replica.schedules.catch_up()
+        with contextlib.suppress(_Skipped):
+            if gradients.closure is None:
+                self._average(gradients)
+                replica.inner.optimizer.step()
             else:
-                part.copy_(local(parameter.grad).to_dense())
-        self._used.copy_(torch.tensor([each.grad is not None for each in self._parameters]))
-        return group.start.all_reduce(self._flat, "avg", restore=False)
+                replica.inner.optimizer.step(lambda: self._average(gradients))
 
-    def _step(self) -> None:
-        if self._scaler is not None:  # Each peer has a scale of its own.
-            self._scaler.unscale_(self._replica.optimizer)
-            self._scaler.update()
-        someone_waits = self._commit(self._begin)
-        if self._is_finite(self._flat):
-            self._apply_mean()
-        else:
-            self.contributors = ()
-        self._count_step()
-        if someone_waits:
-            self._admit()
-        if someone_waits or self.steps % self._sync_every == 0:
-            self._sync()
+    def _average(self, gradients: Gradients) -> Any:
+        """Replaces the gradients by their mean. Returns the mean of the closure's losses."""
+        replica, flat = self._replica, self._flat
+        loss = None if gradients.closure is None else gradients.evaluate()
+        rates = self._rates.read()
+        number = math.nan if loss is None else float(torch.as_tensor(loss).detach().double().mean())
+        flags = gradients.are_stale, gradients.have_overflowed
+        own = np.array([self.steps, *flags, number, *replica.deal.claim(), *rates], np.float64)
+        news, rank = own, 0
 
-    def _apply_mean(self) -> None:
-        for parameter, part, used in zip(
-            self._parameters, self._parts, self._used.tolist(), strict=True
-        ):
-            if not used:
-                continue
-            if parameter.grad is None:
-                parameter.grad = torch.empty_like(parameter)
-            if parameter.grad.is_sparse:
-                parameter.grad = part.to(parameter).to_sparse(1)
+        def begin(group: ferrule.Communicator) -> list[ferrule.Pending]:
+            """The gradients stay as they are until the step is agreed, so nothing is restored."""
+            nonlocal news, rank
+            news, rank = np.empty((group.size, len(own))), group.rank
+            if gradients.are_stale:
+                flat.read_nothing()
             else:
-                local(parameter.grad).copy_(part)
+                flat.read()
+            return [
+                group.start.all_gather(own, news),
+                group.start.all_reduce(flat.buffer, "avg", restore=False),
+            ]
+
+        members = self._commit(begin)
+        replica.deal.agree(news[:, _DEAL].tolist(), members, rank)
+        self._rates.follow(rates, news[0, _RATES].tolist())
+        steps = news[:, _STEPS]
+        self._syncs_after_step = steps.min() < steps.max() or (steps[0] + 1) % self._sync_every == 0
+        is_fresh = news[:, _IS_STALE] == 0
+        is_sound = is_fresh.any() and not news[is_fresh, _HAS_OVERFLOWED].any()
+        if is_sound and not is_fresh.all():
+            flat.buffer.mul_(len(members) / int(is_fresh.sum()))
+        if not self._is_finite(flat.buffer, bool(is_sound)):
+            self._contributors = ()
+            raise _Skipped
+        self._contributors = tuple(itertools.compress(members, is_fresh))
+        flat.write()
         if self._max_grad_norm is not None:
-            torch.nn.utils.clip_grad_norm_(self._parameters, self._max_grad_norm)
-        self._replica.optimizer.step()
+            torch.nn.utils.clip_grad_norm_(replica.trained.values(), self._max_grad_norm)
+        mean = float(news[is_fresh, _LOSS].mean())
+        return torch.full_like(loss, mean) if isinstance(loss, torch.Tensor) else mean
 
-    def _after_sync(self) -> None:
-        """The sync has written into the model itself."""
-
-    def _finish(self) -> None:
-        """Nothing is in flight between steps."""
+    def _after_step(self) -> None:
+        if self._syncs_after_step:
+            self._syncs_after_step = False
+            with contextlib.suppress(Evicted):  # The next step finds that out, and joins again.
+                self._sync()

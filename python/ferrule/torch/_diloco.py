@@ -1,27 +1,31 @@
 """DiLoCo: peers train alone for a round, then step together along the mean of their changes."""
 
-from collections.abc import Iterator
+import logging
+import time
 from typing import Any, Unpack
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
 
 import ferrule
 from ferrule._options import CHOICES, choose
 from ferrule.torch._elastic import Elastic, check_count
-from ferrule.torch._replica import Replica, local
+from ferrule.torch._gradients import Gradients
+from ferrule.torch._outer import Outer
+from ferrule.torch._replica import Replica, Standing
+from ferrule.torch._sync import Sync, wait_for_all
+
+_log = logging.getLogger("ferrule")
 
 
 class DiLoCo(Elastic):
     """Every `inner_steps` calls of `step` end a round, with an outer step of Nesterov SGD.
 
-    With `overlap`, a round's changes cross the network during the next round, and are applied at
-    its end. `quantize` names a codec for them. Peers come in between rounds. The outer state takes
-    16 bytes of host memory for each trained value. `scaler` is a `GradScaler`.
+    With `overlap`, a round's changes cross the network during the next round, which each peer
+    starts from the outer step that its own change would cause. `quantize` names a codec for the
+    changes. Peers come in between rounds. The outer state takes 16 bytes of host memory for each
+    trained value. `scaler` is a `GradScaler`.
     """
-
-    _shares_optimizer = False
 
     def __init__(
         self,
@@ -38,111 +42,111 @@ class DiLoCo(Elastic):
         scaler: Any = None,
         site_group: dist.ProcessGroup | None = None,
         resume: dict[str, Any] | None = None,
+        may_found: bool | None = None,
         **options: Unpack[ferrule.JoinOptions],
     ) -> None:
         check_count("inner_steps", inner_steps)
         outer_lr, outer_momentum, overlap = float(outer_lr), float(outer_momentum), bool(overlap)
         quantize = CHOICES["quantize"][choose("quantize", quantize)]
         self._inner_steps, self._overlap, self._quantize = inner_steps, overlap, quantize
-        self._outer_lr, self._outer_momentum = outer_lr, outer_momentum
         method = f"DiLoCo({inner_steps=}, {outer_lr=}, {outer_momentum=}, {overlap=}, {quantize=})"
-        self._scaler = scaler
-        replica = Replica(model, optimizer, scheduler, method)
-        self._parameters = list(replica.trained.values())
-        count = sum(local(parameter).numel() for parameter in self._parameters)
-        self._weights, self._momentum, self._change, self._sum = (
-            torch.zeros(count, dtype=torch.float32, device="cpu") for _ in range(4)
-        )
-        for shard, part in self._pairs(self._weights):
-            part.copy_(shard)
-        self._in_flight: ferrule.Pending | None = None
-        self._idle: set[int] = set()  # The ids of peers that add zeros, since they have just come.
-        super().__init__(replica, master, site_group, resume, options)
+        replica = Replica(model, optimizer, scheduler, scaler, method)
+        self._outer = Outer(replica.trained, outer_lr, outer_momentum, quantize != "none")
+        replica.outer = self._outer
+        self._moved = self._outer.moved()  # By any peer, once the calls of `_begin` have ended.
+        self._in_flight: list[ferrule.Pending] = []
+        super().__init__(replica, master, site_group, resume, may_found, options)
 
-    def state_dict(self) -> dict[str, Any]:
-        """As of the last outer step. Changes that are still crossing the network are left out."""
-        outer = {"outer_weights": self._weights.clone(), "outer_momentum": self._momentum.clone()}
-        return super().state_dict() | outer
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        for call in self._in_flight:
+            call.ready(float("inf"))  # It reads the change.
+        before = self._replica.progress
+        super().load_state_dict(state_dict)
+        if self._replica.progress != before:
+            self._in_flight = []
 
-    def _resume(self, saved: dict[str, Any]) -> None:
-        super()._resume(saved)
-        if saved["outer_weights"].shape != self._weights.shape:
-            raise ferrule.InvalidArgument("`resume` is of a model of another size")
-        self._weights.copy_(saved["outer_weights"])
-        self._momentum.copy_(saved["outer_momentum"])
+    def _sync(self) -> Sync:
+        sync = super()._sync()
+        if sync.anyone_is_behind or sync.is_founding:
+            self._in_flight = []  # Not every member is in those calls.
+        return sync
 
-    def _pairs(self, flat: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
-        shards = [local(parameter) for parameter in self._parameters]
-        for shard, part in zip(shards, flat.split([each.numel() for each in shards]), strict=True):
-            yield shard, part.view(shard.shape)
+    def _after_entry(self) -> None:
+        """Founders that began with other outer weights than the run's have not trained on them."""
+        if self._is_between_rounds() and not self._has_stepped:
+            self._outer.begin_round(is_pending=False)
 
-    def _shared(self) -> dict[str, Tensor]:
-        replica = self._replica
-        frozen = {
-            name: each for name, each in replica.parameters.items() if name not in replica.trained
-        }
-        return frozen | {"outer weights": self._weights, "outer momentum": self._momentum}
+    def _is_between_rounds(self) -> bool:
+        return self.steps % self._inner_steps == 0 and not self._outer.is_pending
 
-    def _begin(self, group: ferrule.Communicator) -> ferrule.Pending:
-        begun, self._in_flight = self._in_flight, None
-        return begun or group.start.all_reduce(
-            self._change, out=self._sum, quantize=self._quantize, on_peer_loss="retry"
-        )
+    def _before_first_step(self, gradients: Gradients) -> None:
+        if not self._is_between_rounds() or self._outer.is_at_start():
+            return
+        if self._replica.standing == Standing.ADMITTED:
+            self._outer.begin_round(is_pending=False)
+            gradients.are_stale = True
+        else:
+            self._outer.take_from_model()
+
+    def _update(self, gradients: Gradients) -> None:
+        inner = self._replica.inner.optimizer
+        if not gradients.are_applied:
+            gradients.are_applied = True
+            if gradients.closure is not None:
+                inner.step(gradients.evaluate)
+            elif not gradients.are_stale and not gradients.have_overflowed:
+                inner.step()
+        if (self.steps + 1) % self._inner_steps == 0:
+            self._end_round()
+
+    def _end_round(self) -> None:
+        """Wherever an eviction cuts this short, it can be run again from its start."""
+        outer = self._outer
+        self._sync()
+        if self._overlap or outer.is_pending:
+            self._contributors = self._commit(self._begin if outer.is_pending else lambda _: [])
+            self._measure_change()
+            if outer.is_pending:
+                outer.step(len(self._contributors), self._moved)
+            outer.begin_round(is_pending=True)
+            # A newcomer starts from the outer weights, so none may be owed when it comes in.
+            if self._overlap and not self._someone_waits:
+                self._in_flight = self._begin(self.communicator)
+                return
+        else:
+            self._measure_change()
+        self._contributors = self._commit(self._begin)
+        outer.step(len(self._contributors), self._moved)
+        outer.begin_round(is_pending=False)
 
     def _measure_change(self) -> None:
-        """From where the round began, which is the outer weights as rounded to the model's type."""
-        for (shard, start), (_, change) in zip(
-            self._pairs(self._weights), self._pairs(self._change), strict=True
-        ):
-            torch.sub(start.to(shard.dtype).float(), shard.to(change), out=change)
-        if not self._is_finite(self._change):
+        self._outer.measure_change()
+        if not self._is_finite(self._outer.change):
             raise ferrule.Error("this peer's weights are not finite, so it leaves the run")
 
-    def _step_outer(self) -> None:
-        self.contributors = tuple(peer for peer in self.contributors if peer.id not in self._idle)
-        if not self.contributors:
-            return
-        # One rounding for each operation, and no fused ones, so any processor gives the same bits.
-        mean = self._sum.div_(len(self.contributors))
-        self._momentum.mul_(self._outer_momentum).add_(mean)
-        self._weights.sub_(mean.add_(self._momentum * self._outer_momentum).mul_(self._outer_lr))
+    def _begin(self, group: ferrule.Communicator) -> list[ferrule.Pending]:
+        begun, self._in_flight = self._in_flight, []
+        outer, reduce = self._outer, group.start.all_reduce
+        return begun or [
+            reduce(outer.moved(), "max", out=self._moved, on_peer_loss="retry"),
+            reduce(outer.change, out=outer.sum, quantize=self._quantize, on_peer_loss="retry"),
+        ]
 
-    def _step(self) -> None:
-        if self._scaler is None:
-            self._replica.optimizer.step()
-        else:
-            self._scaler.step(self._replica.optimizer)
-            self._scaler.update()
-        self._count_step()
-        if self.steps % self._inner_steps != 0:
-            return
-        if self._overlap:
-            someone_waits = self._commit(self._begin)
-            self._measure_change()
-        else:
-            self._measure_change()
-            someone_waits = self._commit(self._begin)
-        self._step_outer()
-        if someone_waits:
-            self._admit()
-        self._sync()
-
-    def _load_weights(self) -> None:
-        for shard, part in self._pairs(self._weights):
-            shard.copy_(part)
-
-    def _after_sync(self) -> None:
-        self._load_weights()
-        if self._overlap:
-            group = self.communicator
-            self._idle = self._replica.newcomers
-            if group.members[group.rank].id in self._idle:
-                self._change.zero_()
-            self._in_flight = self._begin(group)
-
-    def _finish(self) -> None:
+    def _finish(self, timeout_s: float) -> None:
         """Ends on the outer weights, so the steps of an unfinished round are dropped."""
-        if self._overlap:
-            self._commit(self._begin)
-            self._step_outer()
-        self._load_weights()
+        deadline = time.monotonic() + timeout_s
+
+        def land(group: ferrule.Communicator) -> tuple[ferrule.Peer, ...]:
+            if not all(call.ready(deadline - time.monotonic()) for call in calls):
+                _log.warning("leaving without the last outer step, which has not arrived in time")
+                group.abort()
+                return ()
+            return wait_for_all(calls)[-1].contributors
+
+        calls, self._in_flight = self._in_flight, []
+        try:
+            if calls and (contributors := self._membership.conclude(land)):
+                self._contributors = contributors
+                self._outer.step(len(contributors), self._moved)
+        finally:
+            self._outer.begin_round(is_pending=False)

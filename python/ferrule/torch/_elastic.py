@@ -3,20 +3,26 @@
 import abc
 import contextlib
 import logging
-import sys
 from collections.abc import Callable, Iterator
-from typing import Any, Self
+from typing import Any, NoReturn, Self
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
 import ferrule
+from ferrule._options import Seconds, milliseconds
+from ferrule.torch import _checkpoint
+from ferrule.torch._gradients import Gradients, unscale
 from ferrule.torch._membership import Evicted, Membership
 from ferrule.torch._replica import Replica, Standing
 from ferrule.torch._site import Site
+from ferrule.torch._sync import Sync, wait_for_all
 
 _log = logging.getLogger("ferrule")
+
+# Starts the calls of an update. The last one's report names its contributors.
+Begin = Callable[[ferrule.Communicator], list[ferrule.Pending]]
 
 
 def check_count(name: str, value: object) -> None:
@@ -26,8 +32,7 @@ def check_count(name: str, value: object) -> None:
 
 def _site_of(replica: Replica, group: dist.ProcessGroup | None) -> Site:
     parameters = list(replica.trained.values())
-    fsdp = sys.modules.get("torch.distributed.fsdp")  # It is slow to import.
-    if group is None and fsdp and fsdp.FullyShardedDataParallel.fsdp_modules(replica.model):
+    if group is None and replica.model.is_under_first_fsdp:
         raise ferrule.InvalidArgument("a model under FullyShardedDataParallel needs `site_group`")
     meshes = [each.device_mesh for each in parameters if hasattr(each, "device_mesh")]
     if group is None and meshes:
@@ -39,11 +44,22 @@ def _site_of(replica: Replica, group: dist.ProcessGroup | None) -> Site:
     return Site(group, parameters[0].device)
 
 
-class Elastic(abc.ABC):
-    _shares_optimizer: bool
+def _of_inner(name: str) -> Any:
+    return property(
+        lambda self: getattr(self._replica.inner.optimizer, name),
+        lambda self, value: setattr(self._replica.inner.optimizer, name, value),
+    )
 
-    contributors: tuple[ferrule.Peer, ...] = ()
-    """Whose work is in the last update. Empty if it was skipped, or this peer missed it."""
+
+class Elastic(torch.optim.Optimizer, abc.ABC):
+    """Its groups, state, hooks and any further methods are those of the optimiser that it wraps."""
+
+    # Without this, a `GradScaler` would leave out `step` on the one peer that has overflowed.
+    _step_supports_amp_scaling = True
+
+    param_groups = _of_inner("param_groups")
+    state = _of_inner("state")
+    defaults = _of_inner("defaults")
 
     def __init__(
         self,
@@ -51,76 +67,131 @@ class Elastic(abc.ABC):
         master: str | None,
         site_group: dist.ProcessGroup | None,
         resume: dict[str, Any] | None,
+        may_found: bool | None,
         options: ferrule.JoinOptions,
     ) -> None:
-        self._replica = replica
-        self._is_open = True
-        if resume is not None:
-            self._resume(resume)
+        self._replica, self._may_found = replica, may_found
+        self._contributors: tuple[ferrule.Peer, ...] = ()
+        self._is_open, self._has_stepped, self._someone_waits = True, False, False
         site = _site_of(replica, site_group)
         replica.method += f", in sites of {site.shards}"
         self._membership = Membership(master, site, dict(options))
+        if resume is not None:
+            with torch.no_grad():
+                _checkpoint.load(replica, resume, with_inner=not self.state)
         with self._aborting_on_failure():
-            self._enter()
+            interrupts_a_step = self._enter().interrupts_a_step
+        self._membership.communicator.set_alone(interrupts_a_step)
 
     @abc.abstractmethod
-    def _shared(self) -> dict[str, Tensor]:
-        """The tensors that all members keep identical, beside the optimiser's."""
+    def _update(self, gradients: Gradients) -> None:
+        """Makes one step, but for counting it. After an eviction it is called again."""
 
     @abc.abstractmethod
-    def _after_sync(self) -> None:
-        """Members and newcomers go on alike from here."""
+    def _after_entry(self) -> None:
+        """Peers have founded the group, or have come into it."""
 
-    @abc.abstractmethod
-    def _step(self) -> None: ...
+    def _before_first_step(self, gradients: Gradients) -> None:
+        """The program may have changed the model since the constructor returned."""
 
-    @abc.abstractmethod
-    def _finish(self) -> None: ...
+    def _after_step(self) -> None:
+        """The step has been counted."""
+
+    def _finish(self, timeout_s: float) -> None:
+        """Ends what is in flight."""
+
+    def __getattr__(self, name: str) -> Any:
+        if "_replica" not in vars(self):
+            raise AttributeError(name)
+        return getattr(self._replica.inner.optimizer, name)
+
+    def __getstate__(self) -> NoReturn:
+        raise TypeError("an elastic optimiser is a member of a run; save its `state_dict()`")
 
     @property
     def steps(self) -> int:
-        """Of the run, so it jumps when this peer joins. Pick the next batch by it."""
+        """Of the run, so it jumps when this peer joins."""
         return self._replica.steps
 
     @property
+    def contributors(self) -> tuple[ferrule.Peer, ...]:
+        """Whose work is in the last update. Empty if it was skipped, or this peer missed it."""
+        return self._contributors
+
+    @property
     def communicator(self) -> ferrule.Communicator:
-        """Of this shard's group, to look at. It is replaced after an eviction."""
+        """Of this shard's group, for use between steps. It is replaced after an eviction."""
         return self._membership.communicator
 
-    def step(self) -> None:
-        """In place of the optimiser's and the scheduler's `step`."""
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        """Admits who waits, and takes the place of the optimiser's and the scheduler's `step`."""
         if not self._is_open:
             raise ferrule.Closed("this optimiser has left the run")
+        replica = self._replica
         with self._aborting_on_failure():
-            self._replica.check_unchanged()
-            try:
-                self._step()
-            except Evicted as cause:
-                _log.warning("joining the run again, after %s", cause)
-                self.contributors = ()
-                self._enter()
+            replica.inner.check_unchanged()
+            gradients = Gradients(closure, unscale(self, replica))
+            if not self._has_stepped:
+                self._has_stepped = True
+                self._membership.communicator.set_alone(False)
+                self._before_first_step(gradients)
+            while True:
+                try:
+                    self._admit()
+                    replica.schedules.catch_up()
+                    self._update(gradients)
+                    break
+                except Evicted as cause:
+                    # The members admit this peer at the start of a step, so it finishes that one.
+                    _log.warning("joining the run again, after %s", cause)
+                    self._contributors = ()
+                    gradients.are_stale |= self._enter().is_behind
+                    gradients.start_over()
+            replica.schedules.step()
+            replica.steps += 1
+            self._after_step()
+        return gradients.losses[0] if gradients.losses else None
 
     def zero_grad(self, set_to_none: bool = True) -> None:
-        self._replica.optimizer.zero_grad(set_to_none)
+        self._replica.inner.optimizer.zero_grad(set_to_none)
+
+    def add_param_group(self, param_group: dict[str, Any]) -> NoReturn:
+        raise ferrule.InvalidArgument(
+            "a wrapped optimiser cannot take more parameters; list them all from the start, "
+            "and turn `requires_grad` on when their time has come"
+        )
 
     def state_dict(self) -> dict[str, Any]:
-        """For `resume`. Save it beside those of the model, the optimiser and the scheduler."""
-        return {"steps": self.steps}
+        """The wrapped optimiser's, and all else that a resume needs beside the model's."""
+        return _checkpoint.save(self._replica)
 
-    def _resume(self, saved: dict[str, Any]) -> None:
-        if saved.keys() != self.state_dict().keys():
-            raise ferrule.InvalidArgument(f"`resume` is no `state_dict` of {type(self).__name__}")
-        self._replica.steps = int(saved["steps"])
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Every member calls it at the same step. A peer that has just joined a run ignores it."""
+        replica = self._replica
+        if replica.standing == Standing.ADMITTED and not self._has_stepped:
+            if state_dict.get("steps") != self.steps:
+                _log.warning(
+                    "the run is at step %d, so this peer ignores a saved state", self.steps
+                )
+        elif "steps" not in state_dict:  # It was saved by an optimiser that was not wrapped.
+            replica.inner.optimizer.load_state_dict(state_dict)
+        else:
+            before = self.steps
+            with torch.no_grad():
+                _checkpoint.load(replica, state_dict, with_inner=True)
+            if self.steps != before:
+                replica.schedules.forget()
 
-    def close(self) -> None:
-        """Leaves the run, which goes on if other peers remain. All shards of a site call it."""
+    def close(self, timeout: Seconds | None = None) -> None:
+        """Leaves the run, which goes on if other peers remain. All shards of a site call it.
+
+        It waits only for a transfer that is under way, and gives that up after `timeout`.
+        """
+        timeout_s = milliseconds("timeout", float("inf") if timeout is None else timeout) / 1000
         if not self._is_open:
             return
         with self._aborting_on_failure():
-            try:
-                self._finish()
-            except Evicted as cause:
-                raise ferrule.OutcomeUnknown(str(cause)) from None
+            self._finish(timeout_s)
             self._membership.close()
         self._is_open = False
 
@@ -146,60 +217,72 @@ class Elastic(abc.ABC):
             self._abort()
             raise
 
-    def _enter(self) -> None:
+    def _enter(self) -> Sync:
+        self._someone_waits = False
         while True:
             self._replica.standing = min(self._replica.standing, Standing.FRESH)
             self._membership.join()
             try:
-                return self._sync()
+                sync = self._sync()
             except Evicted as cause:
                 _log.warning("joining the run again, after %s", cause)
-
-    def _sync(self) -> None:
-        replica, before = self._replica, self.steps
-        steps = self._membership.agree(
-            lambda group: (
-                replica.sync(group, self._shared(), self._shares_optimizer),
-                replica.steps,
-            )
-        )
-        if len(set(steps)) > 1:
-            raise ferrule.NoState(
-                f"the shards of this site are at steps {steps}; load a checkpoint"
-            )
-        if self.steps < before:
-            _log.warning(
-                "the run is at step %d, so this peer drops its step %d", self.steps, before
-            )
-        replica.standing = Standing.MEMBER
-        self._after_sync()
-
-    def _commit(self, begin: Callable[[ferrule.Communicator], ferrule.Pending]) -> bool:
-        """Sees a call through on all shards, and returns whether a whole site waits to come in."""
-
-        def attempt(group: ferrule.Communicator) -> tuple[tuple[ferrule.Peer, ...], int]:
-            call = begin(group)
-            poll = group.start.count_waiting()
-            try:
-                self.contributors = call.wait().contributors
-            finally:
-                waiting = poll.wait().waiting
-            return self.contributors, waiting
-
-        return min(self._membership.agree(attempt)) > 0
+                continue
+            self._after_entry()
+            if sync.is_founding:
+                _log.log(
+                    logging.INFO if self._may_found else logging.WARNING,
+                    "found no run to join, and founded one at step %d with %s",
+                    self.steps,
+                    ", ".join(peer.name for peer in sync.members),
+                )
+            return sync
 
     def _admit(self) -> None:
+        if not self._someone_waits:
+            return
+        self._someone_waits = False
         # It cannot be repeated, since a newcomer's first call is the sync. That call meets whatever
         # has gone wrong here.
         with contextlib.suppress(ferrule.Error):
             self.communicator.admit_peers()
+        self._sync()
+        self._after_entry()
 
-    def _is_finite(self, values: Tensor) -> bool:
-        """On every shard of the site."""
+    def _sync(self) -> Sync:
+        may_found = self._may_found is None or bool(self._may_found)
+        latest: list[Sync] = []
+
+        def attempt(group: ferrule.Communicator) -> tuple[tuple[ferrule.Peer, ...], int]:
+            latest.clear()
+            latest.append(Sync(group, self._replica, may_found, is_in_step=self._has_stepped))
+            return latest[0].members, latest[0].steps
+
+        steps = self._membership.agree(attempt)
+        if len(set(steps)) > 1:
+            raise ferrule.NoState(
+                f"the shards of this site are at steps {steps}; load a checkpoint"
+            )
+        if steps[0] < self.steps:
+            _log.warning(
+                "the run is at step %d, so this peer drops its step %d", steps[0], self.steps
+            )
+        latest[0].install()
+        return latest[0]
+
+    def _commit(self, begin: Begin) -> tuple[ferrule.Peer, ...]:
+        """Sees calls through on all shards, and notes whether a whole site waits to come in."""
+        contributors: tuple[ferrule.Peer, ...] = ()
+
+        def attempt(group: ferrule.Communicator) -> tuple[tuple[ferrule.Peer, ...], int]:
+            nonlocal contributors
+            *reports, poll = wait_for_all([*begin(group), group.start.count_waiting()])
+            contributors = reports[-1].contributors if reports else ()
+            return contributors, poll.waiting
+
+        self._someone_waits = min(self._membership.agree(attempt)) > 0
+        return contributors
+
+    def _is_finite(self, values: Tensor, is_sound: bool = True) -> bool:
+        """And sound, on every shard of the site."""
         own = values.numel() == 0 or all(bound.isfinite() for bound in values.aminmax())
-        return all(vote[0] for vote in self._membership.site.vote(own))
-
-    def _count_step(self) -> None:
-        if self._replica.scheduler is not None:
-            self._replica.scheduler.step()
-        self._replica.steps += 1
+        return all(vote[0] for vote in self._membership.site.vote(own and is_sound))

@@ -16,6 +16,7 @@ from typing import Any
 
 import ferrule
 from ferrule._options import milliseconds
+from ferrule.torch._loop_communicator import LoopCommunicator
 from ferrule.torch._site import Site, Tether
 
 _log = logging.getLogger("ferrule")
@@ -63,7 +64,7 @@ class Evicted(Exception):
 
 
 class Membership:
-    communicator: ferrule.Communicator
+    communicator: LoopCommunicator
 
     def __init__(self, master: str | None, site: Site, options: dict[str, Any]) -> None:
         self.site = site
@@ -73,6 +74,7 @@ class Membership:
         self._tether: Tether | None = None
         self._broken = threading.Event()
         self._joins_in_vain = 0
+        self._has_been_in = False
 
     def join(self) -> None:
         while True:
@@ -85,6 +87,8 @@ class Membership:
             except ferrule.Error as failure:
                 is_out = isinstance(failure, ferrule.OutcomeUnknown | ferrule.PeerLost)
                 status, error = _Status.OUT if is_out else _Status.FATAL, failure
+                if self._is_turned_away(failure):
+                    status = _Status.FATAL
                 self.abort()
             # The members wait for this shard now. If its siblings were not admitted with it, all of
             # them start over.
@@ -108,6 +112,13 @@ class Membership:
             self.abort()
             time.sleep(random.Random(nonce).random())  # Sites that founded crosswise part ways.
 
+    def _is_turned_away(self, failure: ferrule.Error) -> bool:
+        """A newcomer that the master has evicted gives up, since each try holds the members up."""
+        is_own_doing = self._broken.is_set()
+        return isinstance(failure, ferrule.OutcomeUnknown) and not (
+            self._has_been_in or is_own_doing
+        )
+
     def _join_as(self, nonce: int) -> None:
         options, shard = dict(self._options), self.site.shard
         self._broken.clear()
@@ -116,7 +127,7 @@ class Membership:
             options["site"] = f"{options.get('site', '')}#{nonce:x}"
             options["group"] = f"{options['group']}/{shard}" if "group" in options else str(shard)
             options.setdefault("rank_key", nonce)
-        self.communicator = ferrule.Communicator.join(self._master, stop=self._broken, **options)
+        self.communicator = LoopCommunicator.join(self._master, stop=self._broken, **options)
 
     def _break(self) -> None:
         self._broken.set()
@@ -137,13 +148,15 @@ class Membership:
                 digest = _digest_of_sites(peers) if self.site.shards > 1 else 0
             except ferrule.Error as failure:
                 status, error = _status_of(failure), failure
+                if self._is_turned_away(failure):
+                    status = _Status.FATAL
                 _log.info("%s", failure)
                 if status >= _Status.OUT:
                     self.abort()  # The siblings may be waiting for peers that wait for this one.
             votes = self.site.vote(status, digest, number)
             worst = max(vote[0] for vote in votes)
             if worst == _Status.DONE and all(vote[1] == digest for vote in votes):
-                self._joins_in_vain = 0
+                self._joins_in_vain, self._has_been_in = 0, True
                 return [vote[2] for vote in votes]
             faults += worst == _Status.FAULT
             if worst == _Status.OUT and self._joins_in_vain <= _MAX_FAULTS:
@@ -155,6 +168,21 @@ class Membership:
                 if time.monotonic() > deadline:
                     raise ferrule.Timeout("the groups of this site's shards still have other sites")
                 time.sleep(_PAUSE_S)
+
+    def conclude(
+        self, wait: Callable[[ferrule.Communicator], tuple[ferrule.Peer, ...]]
+    ) -> tuple[ferrule.Peer, ...]:
+        """Like `agree`, for a call that cannot be repeated. Returns nobody if the shards differ."""
+        peers: tuple[ferrule.Peer, ...] = ()
+        error = None
+        try:
+            peers = wait(self.communicator)
+        except ferrule.Error as failure:
+            error = failure
+        votes = self.site.vote(error is not None, _digest_of_sites(peers))
+        if any(vote[0] for vote in votes):
+            raise _failure_of_site(error, votes)
+        return peers if all(vote == votes[0] for vote in votes) else ()
 
     def close(self) -> None:
         self.communicator.close()

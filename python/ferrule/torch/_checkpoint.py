@@ -1,0 +1,79 @@
+"""The `state_dict` of an elastic optimiser. docs/elastic.md describes its versions."""
+
+import copy
+from typing import Any
+
+import numpy as np
+
+import ferrule
+from ferrule.torch import _outer
+from ferrule.torch._inner import by_name, settings_of
+from ferrule.torch._replica import Replica
+
+_VERSION = 2
+_OUTER_KEYS = {"outer_weights", "outer_momentum"}
+_OWN_KEYS = {"ferrule", "steps", *_outer.KEYS}
+
+
+def _loadable(value: Any) -> Any:
+    """Without NumPy's scalars, which schedules often produce and `weights_only` refuses."""
+    if type(value) is dict:
+        return {key: _loadable(item) for key, item in value.items()}
+    if type(value) in (list, tuple):
+        return type(value)(map(_loadable, value))
+    return value.item() if isinstance(value, np.generic) else value
+
+
+def save(replica: Replica) -> dict[str, Any]:
+    scheduler, scaler, names = replica.schedules.given, replica.scaler, replica.inner.names
+    notes = {"version": _VERSION, "names": list(names), "samples": replica.deal.end}
+    notes["scheduler"] = None if scheduler is None else _loadable(scheduler.state_dict())
+    notes["scaler"] = None if scaler is None else scaler.state_dict()
+    saved = dict(replica.inner.optimizer.state_dict())
+    saved["param_groups"] = _loadable(saved["param_groups"])
+    outer = {} if replica.outer is None else replica.outer.state_dict(names)
+    return saved | {"steps": replica.steps, "ferrule": notes} | outer
+
+
+def _check(replica: Replica, saved: dict[str, Any]) -> tuple[int, list[str]]:
+    """Returns the version, and the names of the parameters in their saved order."""
+    method = replica.method.partition("(")[0]
+    expected = {"steps", *(_OUTER_KEYS if replica.outer else ())}
+    if not isinstance(saved, dict) or saved.keys() & {"steps", *_OUTER_KEYS} != expected:
+        raise ferrule.InvalidArgument(f"the saved state is no `state_dict` of {method}")
+    if "ferrule" not in saved:
+        return 1, replica.inner.names
+    version, names = saved["ferrule"]["version"], saved["ferrule"]["names"]
+    if version > _VERSION:
+        raise ferrule.InvalidArgument(
+            f"the saved state has version {version}, and this Ferrule reads up to {_VERSION}"
+        )
+    if odd := set(names) ^ set(replica.inner.names):
+        holder = "saved state" if min(odd) in names else "optimiser"
+        raise ferrule.InvalidArgument(f'only the {holder} has the parameter "{min(odd)}"')
+    counts = [len(group["params"]) for group in saved["param_groups"]]
+    groups = [index for index, count in enumerate(counts) for _ in range(count)]
+    is_alike = len(counts) == len(replica.inner.optimizer.param_groups)
+    if not is_alike or groups != [replica.inner.group_of[name] for name in names]:
+        raise ferrule.InvalidArgument("the saved state has other groups of parameters")
+    return version, names
+
+
+def load(replica: Replica, saved: dict[str, Any], with_inner: bool) -> None:
+    """It refuses a state that does not fit before it changes anything."""
+    version, names = _check(replica, saved)
+    steps = int(saved["steps"])
+    flats = replica.outer.read(saved, names, version) if replica.outer else {}
+    if version > 1:
+        notes = saved["ferrule"]
+        if with_inner:
+            inner = {key: value for key, value in saved.items() if key not in _OWN_KEYS}
+            replica.inner.load_state(by_name(inner, names))
+            replica.inner.load_settings(copy.deepcopy(settings_of(saved["param_groups"])))
+            for part, key in (replica.schedules.given, "scheduler"), (replica.scaler, "scaler"):
+                if part is not None and notes[key]:
+                    part.load_state_dict(copy.deepcopy(notes[key]))
+        replica.deal.skip_to(notes["samples"])
+    if replica.outer is not None:
+        replica.outer.load(flats)
+    replica.steps = steps

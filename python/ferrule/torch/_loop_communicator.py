@@ -1,0 +1,65 @@
+"""The communicator that a training loop may use between steps."""
+
+from typing import Any
+
+import torch
+
+import ferrule
+from ferrule import _native
+from ferrule._operations import Operations, Outcome
+from ferrule._options import CallOptions, Seconds
+
+
+class _Finished(ferrule.Pending):
+    def __init__(self, report: ferrule.Report) -> None:
+        self._report = report
+
+    def ready(self, timeout: Seconds = 0) -> bool:
+        return True
+
+    def wait(self) -> ferrule.Report:
+        return self._report
+
+
+class _Gated(Operations[Outcome]):
+    """A newcomer starts at the top of its loop, while the members are inside `step`.
+
+    The calls that it makes before its own first `step` therefore have no partners. Those that make
+    sense for a single peer end at once, with its own values.
+    """
+
+    is_alone = False
+
+    def _finished(self, report: ferrule.Report) -> Any:
+        return _Finished(report)
+
+    def _call(
+        self, call: str, array: Any, out: Any, options: CallOptions, *more: Any, **named: Any
+    ) -> Outcome:
+        if not self.is_alone:
+            return super()._call(call, array, out, options, *more, **named)
+        if call not in ("all_reduce", "barrier"):
+            raise ferrule.InvalidArgument(
+                f"{call}: this peer has joined in the middle of a step, and the members have "
+                "already made this call; make it after `step()`"
+            )
+        if out is not array or options.get("scale") is not None:
+            values = torch.as_tensor(array).detach().flatten() * options.get("scale", 1)
+            torch.as_tensor(out).detach().view(-1).copy_(values)
+        own = self._member.members()[self._member.rank()]
+        outcome: Outcome = self._finished(ferrule.Report((own,), 0, 1, 0, 0, 0, 0))
+        return outcome
+
+
+class LoopCommunicator(_Gated[ferrule.Report], ferrule.Communicator):
+    start: _Gated[ferrule.Pending]
+
+    def __init__(self, member: _native.Member) -> None:
+        ferrule.Communicator.__init__(self, member)
+        self.start = _Gated(member, self.start._conclude)
+
+    def _finished(self, report: ferrule.Report) -> Any:
+        return report
+
+    def set_alone(self, is_alone: bool) -> None:
+        self.is_alone = self.start.is_alone = is_alone
