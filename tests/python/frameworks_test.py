@@ -13,6 +13,7 @@ from elastic_support import bits_of, draw, record_warnings, wait_for_newcomer
 from support import eventually
 from user_programs import ROOT
 
+from ferrule.torch import DiLoCo, GradientAveraging
 from ferrule.torch._elastic import Elastic
 
 JOINS_AT, STEPS = 15, 60
@@ -46,11 +47,56 @@ def run_example(name, folder, is_late):
     return rates, bits_of(example["model"].cpu())
 
 
+def keep_the_best_model(folder):
+    from transformers import Trainer, TrainingArguments
+
+    from ferrule.torch.huggingface import ElasticCallback
+
+    class Drifting(torch.nn.Linear):
+        def forward(self, x, labels):
+            return {"loss": self.weight.sum() * (1 if self.training else -1)}
+
+    model, data = Drifting(1, 1), [{"x": 0, "labels": 0}]
+    start = model.weight.item()
+    optimizer = DiLoCo(model, torch.optim.SGD(model.parameters(), 1), inner_steps=2, group="best")
+    every = {"eval_strategy": "steps", "eval_steps": 1, "save_steps": 1, "max_grad_norm": 0}
+    arguments = TrainingArguments(folder, max_steps=4, load_best_model_at_end=True, **every)
+    parts = {"optimizers": (optimizer, None), "callbacks": [ElasticCallback(optimizer)]}
+    Trainer(model, arguments, train_dataset=data, eval_dataset=data, **parts).train()
+    assert model.weight.item() == pytest.approx(start - 1)
+
+
+def clip_and_overflow(folder):
+    import lightning
+    from lightning.pytorch.plugins import MixedPrecision
+
+    from ferrule.torch.lightning import ElasticCallback
+
+    class Overflowing(lightning.LightningModule):
+        def training_step(self, batch):
+            return self.weight * batch.sum()
+
+        def configure_optimizers(self):
+            return GradientAveraging(self, torch.optim.SGD(self.parameters(), 1), group="clip")
+
+    model = Overflowing()
+    model.weight = torch.nn.Parameter(torch.zeros(()))
+    precision = MixedPrecision("16-mixed", "cpu", torch.amp.GradScaler("cpu"))
+    options = {"max_steps": 3, "gradient_clip_val": 2, "default_root_dir": folder}
+    trainer = lightning.Trainer(plugins=precision, callbacks=ElasticCallback(), **options)
+    trainer.fit(model, torch.utils.data.DataLoader(torch.tensor([1, torch.inf, 5, 1])))
+    assert model.weight.item() == pytest.approx(-3)
+
+
 def run_both(name, master, folder):
     os.environ |= {"FERRULE_MASTER": master, "CUDA_VISIBLE_DEVICES": ""}
     importlib.import_module(MODULES[name])  # This is slow, so the peers are forked after it.
     with ProcessPoolExecutor(2, multiprocessing.get_context("fork")) as pool:
-        return list(pool.map(run_example, [name] * 2, [folder] * 2, [False, True]))
+        results = list(pool.map(run_example, [name] * 2, [folder] * 2, [False, True]))
+    # These are here to share the import.
+    if check := {"trainer": keep_the_best_model, "lightning": clip_and_overflow}.get(name):
+        check(folder)
+    return results
 
 
 @pytest.mark.parametrize("name", MODULES)

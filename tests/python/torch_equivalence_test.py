@@ -9,6 +9,7 @@ import copy
 import gc
 import io
 import logging
+import re
 import warnings
 
 import pytest
@@ -114,7 +115,7 @@ def test_a_founder_and_a_joiner_train_as_the_plain_optimiser(cluster, tmp_path, 
 
 
 def resume_alone(name, method, master):
-    if "buffers_that" in name or "compiled" in name:  # PyTorch cannot load the model itself.
+    if re.search("buffers_that|compiled|of_its_own", name):  # PyTorch cannot load these models.
         return
 
     def start(peer):

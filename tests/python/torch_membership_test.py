@@ -129,6 +129,25 @@ def test_a_download_that_is_cut_short_leaves_no_mixture(cluster):
     assert results_of(peers) in ([None, (3, 3, 3)], [None, (6, 6, 6)])
 
 
+def with_many_tensors(master, folder, is_late):
+    model = nn.Linear(1, 1)
+    for index in range(5000):
+        model.register_buffer(f"buffer{index}", torch.tensor(0 if is_late else index))
+    if is_late:
+        eventually((folder / "invited").exists)
+    with wrap("averaging", model, torch.optim.SGD(model.parameters()), master) as trainer:
+        if not is_late:
+            wait_for_newcomer(trainer, folder / "invited")
+        while trainer.steps < 2:
+            trainer.step()
+    return [each.item() for each in model.buffers()]
+
+
+def test_a_newcomer_gets_more_tensors_than_can_be_in_flight(cluster, tmp_path):
+    peers = [cluster.spawn(with_many_tensors, cluster.address, tmp_path, each) for each in (0, 1)]
+    assert results_of(peers) == [list(range(5000))] * 2
+
+
 def leave_early(method, master, folder, is_leaving):
     model, inner = build()
     with wrap(method, model, inner, master, min_peers=2) as trainer:
@@ -245,8 +264,23 @@ def test_a_scheduler_that_is_stepped_twice_is_reported(cluster, caplog):
         train(model, trainer, 2)
         assert not caplog.messages
         scheduler.step()
-        train(model, trainer, 3)
-    assert "twice as fast" in caplog.text
+        train(model, trainer, 4)
+    assert "twice as fast" in caplog.messages[0] and "last 1 steps" in caplog.messages[1]
+
+
+def test_methods_that_would_step_one_peer_alone_are_not_passed_on(cluster):
+    class TwoPhases(torch.optim.SGD):
+        def second_step(self):
+            self.step()
+
+        def eval(self):
+            return "evaluating"
+
+    model = build()[0]
+    with wrap("averaging", model, TwoPhases(model.parameters()), cluster.address) as trainer:
+        assert trainer.eval() == "evaluating"
+        with pytest.raises(AttributeError, match="on this peer alone"):
+            trainer.second_step()
 
 
 def with_tables(master, ranks):
@@ -310,6 +344,15 @@ def test_no_sample_is_repeated_as_peers_come_and_go(cluster, tmp_path, method):
     assert results_of(peers) == [True, None, True]
     used = [index for name in "abc" for index in (tmp_path / name).read_text().split()]
     assert len(set(used)) == len(used) == 2 * 15 + 3 * (5 if method == "averaging" else 3) + 4 * 6
+
+
+def in_a_site(shard, master):
+    with wrap("averaging", *build(), master, site_group=torch.distributed.group.WORLD) as trainer:
+        return list(ElasticSampler(range(5), trainer, shuffle=False, epochs=1))
+
+
+def test_the_shards_of_a_site_get_other_samples_and_end_together(cluster):
+    assert cluster.run_torch(2, in_a_site, cluster.address) == [[0, 2], [1, 3]]
 
 
 def two_passes(master):

@@ -28,6 +28,7 @@ def build(seed, order=1):
     torch.manual_seed(seed)
     model = nn.Sequential(nn.Linear(3, 3), nn.Tanh(), nn.Linear(3, 3))
     inner = torch.optim.Adam(list(model.parameters())[::order], 0.05)
+    model.register_buffer("label", torch.zeros(()))
     return model, inner, torch.optim.lr_scheduler.ExponentialLR(inner, 0.9)
 
 
@@ -121,10 +122,11 @@ def restart_beside_a_live_run(method, master, folder, is_restarted):
             train(model, trainer, 2)
             torch.save([model.state_dict(), trainer.state_dict()], folder / "old.pt")
             train(model, trainer, 5)
+            model.label.fill_(1)
             wait_for_newcomer(trainer, folder / "invited")
         train(model, trainer, 7)
         if method == "averaging":  # The newcomer's first gradient was that of the old weights.
-            assert len(trainer.contributors) == 1
+            assert len(trainer.contributors) == 1 and model.label == 1
         train(model, trainer, STEPS)
     return bits_of(model), len(trainer.contributors)
 
@@ -184,6 +186,48 @@ def test_resume_keeps_an_optimiser_that_the_program_has_loaded(cluster):
     saved["param_groups"][0]["lr"] = 0.05
     with wrap("averaging", model, inner, cluster.address, resume=saved) as trainer:
         assert (trainer.steps, trainer.param_groups[0]["lr"]) == (2, 0.001)
+
+
+def test_resume_loads_an_optimiser_that_is_born_with_state(cluster):
+    def start(**options):
+        model = build(0)[0]
+        inner = torch.optim.Adagrad(model.parameters())
+        return model, wrap("averaging", model, inner, cluster.address, **options)
+
+    model, first = start(group="first")
+    with first:
+        train(model, first, 2)
+    with start(resume=first.state_dict())[1] as second:
+        torch.testing.assert_close(second.state_dict()["state"], first.state_dict()["state"])
+
+
+def test_a_state_takes_the_type_of_a_model_that_has_another(cluster):
+    model, inner, _ = build(0)
+    with wrap("diloco", model, inner, cluster.address, group="first") as trainer:
+        train(model, trainer, 2)
+    model, inner, _ = build(0)
+    wrap("diloco", model.bfloat16(), inner, cluster.address, resume=trainer.state_dict()).close()
+    assert {each["exp_avg"].dtype for each in inner.state.values()} == {torch.bfloat16}
+
+
+def with_a_place_further_on(master, folder, is_late):
+    model, inner, _ = build(0)
+    with wrap("averaging", model, inner, master, group=f"before {is_late}") as trainer:
+        train(model, trainer, 50 * is_late)
+    if is_late:
+        eventually((folder / "invited").exists)
+    with wrap("averaging", model, inner, master, resume=trainer.state_dict()) as trainer:
+        if not is_late:
+            wait_for_newcomer(trainer, folder / "invited")
+        train(model, trainer, 3)
+    return trainer.state_dict()["ferrule"]["samples"]
+
+
+def test_a_newcomers_checkpoint_does_not_move_the_runs_sampler(cluster, tmp_path):
+    peers = [
+        cluster.spawn(with_a_place_further_on, cluster.address, tmp_path, each) for each in (0, 1)
+    ]
+    assert results_of(peers) == [12, 12]
 
 
 def test_version_1_opens_with_complex_and_wide_weights_in_the_optimisers_order(cluster):

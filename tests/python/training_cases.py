@@ -282,6 +282,16 @@ def extra_state_and_buffers_that_grow(program):
     program.model.insert(0, Remembering())
 
 
+class SavingAdapters(nn.Sequential):
+    def state_dict(self):
+        return {"2.weight": self[2].weight}
+
+
+@case
+def model_with_a_state_dict_of_its_own(program):
+    program.model = SavingAdapters(*program.model)
+
+
 @case
 def parametrised_weights(program):
     nn.utils.parametrizations.weight_norm(program.model[0])

@@ -14,7 +14,7 @@ from ferrule.torch._elastic import Elastic, check_count
 from ferrule.torch._flat_gradients import FlatGradients
 from ferrule.torch._gradients import Gradients
 from ferrule.torch._membership import Evicted
-from ferrule.torch._replica import Replica
+from ferrule.torch._replica import Replica, Standing
 from ferrule.torch._schedules import Rates
 
 # What each peer tells the others beside its gradients. Its rates follow these columns.
@@ -63,9 +63,11 @@ class GradientAveraging(Elastic):
         self._syncs_before_step = True
 
     def _before_first_step(self, gradients: Gradients) -> None:
-        parameters = list(self._replica.trained.values())
-        if parameters[0].device != self._flat.buffer.device:  # A framework has moved the model.
-            self._flat = FlatGradients(parameters)
+        replica = self._replica
+        if replica.device != self._first_device:
+            self._flat = FlatGradients(list(replica.trained.values()))
+        if self._has_ignored_a_state:  # The model is of that checkpoint, so it starts over.
+            replica.standing = Standing.FRESH
 
     def _update(self, gradients: Gradients) -> None:
         replica = self._replica
@@ -73,7 +75,6 @@ class GradientAveraging(Elastic):
             sync = self._sync()
             self._syncs_before_step = False
             gradients.are_stale |= sync.is_behind or bool(sync.diverged)
-            replica.schedules.catch_up()
         with contextlib.suppress(_Skipped):
             if gradients.closure is None:
                 self._average(gradients)

@@ -24,9 +24,14 @@ def _loadable(value: Any) -> Any:
     return value.item() if isinstance(value, np.generic) else value
 
 
+def _types(replica: Replica) -> list[str]:
+    return [str(parameter.dtype) for parameter in replica.trained.values()]
+
+
 def save(replica: Replica) -> dict[str, Any]:
     scheduler, scaler, names = replica.schedules.given, replica.scaler, replica.inner.names
     notes = {"version": _VERSION, "names": list(names), "samples": replica.deal.end}
+    notes["types"] = _types(replica)
     notes["scheduler"] = None if scheduler is None else _loadable(scheduler.state_dict())
     notes["scaler"] = None if scaler is None else scaler.state_dict()
     saved = dict(replica.inner.optimizer.state_dict())
@@ -68,7 +73,7 @@ def load(replica: Replica, saved: dict[str, Any], with_inner: bool) -> None:
         notes = saved["ferrule"]
         if with_inner:
             inner = {key: value for key, value in saved.items() if key not in _OWN_KEYS}
-            replica.inner.load_state(by_name(inner, names))
+            replica.inner.load_state(by_name(inner, names), notes["types"] != _types(replica))
             replica.inner.load_settings(copy.deepcopy(settings_of(saved["param_groups"])))
             for part, key in (replica.schedules.given, "scheduler"), (replica.scaler, "scaler"):
                 if part is not None and notes[key]:

@@ -144,6 +144,9 @@ class DiLoCo(Elastic):
             return wait_for_all(calls)[-1].contributors
 
         calls, self._in_flight = self._in_flight, []
+        is_owed = self._outer.is_pending and not calls  # A resume has not sent it yet.
+        if dropped := self.steps % self._inner_steps + is_owed * self._inner_steps:
+            _log.warning("closing drops this peer's last %d steps, which no mean includes", dropped)
         try:
             if calls and (contributors := self._membership.conclude(land)):
                 self._contributors = contributors

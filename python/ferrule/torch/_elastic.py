@@ -2,7 +2,9 @@
 
 import abc
 import contextlib
+import inspect
 import logging
+import sys
 from collections.abc import Callable, Iterator
 from typing import Any, NoReturn, Self
 
@@ -52,10 +54,7 @@ def _of_inner(name: str) -> Any:
 
 
 class Elastic(torch.optim.Optimizer, abc.ABC):
-    """Its groups, state, hooks and any further methods are those of the optimiser that it wraps."""
-
-    # Without this, a `GradScaler` would leave out `step` on the one peer that has overflowed.
-    _step_supports_amp_scaling = True
+    """Its groups, state, hooks and other attributes are those of the optimiser that it wraps."""
 
     param_groups = _of_inner("param_groups")
     state = _of_inner("state")
@@ -73,12 +72,14 @@ class Elastic(torch.optim.Optimizer, abc.ABC):
         self._replica, self._may_found = replica, may_found
         self._contributors: tuple[ferrule.Peer, ...] = ()
         self._is_open, self._has_stepped, self._someone_waits = True, False, False
+        self._has_ignored_a_state = False
+        self._first_device = replica.device
         site = _site_of(replica, site_group)
         replica.method += f", in sites of {site.shards}"
         self._membership = Membership(master, site, dict(options))
         if resume is not None:
             with torch.no_grad():
-                _checkpoint.load(replica, resume, with_inner=not self.state)
+                _checkpoint.load(replica, resume, with_inner=replica.inner.is_unused())
         with self._aborting_on_failure():
             interrupts_a_step = self._enter().interrupts_a_step
         self._membership.communicator.set_alone(interrupts_a_step)
@@ -103,7 +104,18 @@ class Elastic(torch.optim.Optimizer, abc.ABC):
     def __getattr__(self, name: str) -> Any:
         if "_replica" not in vars(self):
             raise AttributeError(name)
-        return getattr(self._replica.inner.optimizer, name)
+        value = getattr(self._replica.inner.optimizer, name)
+        if inspect.ismethod(value) and not name.startswith("_") and name not in ("train", "eval"):
+            raise AttributeError(f"`{name}` would act on this peer alone, so it is not passed on")
+        return value
+
+    @property
+    def _step_supports_amp_scaling(self) -> bool:
+        """Otherwise a `GradScaler` would leave out `step` on the one peer that has overflowed.
+
+        Only the scaler is told, since Lightning refuses to clip for an optimiser that says this.
+        """
+        return isinstance(sys._getframe(1).f_locals.get("self"), torch.amp.GradScaler)
 
     def __getstate__(self) -> NoReturn:
         raise TypeError("an elastic optimiser is a member of a run; save its `state_dict()`")
@@ -132,13 +144,10 @@ class Elastic(torch.optim.Optimizer, abc.ABC):
             replica.inner.check_unchanged()
             gradients = Gradients(closure, unscale(self, replica))
             if not self._has_stepped:
-                self._has_stepped = True
-                self._membership.communicator.set_alone(False)
-                self._before_first_step(gradients)
+                self._take_up_the_loop(gradients)
             while True:
                 try:
                     self._admit()
-                    replica.schedules.catch_up()
                     self._update(gradients)
                     break
                 except Evicted as cause:
@@ -151,6 +160,15 @@ class Elastic(torch.optim.Optimizer, abc.ABC):
             replica.steps += 1
             self._after_step()
         return gradients.losses[0] if gradients.losses else None
+
+    def _take_up_the_loop(self, gradients: Gradients) -> None:
+        replica = self._replica
+        self._has_stepped = True
+        self._membership.communicator.set_alone(False)
+        replica.schedules.catch_up()
+        if replica.device != self._first_device:  # Loading moves the state to the parameters.
+            replica.inner.load_state(replica.inner.state())
+        self._before_first_step(gradients)
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         self._replica.inner.optimizer.zero_grad(set_to_none)
@@ -170,6 +188,7 @@ class Elastic(torch.optim.Optimizer, abc.ABC):
         replica = self._replica
         if replica.standing == Standing.ADMITTED and not self._has_stepped:
             if state_dict.get("steps") != self.steps:
+                self._has_ignored_a_state = True
                 _log.warning(
                     "the run is at step %d, so this peer ignores a saved state", self.steps
                 )
@@ -188,11 +207,16 @@ class Elastic(torch.optim.Optimizer, abc.ABC):
         It waits only for a transfer that is under way, and gives that up after `timeout`.
         """
         timeout_s = milliseconds("timeout", float("inf") if timeout is None else timeout) / 1000
-        if not self._is_open:
-            return
-        with self._aborting_on_failure():
-            self._finish(timeout_s)
-            self._membership.close()
+        if self._is_open:
+            with self._aborting_on_failure():
+                self._finish(timeout_s)
+        self._leave()
+
+    def _leave(self) -> None:
+        """It leaves the model as it is."""
+        if self._is_open:
+            with self._aborting_on_failure():
+                self._membership.close()
         self._is_open = False
 
     def __enter__(self) -> Self:
@@ -267,6 +291,8 @@ class Elastic(torch.optim.Optimizer, abc.ABC):
                 "the run is at step %d, so this peer drops its step %d", steps[0], self.steps
             )
         latest[0].install()
+        if self._has_stepped:
+            self._replica.schedules.catch_up()
         return latest[0]
 
     def _commit(self, begin: Begin) -> tuple[ferrule.Peer, ...]:

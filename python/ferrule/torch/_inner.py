@@ -74,10 +74,18 @@ class Inner:
                 "the optimiser's parameters have changed; close this wrapper, and make a new one"
             )
 
+    def is_unused(self) -> bool:
+        """Some optimisers, such as Adagrad, have state before their first step."""
+        states = self.optimizer.state.values()
+        return all(
+            isinstance(each, dict) and (not each or each.get("step") == 0) for each in states
+        )
+
     def state(self) -> dict[str, Any]:
         return by_name(self.optimizer.state_dict(), self.names)
 
-    def load_state(self, named: dict[str, Any]) -> None:
+    def load_state(self, named: dict[str, Any], casts: bool = False) -> None:
+        """With `casts`, the state takes the types of the parameters, as in PyTorch."""
         optimizer, own = self.optimizer, self.optimizer.state_dict()
         number_of = dict(zip(self.names, _numbers(own), strict=True))
         state = {number_of[name]: each for name, each in named["parameters"].items()}
@@ -87,7 +95,7 @@ class Inner:
         )
         optimizer.param_groups = groups  # The program may hold on to these.
         for name, parameter in zip(self.names, self._listed, strict=True):
-            if name in named["parameters"] and parameter in optimizer.state:
+            if not casts and name in named["parameters"] and parameter in optimizer.state:
                 loaded = optimizer.state[parameter]
                 loaded.update(_as_saved(loaded, named["parameters"][name]))
 

@@ -46,8 +46,10 @@ class ModelState:
             yield _plain_name(f"{prefix}.".removeprefix(".")), module
 
     def _saved(self) -> dict[str, Any]:
-        """The first FSDP would gather the whole model for it."""
-        return {} if self.is_under_first_fsdp else self._model.state_dict(keep_vars=True)
+        """A model's own `state_dict` may leave parts out, as one that saves only adapters does."""
+        if self.is_under_first_fsdp:  # It would gather the whole model.
+            return {}
+        return torch.nn.Module.state_dict(self._model, keep_vars=True)
 
     def rest(self) -> dict[str, Any]:
         """It leaves out the buffers that are not saved either, such as caches."""
@@ -83,4 +85,4 @@ class ModelState:
         if extra := rest["extra state"]:
             saved = self._saved()
             saved.update({key: extra.get(_plain_name(key), own) for key, own in saved.items()})
-            self._model.load_state_dict(saved)
+            torch.nn.Module.load_state_dict(self._model, saved)

@@ -50,6 +50,10 @@ class Replica:
         )
 
     @property
+    def device(self) -> torch.device:
+        return next(iter(self.trained.values())).device
+
+    @property
     def progress(self) -> int:
         """Twice the steps, and one more unless an outer step is still to be applied."""
         return 2 * self.steps + (self.outer is None or not self.outer.is_pending)
@@ -106,7 +110,7 @@ class Replica:
 
     def allocate(self, slot: Slot) -> Tensor:
         """For a tensor of another peer's state that this peer has no match for."""
-        device = next(iter(self.trained.values())).device
+        device = self.device
         match slot.path:
             case ("optimiser", "parameters", _, "step") | ("round", _):
                 return on_host(slot)

@@ -43,10 +43,11 @@ class ElasticSampler(Sampler[int]):
     def __iter__(self) -> Iterator[int]:
         order_of_epoch, order = -1, np.empty(0, np.int64)
         while True:
-            place = self._deal.draw() * self._site.shards + self._site.shard
-            epoch, index = divmod(place, self._size)
-            if self._epochs is not None and epoch >= self._epochs:
+            first = self._deal.draw() * self._site.shards
+            # The shards of a site step together, so they must end together.
+            if self._epochs is not None and first + self._site.shards > self._epochs * self._size:
                 return
+            epoch, index = divmod(first + self._site.shard, self._size)
             if self._shuffle and epoch != order_of_epoch:
                 # Unlike NumPy's newer generators, this one gives the same order in every version.
                 generator = np.random.RandomState([*divmod(self._seed, 2**32), epoch])

@@ -25,6 +25,10 @@ def _needs_argument(function: Any) -> bool:
     return False
 
 
+def _with_subclasses(kind: type) -> list[type]:
+    return [kind, *(each for child in kind.__subclasses__() for each in _with_subclasses(child))]
+
+
 class Schedules:
     """The optimiser's settings, the scheduler that the wrapper was `given`, and the loop's own."""
 
@@ -80,12 +84,14 @@ class Schedules:
         """By names that are the same on every peer.
 
         Frameworks make them after the wrapper, and PyTorch keeps no list of an optimiser's
-        schedulers, so this looks through all objects. That is done only when a peer joins.
+        schedulers, so this asks the garbage collector, which is slow and is done only when a peer
+        joins. `gc.get_objects` would be simpler, but it breaks tuples that other threads are
+        building.
         """
         groups = self._inner.optimizer.param_groups
         found = [
             each
-            for each in gc.get_objects()
+            for each in gc.get_referrers(*_with_subclasses(LRScheduler))
             if issubclass(type(each), LRScheduler)
             and getattr(vars(each).get("optimizer"), "param_groups", None) is groups
         ]

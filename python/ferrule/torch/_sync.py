@@ -10,7 +10,9 @@ A peer that has trained holds all that it receives aside until the last step. If
 it die first, the run can go on from its state.
 """
 
+import collections
 import itertools
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,6 +23,7 @@ from ferrule.torch._replica import Replica, Standing
 from ferrule.torch._tensors import Transit
 
 _TAG = 2**31 - 1  # Away from those that a program's own messages have.
+_MAX_IN_FLIGHT = 256  # A communicator allows only so many unfinished messages.
 _LOSSES = (ferrule.PeerLost, ferrule.Interrupted, ferrule.Timeout, ferrule.Unreachable)
 
 
@@ -76,8 +79,14 @@ class Sync:
         group, deal = self._group, self._replica.deal
         rows = np.empty((group.size, len(own) + 2), np.int64)
         members = group.all_gather(np.array([*own, *deal.claim()], np.int64), rows).contributors
-        deal.agree(rows[:, len(own) :].tolist(), members, group.rank)
-        return [_Claim(*row) for row in rows[:, : len(own)].tolist()]
+        claims = [_Claim(*row) for row in rows[:, : len(own)].tolist()]
+        # The place in a newcomer's checkpoint says nothing about a live run.
+        is_of_run = [
+            claim.standing >= Standing.ADMITTED or claim.is_in_step > 0 for claim in claims
+        ]
+        places = rows[is_of_run] if any(is_of_run) else rows
+        deal.agree(places[:, len(own) :].tolist(), members, group.rank)
+        return claims
 
     def _describe(self, root: int) -> dict[str, Any]:
         """Returns the tensors of the shared state."""
@@ -122,7 +131,7 @@ class Sync:
         text = packed.text()
         arrays = [np.array([len(text)], np.int64), text, *Transit(packed.tensors).arrays.values()]
         send = self._group.start.send
-        wait_for_all([send(array, taker, _TAG) for taker in takers for array in arrays])
+        wait_for_all(send(array, taker, _TAG) for array in arrays for taker in takers)
 
     def _receive_own_state(self, donor: int) -> None:
         group, replica = self._group, self._replica
@@ -130,7 +139,7 @@ class Sync:
         group.receive(text := bytearray(int(length[0])), donor, _TAG)
         own = Unpacked(bytes(text), replica.own_state(), replica.allocate)
         transit = Transit(own.tensors, aside=own.reused)
-        wait_for_all([group.start.receive(each, donor, _TAG) for each in transit.arrays.values()])
+        wait_for_all(group.start.receive(each, donor, _TAG) for each in transit.arrays.values())
         self._own = own, transit
 
     def _download(self, tensors: dict[str, Any], can_win: bool) -> None:
@@ -168,14 +177,16 @@ class Sync:
         replica.standing = Standing.ADMITTED if self._joins_a_run else Standing.MEMBER
 
 
-def wait_for_all(calls: list[ferrule.Pending]) -> list[ferrule.Report]:
-    """Raises the first failure, once none of them is in flight."""
-    reports, failures = [], []
-    for call in calls:
+def wait_for_all(calls: Iterable[ferrule.Pending]) -> list[ferrule.Report]:
+    """Raises the first failure, once all have ended. It takes them from `calls` a few at a time."""
+    reports, failures, to_start = [], [], iter(calls)
+    in_flight = collections.deque(itertools.islice(to_start, _MAX_IN_FLIGHT))
+    while in_flight:
         try:
-            reports.append(call.wait())
+            reports.append(in_flight.popleft().wait())
         except ferrule.Error as error:
             failures.append(error)
+        in_flight.extend(itertools.islice(to_start, 1))
     if failures:
         raise failures[0]
     return reports

@@ -22,4 +22,7 @@ class ElasticCallback(TrainerCallback):  # type: ignore[misc]
         state.global_step = self._optimizer.steps - 1  # The trainer is about to count this one.
 
     def on_train_end(self, args: Any, state: Any, control: Any, **more: Any) -> None:
-        self._optimizer.close()
+        if args.load_best_model_at_end and state.best_model_checkpoint is not None:
+            self._optimizer._leave()  # The trainer has loaded the weights that it shall end with.
+        else:
+            self._optimizer.close()

@@ -20,6 +20,8 @@ def _optimizer_of(trainer: Trainer) -> Elastic:
 def _follow_the_run(trainer: Trainer) -> None:
     steps, loop = _optimizer_of(trainer).steps, trainer.fit_loop.epoch_loop
     counter = loop.automatic_optimization.optim_progress.optimizer.step.total
+    if not trainer.lightning_module.automatic_optimization:
+        counter = loop.manual_optimization.optim_step_progress.total
     missed = steps - trainer.global_step
     counter.ready += missed
     counter.completed += missed
@@ -30,8 +32,6 @@ class ElasticCallback(Callback):
     """Keeps the trainer's step at the run's, and leaves the run when training ends."""
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        # Lightning refuses to clip for an optimiser that takes a scaler's factor out itself.
-        _optimizer_of(trainer)._step_supports_amp_scaling = False
         _follow_the_run(trainer)
 
     def on_train_batch_end(self, trainer: Trainer, *arguments: Any, **more: Any) -> None:
