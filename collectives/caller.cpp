@@ -371,6 +371,8 @@ void Caller::abort(std::string_view cause) noexcept {
 
 Census Caller::census() const { return node_->census(); }
 
+bool Caller::lacked_verdict() const { return node_->lacked_verdict(); }
+
 std::vector<Flow> Caller::flows() const {
   return inherited() ? std::vector<Flow>() : node_->flows();
 }

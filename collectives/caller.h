@@ -91,6 +91,7 @@ class Caller : public std::enable_shared_from_this<Caller> {
   [[nodiscard]] const JoinOptions& options() const { return options_; }
   [[nodiscard]] std::stop_token abort_token() const { return aborted_.get_token(); }
   [[nodiscard]] Census census() const;
+  [[nodiscard]] bool lacked_verdict() const;
   [[nodiscard]] Statistics statistics() const;
   [[nodiscard]] std::vector<Flow> flows() const;
   /// Runs the task inside the first reactor, and waits. False if memory ran out, and in a forked

@@ -325,6 +325,19 @@ void Mailbox::resume(Incoming& receive, TimePoint now) {
   }
 }
 
+void Mailbox::shorten_deadline(const detail::Operation& operation, TimePoint deadline) {
+  const auto shorten = [&](const auto& messages) {
+    for (const auto& [number, message] : messages) {
+      Transmission& call = *message.call;
+      if (&call != &operation || call.deadline <= deadline) continue;
+      deadlines_.erase({std::exchange(call.deadline, deadline), number});
+      deadlines_.emplace(deadline, number);
+    }
+  };
+  shorten(sends_);
+  shorten(receives_);
+}
+
 bool Mailbox::expire(TimePoint now) {
   bool stuck = false;
   while (!deadlines_.empty() && next_tick() <= now) {

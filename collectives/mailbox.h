@@ -47,6 +47,8 @@ class Mailbox {
   /// Likewise. Later submissions fail in the same way.
   void fail_all(const Error& error);
 
+  /// Does nothing unless the operation is an unfinished message with a later deadline.
+  void shorten_deadline(const detail::Operation& operation, TimePoint deadline);
   /// Fails what has timed out. False if one of those is moving, which only a new epoch can stop.
   [[nodiscard]] bool expire(TimePoint now);
   [[nodiscard]] TimePoint next_tick() const {

@@ -67,6 +67,7 @@ Node::Node(std::span<const std::unique_ptr<Reactor>> reactors, const JoinOptions
       overdue_timer_(
           *reactors[0],
           [this] {
+            lacked_verdict_ = true;
             membership_.expel({ErrorCode::outcome_unknown,
                                "a message timed out, and no verdict came from the master"});
           }),
@@ -171,6 +172,12 @@ void Node::submit(std::shared_ptr<CollectiveCall> call) {
 void Node::submit(const std::shared_ptr<Transmission>& transmission) {
   if (!enlist(transmission)) return;
   mailbox_.submit(transmission);
+  follow_up();
+}
+
+void Node::expire(const detail::Operation& operation) {
+  if (collapsed_) return;
+  mailbox_.shorten_deadline(operation, Clock::now());
   follow_up();
 }
 
@@ -302,6 +309,7 @@ void Node::on_samples(EpochId epoch, std::uint32_t lane, std::span<const LinkSam
 void Node::on_timer() {
   const TimePoint now = Clock::now();
   if (!membership_.attached()) membership_.on_master_obstacle(line_.obstacle());
+  if (membership_.lacks_verdict(now)) lacked_verdict_ = true;
   membership_.tick(now);
   if (mailbox_.next_tick() <= now && !mailbox_.expire(now)) {
     membership_.suspend(Cause::asked, 0, {}, now);

@@ -33,6 +33,8 @@ class Node final : MembershipHost, MailboxHost, SurveyorHost {
   void join();
   void submit(std::shared_ptr<CollectiveCall> call);
   void submit(const std::shared_ptr<Transmission>& transmission);
+  /// Brings the deadline of an unfinished message forward to now.
+  void expire(const detail::Operation& operation);
   void leave();
   /// Leaves at once. The calls in flight fail with `outcome_unknown` and that cause.
   void abort(std::string_view cause);
@@ -49,6 +51,8 @@ class Node final : MembershipHost, MailboxHost, SurveyorHost {
   [[nodiscard]] Census census() const;
   /// That of the current epoch, which may be ahead of what the caller has seen.
   [[nodiscard]] std::uint64_t roster() const { return roster_; }
+  /// Set before the calls in flight fail for that reason.
+  [[nodiscard]] bool lacked_verdict() const { return lacked_verdict_; }
   /// Set once this peer is out of the group.
   [[nodiscard]] const Latch& out() const { return out_; }
   /// These two need `out`. The second needs also that the first is false, and the copier stopped.
@@ -135,6 +139,7 @@ class Node final : MembershipHost, MailboxHost, SurveyorHost {
   EpochPtr addresses_;  // The latest epoch, as `as_seen_from_here` gives it.
   std::shared_ptr<const View> view_;
   std::atomic<std::uint64_t> roster_{0};
+  std::atomic<bool> lacked_verdict_{false};
   /// Calls start in order, and not before their last attempt has been undone.
   Fifo<Job> held_jobs_;
   std::uint32_t lanes_in_use_ = 1;

@@ -194,6 +194,10 @@ TimePoint Membership::give_up_at() const {
   return std::min(patience, deadline + peer_timeout() + verdict_allowance);
 }
 
+bool Membership::lacks_verdict(TimePoint now) const {
+  return !out_ && epoch_ && linger_until_ == never && give_up_at() <= now;
+}
+
 Error Membership::give_up_error(TimePoint now) const {
   if (linger_until_ != never) return closed();
   if (epoch_) {

@@ -61,6 +61,8 @@ class Membership {
 
   void tick(TimePoint now);
   [[nodiscard]] TimePoint next_tick() const;
+  /// Whether `tick` would now take this member out of its group, for want of a verdict.
+  [[nodiscard]] bool lacks_verdict(TimePoint now) const;
 
   /// The calls before this one have their outcomes.
   [[nodiscard]] std::uint64_t committed() const { return ledger_.committed(); }

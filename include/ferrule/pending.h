@@ -54,6 +54,10 @@ class [[nodiscard]] Pending {
   /// Blocks until the outcome is known, or for `timeout`. The operation goes on either way.
   [[nodiscard]] bool ready_within(std::chrono::milliseconds timeout) const;
 
+  /// Makes a send or a receive time out now, unless it has ended. A collective is not affected.
+  /// Other threads may be in `ready_within` meanwhile, but not in `wait`.
+  void expire() const;
+
   /// Blocks until the outcome is known, and ends the borrows. If the members changed, the
   /// communicator's `rank()` and `size()` follow here and nowhere else. All copies to a device have
   /// ended by then, so work that is queued afterwards, on any stream, sees them.

@@ -14,7 +14,7 @@ namespace {
 
 using Counts = std::optional<std::vector<std::size_t>>;
 
-/// The package lets one thread at a time in.
+/// The package lets one thread at a time in, except that `expire` may meet `ready`.
 class Operation {
  public:
   Operation(Pending pending, std::shared_ptr<Records> records, nb::object owners)
@@ -31,6 +31,10 @@ class Operation {
       run_unlocked([&] { known = pending_.ready_within(std::chrono::milliseconds(timeout_ms)); });
     }
     return known;
+  }
+
+  void expire() {
+    run_unlocked([this] { pending_.expire(); });
   }
 
   nb::object wait() {
@@ -116,6 +120,7 @@ void bind_membership(nb::class_<Member>& member) {
 void bind_views(nb::class_<Member>& member) {
   member.def("rank", [](Member& self) { return self.comm.rank(); })
       .def("size", [](Member& self) { return self.comm.size(); })
+      .def("lacked_verdict", [](Member& self) { return self.comm.lacked_verdict(); })
       .def("ring", [](Member& self) { return self.comm.ring(); })
       .def("members", [](Member& self) { return self.records->of(self.comm.members()); })
       .def("census", [](Member& self) { return self.records->of(self.comm.census()); })
@@ -173,6 +178,7 @@ NB_MODULE(_native, module) {  // NOLINT(performance-unnecessary-value-param)
 
   nb::class_<Operation>(module, "Operation")
       .def("ready", &Operation::ready)
+      .def("expire", &Operation::expire)
       .def("wait", &Operation::wait);
 
   nb::class_<SharedState>(module, "State")

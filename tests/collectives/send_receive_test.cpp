@@ -161,6 +161,25 @@ TEST(SendReceive, FailsWhenTheOtherEndDiesMidway) {
   }
 }
 
+TEST(SendReceive, OneThatIsExpiredTimesOutAndLeavesTheOthersAlone) {
+  Cluster cluster;
+  cluster.spawn_group(1, [](Communicator& comm) {
+    int words[3] = {0, 0, 7};
+    Pending expired = comm.receive({borrow_mut(&words[0], 1), 0});
+    Pending kept = comm.receive({borrow_mut(&words[1], 1), 0});
+    Pending unwanted = comm.send({borrow(&words[2], 1), 0, 1});
+    expired.expire();
+    unwanted.expire();
+    EXPECT_TRUE(fails(std::move(expired).wait(), ErrorCode::timeout, {"no matching send"}));
+    EXPECT_TRUE(fails(std::move(unwanted).wait(), ErrorCode::timeout, {"no matching receive"}));
+    EXPECT_TRUE(succeeds(comm.send({borrow(&words[2], 1), 0}).wait()));
+    kept.expire();
+    EXPECT_TRUE(succeeds(std::move(kept).wait()));
+    EXPECT_EQ(words[1], 7);
+    EXPECT_FALSE(comm.lacked_verdict());
+  });
+}
+
 TEST(SendReceive, OneThatTimesOutWhileMovingLetsGoOfItsMemory) {
   Cluster cluster;
   const Relay relay(cluster, 1, {Relay::Fault::stall, 1 << 20});
@@ -186,6 +205,7 @@ TEST(SendReceive, ItsTimeoutHoldsWithoutAMaster) {
     Pending pending = comm.rank() == 0 ? comm.send({borrow(data), 1}, {.timeout = 2s})
                                        : comm.receive({borrow_mut(data), 0}, {.timeout = 2s});
     EXPECT_TRUE(fails(std::move(pending).wait(), ErrorCode::outcome_unknown, {"no verdict"}));
+    EXPECT_TRUE(comm.lacked_verdict());
   });
   cluster.await_flag(1, 2);
   cluster.kill_master();
