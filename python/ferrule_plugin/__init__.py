@@ -7,9 +7,9 @@ from typing import Any
 
 
 def _create(group: Any, options: Any) -> Any:
-    from ferrule.torch._process_group import ProcessGroup
+    from ferrule.torch._backend import create
 
-    return ProcessGroup(group, options or {})
+    return create(group, options)
 
 
 def register() -> None:

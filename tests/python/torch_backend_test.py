@@ -1,9 +1,7 @@
-"""The `torch.distributed` backend, where PyTorch's own suite does not reach."""
+"""The `torch.distributed` backend, where it does more than Gloo, or fails in its own way."""
 
-import json
 import os
 import signal
-import socket
 import subprocess
 import sys
 from datetime import timedelta
@@ -17,8 +15,13 @@ from torch.distributed.tensor import Shard, distribute_tensor
 from torch_tensors_test import DEVICES
 
 import ferrule
+from ferrule.torch._backend import CAN_DERIVE_BACKEND
 
 AN_HOUR = timedelta(hours=1)
+
+
+def backend_of(group, device="cpu"):
+    return group._get_backend(torch.device(device))
 
 
 def odd_tensors(rank, device):
@@ -44,13 +47,29 @@ def odd_tensors(rank, device):
     dist.all_to_all_single(rows, rows, *([[1, 1, 1]] * 2 if rank == 0 else []))
     assert rows.tolist() == [rank, 10 + rank, 20 + rank]
 
-    with pytest.raises(ferrule.Error, match="sparse"):
-        dist.all_reduce(torch.ones(2).to_sparse() if rank == 0 else torch.ones(2))
+    for kind in (torch.float8_e4m3fn, torch.float8_e5m2):
+        # Rounded after each addition, this would stay at 16.
+        dist.all_reduce(sum_ := torch.full((3,), 16 if rank == 0 else 1.0).to(kind))
+        assert sum_.float().tolist() == [torch.tensor(18.0).to(kind).item()] * 3
+        dist.reduce_scatter_tensor(mean := sum_[:1].clone(), sum_, dist.ReduceOp.AVG)
+        assert mean.item() == sum_[0].item()
+    dist.all_reduce(sparse := torch.eye(3)[rank].mul(6).to_sparse(), dist.ReduceOp.AVG)
+    assert sparse.to_dense().tolist() == [2, 2, 2]
+
+    with pytest.raises(ferrule.Mismatch, match=r"sparse all_reduce.*\(\d,\).*global rank"):
+        dist.all_reduce(torch.ones(2 + rank).to_sparse())
+    with pytest.raises(ferrule.InvalidArgument, match="max is not defined on sparse"):
+        dist.all_reduce(torch.ones(2).to_sparse(), dist.ReduceOp.MAX)
+    with pytest.raises(ferrule.InvalidArgument, match="one tensor of each rank, not 2"):
+        dist.group.WORLD.allreduce([torch.ones(1), torch.ones(1)])
+    spread = distribute_tensor(torch.ones(3), init_device_mesh(device, (3,)), [Shard(0)])
+    with pytest.raises(ferrule.InvalidArgument, match="DTensor"):
+        backend_of(dist.group.WORLD)._group.communicator.all_reduce(spread)
     with pytest.raises(ferrule.Mismatch, match="int32"):
         dist.all_reduce(torch.ones(2, dtype=torch.int32 if rank == 0 else torch.float32))
 
-    with pytest.raises(ferrule.Error, match="float8"):
-        wrong = torch.float8_e5m2 if rank == 0 else torch.float32
+    with pytest.raises(ferrule.Error, match="float4"):
+        wrong = torch.float4_e2m1fn_x2 if rank == 0 else torch.float32
         dist.group.WORLD.allreduce_coalesced([torch.empty(0), torch.empty(0, dtype=wrong)]).wait()
 
     # Calls on the same memory run one behind the other, also if nobody waits for them.
@@ -65,13 +84,20 @@ def odd_tensors(rank, device):
     work = dist.group.WORLD.allreduce([torch.ones(1)], blocking)
     assert work.result()[0] == work.get_future().wait()[0] == 3
 
+    # Views that interleave do not wait for each other, and those that overlap do.
+    grid = torch.full((3, 4), float(rank))
+    before, behind = (rank - 1) % 3, (rank + 1) % 3
     works = dist.batch_isend_irecv(
         [
-            dist.P2POp(dist.isend, torch.tensor([rank]), (rank + 1) % 3),
-            dist.P2POp(dist.irecv, before := torch.tensor([-1]), (rank - 1) % 3),
+            dist.P2POp(dist.irecv, grid[1:, 0], before),
+            dist.P2POp(dist.irecv, grid[1:, 1], before),
+            dist.P2POp(dist.isend, grid[1:, 2], behind),
+            dist.P2POp(dist.isend, grid[0, 2:], behind),
         ]
     )
-    assert all(work.wait() for work in works) and before == (rank - 1) % 3
+    dist.all_reduce(grid[2, 1:3])
+    assert all(work.wait() for work in works)
+    assert grid.tolist() == [[rank] * 4, [before, before, rank, rank], [before, 3, 3, rank]]
 
 
 @pytest.mark.parametrize("device", DEVICES)
@@ -128,6 +154,30 @@ def test_exit_does_not_wait_for_a_thread_in_a_call(cluster, tmp_path, script):
     other.result()
 
 
+LEAVING_CALLS_BEHIND = """
+import sys, torch, torch.distributed as dist, ferrule.torch
+dist.init_process_group("ferrule", sys.argv[1], rank=1, world_size=2)
+dist.irecv(torch.empty(1), 0)
+dist.all_reduce(torch.ones(1), async_op=True)
+heavy = {"sympy", "torch._dynamo", "torch.distributed.fsdp"} & set(sys.modules)
+dist.isend(torch.tensor(len(heavy)), 0)
+"""
+
+
+def late_partner(store):
+    dist.init_process_group("ferrule", store, rank=0, world_size=2)
+    dist.recv(heavy_modules := torch.tensor(-1), 1)
+    dist.all_reduce(total := torch.ones(1))
+    return heavy_modules.item(), total.item()
+
+
+def test_a_lone_script_imports_nothing_heavy_and_completes_its_calls_at_exit(cluster, tmp_path):
+    store = f"file://{tmp_path}/store"
+    other = cluster.spawn(late_partner, store)
+    subprocess.run([sys.executable, "-c", LEAVING_CALLS_BEHIND, store], check=True, timeout=60)
+    assert other.result() == (0, 2)
+
+
 def preempted(rank, folder):
     if rank == 1:
         return eventually((folder / "left").exists)
@@ -147,19 +197,37 @@ def test_a_signal_handler_can_end_the_group_inside_a_wait(cluster, tmp_path):
     cluster.run_torch(2, preempted, tmp_path)
 
 
-def on_a_mesh(rank):
-    mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("rows", "columns"))
-    dist.all_reduce(total := torch.tensor([rank]), group=mesh.get_group("rows"))
-    assert total == [2, 4, 2, 4][rank] and dist.get_backend(mesh.get_group("rows")) == "ferrule"
-    whole = torch.arange(16.0).view(4, 4)
-    spread = distribute_tensor(whole, mesh, [Shard(0), Shard(1)])
-    assert torch.equal((spread @ spread).full_tensor(), whole @ whole)
-    with pytest.raises(ferrule.InvalidArgument, match="DTensor"):
-        dist.group.WORLD._group.communicator.all_reduce(spread)
+def without_cuda(rank):
+    def refuse():
+        raise AssertionError("CUDA is initialised")
+
+    torch.cuda.is_available, torch.cuda._lazy_init = lambda: True, refuse
+    dist.all_reduce(strided := torch.ones(2, 2)[:, 0], async_op=True).get_future().wait()
+    dist.all_gather(parts := [torch.empty(2), torch.empty(2)], strided)
+    dist.all_reduce(sparse := torch.ones(1).to_sparse())
+    return torch.cat([*parts, sparse.to_dense()]).tolist()
 
 
-def test_device_mesh_and_dtensor(cluster):
-    cluster.run_torch(4, on_a_mesh)
+def test_calls_on_the_cpu_leave_cuda_alone(cluster):
+    assert cluster.run_torch(2, without_cuda) == [[2] * 5] * 2
+
+
+def under_mixed_names(rank, folder):
+    for index, name in enumerate(["cpu:ferrule", "cpu:gloo,cuda:ferrule", "cpu:ferrule,cuda:gloo"]):
+        dist.init_process_group(name, f"file://{folder}/{index}", rank=rank, world_size=2)
+        for group in (dist.group.WORLD, dist.new_group()):
+            dist.all_reduce(total := torch.ones(1), group=group)
+            served = {str(each): backend_of(group, each).name() for each in group._device_types}
+            asked = dict(part.split(":") for part in name.split(","))
+            assert total == 2
+            assert served == (asked if CAN_DERIVE_BACKEND else dict.fromkeys(asked, "ferrule"))
+        dist.destroy_process_group()
+    return True
+
+
+def test_it_has_a_place_in_mixed_names(cluster, tmp_path):
+    ranks = [cluster.spawn(under_mixed_names, rank, tmp_path) for rank in range(2)]
+    assert all(rank.result() for rank in ranks)
 
 
 def losing(rank, victim, fault, folder):
@@ -187,6 +255,26 @@ def test_a_lost_peer_is_an_exception_that_names_it(cluster, tmp_path, victim, fa
     assert ranks[1].result() and ranks[2 - victim].result()
 
 
+def evicted(rank):
+    group = dist.group.WORLD.split_group([0, 1, 2], group_name="master")
+    if rank == 2:
+        work = group.recv([torch.empty(1)], 0, 0)
+    dist.barrier()
+    if rank == 2:
+        with pytest.raises(ferrule.OutcomeUnknown, match="group master.*evicted"):
+            work.wait()
+    else:
+        group.set_timeout(timedelta(seconds=1))
+        with pytest.raises(ferrule.Error, match="global rank 2"):
+            group.barrier().wait()
+    dist.barrier()
+    group.shutdown()
+
+
+def test_an_eviction_is_not_taken_for_the_loss_of_the_master(cluster):
+    cluster.run_torch(3, evicted)
+
+
 def absent(rank, folder):
     group, pair = dist.new_group(timeout=AN_HOUR), dist.new_group([0, 1])
     dist.barrier()
@@ -197,6 +285,16 @@ def absent(rank, folder):
         work.wait(timedelta(milliseconds=20))
     assert not work.is_completed()
     dist.barrier(pair)
+    pair.set_timeout(timedelta(milliseconds=50))
+    with pytest.raises(ferrule.Timeout, match="no matching send"):
+        dist.recv(torch.empty(1), 1 - rank, pair)
+    pair.set_timeout(AN_HOUR)
+    dist.barrier(pair)
+    # The receive that timed out is gone, and does not take this message.
+    (dist.recv if rank else dist.send)(value := torch.tensor([rank + 5]), 1 - rank, pair)
+    assert value == 5
+    with pytest.raises(ferrule.Timeout, match=r"Rank 2 failed to pass .* \(global rank 2 on"):
+        dist.group.WORLD.monitored_barrier(timedelta(seconds=1))
     dist.group.WORLD.set_timeout(timedelta(seconds=1))
     with pytest.raises(ferrule.Error, match="global rank 2"):
         dist.all_reduce(torch.ones(1))
@@ -227,45 +325,3 @@ def outliving(rank, folder):
 
 def test_ranks_hold_after_others_have_left(cluster, tmp_path):
     assert cluster.run_torch(4, outliving, tmp_path) == [None, None, 2, 2]
-
-
-def through_the_environment(rank, port):
-    os.environ |= {
-        "MASTER_ADDR": "localhost",
-        "MASTER_PORT": str(port),
-        "RANK": str(rank),
-        "WORLD_SIZE": "2",
-        "TORCHELASTIC_USE_AGENT_STORE": "True",
-        "FERRULE_MASTER": "127.0.0.1:1",
-    }
-    for _ in range(2):
-        dist.init_process_group("FERRULE")
-        dist.all_gather_object(ranks := [None, None], rank)
-        assert ranks == [0, 1]
-        dist.destroy_process_group()
-
-
-def test_env_works_twice_on_a_store_that_an_earlier_launch_left_behind(cluster):
-    store = dist.TCPStore("127.0.0.1", 0, is_master=True)
-    with ferrule.Master("127.0.0.1:0") as dead:
-        key = "default_pg/0//cpu//ferrule/master"
-        store.set(key, json.dumps([socket.gethostname(), dead.address, {"secret": "a" * 32}]))
-    ranks = [cluster.spawn(through_the_environment, rank, store.port) for rank in (1, 0)]
-    assert [rank.result() for rank in ranks] == [None, None]
-    assert not store.check([key])
-
-
-def told_of_a_master_on_the_loopback_of_another_host():
-    store = dist.HashStore()
-    with ferrule.Master("127.0.0.1:0") as dead:
-        store.set("0//cpu//ferrule/master", json.dumps(["elsewhere", dead.address, {}]))
-    with pytest.raises(ferrule.Unreachable) as caught:
-        dist.init_process_group(
-            "ferrule", store=store, rank=1, world_size=2, pg_options={"connect_timeout": 0.1}
-        )
-    return str(caught.value)
-
-
-def test_a_master_that_another_host_put_on_loopback_gets_a_hint(cluster):
-    error = cluster.spawn(told_of_a_master_on_the_loopback_of_another_host).result()
-    assert "of elsewhere; set FERRULE_SOCKET_IFNAME" in error

@@ -1,7 +1,9 @@
 """Callbacks on the backend's futures: what they may wait for, and when they end."""
 
+import random
 import sys
 import threading
+import time
 import traceback
 
 import pytest
@@ -10,21 +12,129 @@ import torch.distributed as dist
 from support import eventually
 from torch.distributed.algorithms.ddp_comm_hooks import powerSGD_hook
 
-
-def with_a_hook(rank):
-    model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(64, 64))
-    state = powerSGD_hook.PowerSGDState(None, start_powerSGD_iter=2)
-    model.register_comm_hook(state, powerSGD_hook.powerSGD_hook)
-    for _ in range(20):
-        model.zero_grad()
-        model(torch.full((64,), rank + 1.0)).sum().backward()
-    torch.testing.assert_close(
-        model.module.weight.grad, torch.full((64, 64), 1.5), rtol=0.01, atol=0
-    )
+from ferrule.torch import _stall
 
 
-def test_a_callback_can_wait_for_another_future(cluster):
-    cluster.run_torch(2, with_a_hook)
+def with_power_sgd(rank):
+    """Its callbacks make collectives, while the backward pass goes on to the next bucket."""
+    dawdling = random.Random(rank)
+
+    def hook(state, bucket):
+        time.sleep(dawdling.choice([0, 0, 0.004]))
+        return powerSGD_hook.powerSGD_hook(state, bucket)
+
+    for finds_unused in (False, True):
+        layers = torch.nn.ModuleList(torch.nn.Linear(64, 64, bias=False) for _ in range(6))
+        used = layers[: 5 if finds_unused else 6]
+        layers.forward = lambda x, used=used: sum(i * each(x) for i, each in enumerate(used, 1))
+        model = torch.nn.parallel.DistributedDataParallel(
+            layers, bucket_cap_mb=0.01, find_unused_parameters=finds_unused
+        )
+        state = powerSGD_hook.PowerSGDState(
+            None, start_powerSGD_iter=2, orthogonalization_epsilon=1e-8
+        )
+        model.register_comm_hook(state, hook)
+        for _ in range(12):
+            model.zero_grad()
+            model(torch.full((64,), rank + 1.0)).sum().backward()
+            for factor, layer in enumerate(used, 1):
+                expected = torch.full((64, 64), 2.0 * factor)
+                torch.testing.assert_close(layer.weight.grad, expected, rtol=0.01, atol=0)
+        assert len(state.p_memory_dict) >= 5
+
+
+def test_power_sgd_with_many_buckets(cluster):
+    cluster.run_torch(3, with_power_sgd)
+
+
+def at_random(rank):
+    """All ranks run one random program at different speeds. Each call carries its own number."""
+    dawdling, wrong, made = random.Random(rank), [], []
+
+    def run(seed, depth):
+        program, futures, ends = random.Random(seed), [], []
+        for _ in range(program.randint(1, 3) if depth else 12):
+            time.sleep(dawdling.choice([0, 0, 0, 0.002]))
+            label, choice = program.getrandbits(40), program.random()
+            if futures and choice < 0.4 and depth < 2:
+                # The newest future, or an older one that no callback has passed over.
+                del futures[: program.randrange(len(futures))]
+                # Only a callback on the newest may attach callbacks itself.
+                inner = depth + 1 if len(futures) == 1 else 2
+                ends.append(futures[0].then(lambda _, label=label, inner=inner: run(label, inner)))
+                continue
+            made.append(label)
+            tensor = torch.tensor([label, -label])
+            work = dist.all_reduce(tensor, dist.ReduceOp.MAX, async_op=True)
+            if choice < 0.85:
+                futures.append(work.get_future())
+            ends.append((work, tensor, label))
+        return ends
+
+    def check(ends):
+        for end in ends:
+            if not isinstance(end, tuple):
+                check(end.wait())
+            elif end[0].wait() and end[1].tolist() != [end[2], -end[2]]:
+                wrong.append(end[2])
+
+    for seed in range(30):
+        check(run(seed, 0))
+    return len(made), wrong
+
+
+def test_callbacks_and_the_program_make_their_collectives_in_one_order(cluster):
+    (count, wrong), *others = cluster.run_torch(3, at_random)
+    assert count > 400 and not wrong and others == [(count, [])] * 2
+
+
+def waiting_for_later(rank):
+    """The callback is attached before the later call is made, or after it."""
+    seen = []
+    for way, is_attached_first in [("future", False), ("future", True), ("work", True)]:
+        later, made = [], threading.Event()
+
+        def callback(_, later=later, made=made):
+            made.wait()
+            later[0].wait()
+            dist.all_reduce(total := later[1] * 10)
+            return total.item()
+
+        if rank == 1:
+            hold_back()
+        first = dist.barrier(async_op=True).get_future()
+        if is_attached_first and rank == 0:
+            ended = first.then(callback)
+        work = dist.all_reduce(value := torch.ones(1), async_op=True)
+        later += [work.get_future() if way == "future" else work, value]
+        made.set()
+        if not is_attached_first or rank == 1:
+            ended = first.then(callback)
+        if rank == 0:
+            let_go()
+        seen.append(ended.wait())
+    return seen
+
+
+def test_a_callback_can_wait_for_a_later_call(cluster):
+    assert cluster.run_torch(2, waiting_for_later) == [[40] * 3] * 2
+
+
+def waiting_for_the_program(rank):
+    if rank == 1:
+        hold_back()
+        return dist.barrier(), dist.barrier()
+    _stall._POLLS_ANYWHERE = 10
+    passed = threading.Event()
+    ended = dist.barrier(async_op=True).get_future().then(lambda _: passed.wait())
+    let_go()
+    dist.barrier()
+    passed.set()
+    return ended.wait()
+
+
+def test_a_callback_that_waits_for_the_program_gives_up_its_turn(cluster):
+    assert cluster.run_torch(2, waiting_for_the_program)[0]
 
 
 def messages_in_a_callback(rank):

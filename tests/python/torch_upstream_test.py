@@ -22,7 +22,7 @@ from torch.testing._internal.distributed import distributed_test  # noqa: E402
 ALSO_OURS = re.compile(
     r"test_(all_reduce_coalesced_(full_group_|group_)?(max|min|product|sum)"
     r"|all_to_all(_single_(un)?equal_split)?(_complex|_full_group|_group)?"
-    r"|get_future|batch_isend_irecv_gloo(_tags)?"
+    r"|get_future|sparse_all_reduce_sum|batch_isend_irecv_gloo(_tags)?"
     r"|all_gather_object_(default_pg|subgroup)|scatter_object_list|gather_object(_subgroup)?)"
 )
 

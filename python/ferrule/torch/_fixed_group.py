@@ -2,70 +2,107 @@
 
 import atexit
 import os
+import sys
 import threading
+import time
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
+from datetime import timedelta
 from typing import Any
 
+import torch
 from torch import Tensor
 
 import ferrule
 from ferrule._memory import lend
 from ferrule._native import Operation
-from ferrule._options import choose
+from ferrule._options import choose, for_native
 from ferrule.torch import _rendezvous
-from ferrule.torch._callbacks import Callbacks
-from ferrule.torch._staging import Staging
-from ferrule.torch._work import Work, await_earlier_users, extents_of, users_of
+from ferrule.torch._order import Line, in_present_turns
+from ferrule.torch._profiling import begin_range, is_profiling
+from ferrule.torch._threads import Task, Threads
+from ferrule.torch._work import Begin, Work, users_of
 
-Begin = Callable[[Staging], list[ferrule.Pending]]
 _FOREVER = 10**12  # In any unit.
+# How long a group that closes waits for the receivers of its sends.
+_SEND_PATIENCE_S = 3
+# How long an exit waits for collectives that the program has made and not waited for.
+_EXIT_PATIENCE_S = 10
 
 
 class FixedGroup:
-    def __init__(self, group: Any, options: dict[str, Any]) -> None:
-        self.communicator, self._master = _rendezvous.found(group, options)
-        self._size = group.group_size
-        self._host = self.communicator.members[0].name
+    def __init__(self, founding: _rendezvous.Founding, options: dict[str, Any]) -> None:
+        """`options` are the `pg_options`: `ferrule.JoinOptions`, and `restore`."""
+        options = dict(options)
+        self.restore = options.pop("restore", False)
+        self.set_timeout(founding.timeout)
+        self.communicator, self._master = _rendezvous.found(founding, options)
+        self.rank, self.size = founding.rank, founding.size
+        self.names = [member.name for member in self.communicator.members]
+        self.collectives_made = 0
         self._loss = "a peer was lost while the group was founded"
         # Waiting can renumber the ranks, which must not happen between a check and a call.
         self._lock = threading.RLock()
-        self._unfinished: OrderedDict[Work, None] = OrderedDict()
+        self._collectives: OrderedDict[Work, None] = OrderedDict()  # Those not finished.
+        self._messages: OrderedDict[Work, None] = OrderedDict()  # Likewise.
         self._blocking: set[Operation] = set()  # Calls in flight that have no `Work`.
-        self._callbacks = Callbacks()
+        self._is_closing = False
+        self._threads = Threads()
+        self._line = Line(self._threads)
         _open.add(self)
+
+    def set_timeout(self, timeout: timedelta) -> None:
+        self.timeout = timeout
+        self._usual_options = for_native({"timeout": timeout, "restore": self.restore})
 
     def start(
         self,
+        name: str,
         begin: Begin,
         reads: Sequence[Tensor],
         writes: Sequence[Tensor],
-        reduces: bool = False,
-        is_message: bool = False,
+        is_slow: bool = False,
     ) -> Work:
-        extents = extents_of(reads, writes)
-        await_earlier_users(extents)
-        while (oldest := self._oldest()) is not None and oldest.is_completed():
-            pass  # Nobody may ever wait for it.
-        staging = Staging(reduces)
+        """`begin` starts its operations through `launch`. If it `is_slow`, it waits for some."""
+        work = Work(self, name, reads, writes)
+        unfinished = self._messages if work.is_message else self._collectives
+        if unfinished:
+            self._reap(unfinished)
+        if is_profiling():
+            work.on_finished = begin_range(f"ferrule:{name}", reads or writes)
+        if work.is_message:
+            work.begin(begin)
+        else:
+            self.collectives_made += 1
+            work.enter(self._line, begin, reads, is_slow)
         with self._lock:
-            self._check_whole()
-            work = Work(self, begin(staging), staging, extents, writes, is_message)
-            self._unfinished[work] = None
+            unfinished[work] = None
+            if work.is_message and self._is_closing:
+                work.expire()
+        if work.on_finished is not None and not work.is_message:
+            self._threads.run(work.finish)  # So the range ends with the call, and not the wait.
         return work
 
-    def all_reduce_now(self, tensor: Tensor, op: str, options: dict[str, Any]) -> bool:
+    def launch(self, start: Callable[[], list[ferrule.Pending]]) -> list[ferrule.Pending]:
+        with self._lock:
+            self._check_whole()
+            return start()
+
+    def all_reduce_now(self, tensor: Tensor, op: str) -> bool:
         """Blocks. False for a call that needs `start`, which takes three times as long if small."""
-        if users_of or not tensor.is_cpu:
+        if not tensor.is_cpu or not self._line.is_clear() or is_profiling():
             return False
         try:
             lent = lend(tensor, "tensor", True)
         except ferrule.InvalidArgument:
             return False
+        if users_of and tensor.untyped_storage().data_ptr() in users_of:
+            return False
+        self.collectives_made += 1
         with self._lock:
             self._check_whole()
             operation = self.communicator._member.start(
-                "all_reduce", (lent, lent), choose("op", op), 0, None, None, options
+                "all_reduce", (lent, lent), choose("op", op), 0, None, None, self._usual_options
             )
             self._blocking.add(operation)
         try:
@@ -75,69 +112,108 @@ class FixedGroup:
         return True
 
     def _check_whole(self) -> None:
-        if self.communicator.size != self._size:
+        if self.communicator.size != self.size:
             raise ferrule.PeerLost(f"the process group is broken, after {self._loss}")
 
-    def _oldest(self) -> Work | None:
-        with self._lock:
-            return next(iter(self._unfinished), None)
+    def _reap(self, unfinished: OrderedDict[Work, None]) -> None:
+        """Nobody may ever wait for a call, so each new one finishes those that have ended."""
+        while True:
+            with self._lock:
+                if (oldest := next(iter(unfinished), None)) is None:
+                    return
+                if oldest.is_message:  # They end in any order, so another is looked at next time.
+                    unfinished.move_to_end(oldest)
+            if not oldest.is_completed():
+                return
+            self.forget(oldest)
 
     def conclude(self, pending: ferrule.Pending | Operation) -> ferrule.Report:
         pending.ready(_FOREVER)
         with self._lock:
-            was_whole = self.communicator.size == self._size
+            was_whole = self.communicator.size == self.size
             try:
                 return pending.wait()
             except ferrule.OutcomeUnknown as error:
-                if "master" not in str(error):
+                if not self.communicator._member.lacked_verdict():
                     raise
                 raise ferrule.PeerLost(
-                    f"{error}. The master ran in rank 0 ({self._host})"
+                    f"{error}. The master ran in rank 0 ({self.names[0]})"
                 ) from None
             except ferrule.Error as error:
                 if was_whole:
                     self._loss = str(error)
                 raise
 
+    def expire(self, pending: ferrule.Pending) -> None:
+        with self._lock:  # It keeps `conclude` from taking the operation away meanwhile.
+            pending._operation.expire()
+
     def forget(self, work: Work) -> None:
         with self._lock:
-            self._unfinished.pop(work, None)
+            (self._messages if work.is_message else self._collectives).pop(work, None)
 
-    def finish_collectives(self) -> None:
+    def collectives_in_flight(self) -> list[Work]:
+        return [work for work in self._list(self._collectives) if work.has_begun()]
+
+    def _list(self, unfinished: OrderedDict[Work, None]) -> list[Work]:
         with self._lock:
-            works = [work for work in self._unfinished if not work.is_message]
-        for work in works:
-            work.finish()
+            return list(unfinished)
 
-    def when_finished(self, work: Work, callback: Callable[[], None]) -> None:
-        def complete() -> None:
+    def complete_later(
+        self, work: Work, future: "torch.futures.Future[Any]", complete: Task, in_line: bool
+    ) -> None:
+        """Has the future completed once the work has ended."""
+
+        def finish_and_complete() -> None:
             work.finish()
-            callback()
+            complete()
 
         if work.is_completed():
             complete()
-        else:  # A message may end at any time, and must not hold the others up.
-            self._callbacks.run(complete, in_turn=not work.is_message)
+        elif work.is_message:  # It may end at any time, and must not hold the others up.
+            self._threads.run(in_present_turns(finish_and_complete))
+        elif in_line:
+            self._line.add_future(future, work.finish, complete)
+        elif self._line.is_clear():
+            self._threads.run_serially(finish_and_complete)
+        else:
+            self._threads.run(in_present_turns(finish_and_complete))
 
-    def is_idle(self) -> bool:
+    def has_ended_collectives(self, deadline: float) -> bool:
+        """Waits until then, unless a daemon is blocked in one or the program has given one up."""
+        works = self._list(self._collectives)
+        is_hopeless = any(work.is_awaited and not work.is_ready() for work in works)
+        return not self._blocking and not is_hopeless and _await_all(works, deadline)
+
+    def end_messages(self, deadline: float) -> None:
+        """Gives up the receives at once, and the sends at that time."""
         with self._lock:
-            is_blocked, works = bool(self._blocking), list(self._unfinished)
-        return not is_blocked and all(work.is_completed() for work in works)
+            self._is_closing = True
+            messages = list(self._messages)
+        for work in messages:
+            if work.name != "send" or not _await_all([work], deadline):
+                work.expire()
 
     def close(self, abort: bool = False) -> None:
         if self not in _open:
             return
         if abort:
             self.communicator.abort()
+        for work in self._list(self._collectives):
+            work.finish()
+        self.end_messages(time.monotonic() + _SEND_PATIENCE_S)
         self.communicator.close()
         _open.discard(self)
-        while (oldest := self._oldest()) is not None:
-            oldest.finish()
-            self.forget(oldest)
-        self._callbacks.close()
+        for work in self._list(self._collectives) + self._list(self._messages):
+            work.finish()
+        self._threads.close()
         if self._master is not None:
             _rendezvous.retire(self._master)
             self._master = None
+
+
+def _await_all(works: Sequence[Work], deadline: float) -> bool:
+    return all(work.is_ready(max(deadline - time.monotonic(), 0)) for work in works)
 
 
 _open: set[FixedGroup] = set()
@@ -146,9 +222,13 @@ os.register_at_fork(after_in_child=_open.clear)
 
 @atexit.register
 def _close_all() -> None:
+    now = time.monotonic()
+    # After a crash the launcher should hear at once.
+    is_patient = not hasattr(sys, "last_value")
     # Closing a group waits for its callbacks, and those may be waiting for another group.
     for group in list(_open):
-        if not group.is_idle():
+        if not group.has_ended_collectives(now + is_patient * _EXIT_PATIENCE_S):
             group.communicator.abort()
+        group.end_messages(now + is_patient * _SEND_PATIENCE_S)
     for group in list(_open):
-        group.close(abort=not group.is_idle())
+        group.close(abort=not group.has_ended_collectives(now))

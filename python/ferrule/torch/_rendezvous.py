@@ -1,6 +1,8 @@
 """Founds a group with PyTorch's ranks. Rank 0 runs the master, and the store tells the others."""
 
 import atexit
+import contextlib
+import dataclasses
 import fcntl
 import ipaddress
 import json
@@ -9,6 +11,9 @@ import secrets
 import socket
 import sys
 import time
+from collections.abc import Sequence
+from datetime import timedelta
+from pathlib import Path
 from typing import Any
 
 import ferrule
@@ -19,6 +24,36 @@ _POLL_S = 0.02
 _EXIT_PATIENCE_S = 10
 
 
+@dataclasses.dataclass(frozen=True)
+class Founding:
+    """What PyTorch knows of a new group."""
+
+    store: Any
+    rank: int
+    global_ranks: Sequence[int]
+    name: str
+    timeout: timedelta
+
+    @property
+    def size(self) -> int:
+        return len(self.global_ranks)
+
+
+def _own_address_toward(target: str) -> str | None:
+    """None if this host has no route there, or no address of that family."""
+    try:
+        family, kind, _, _, address = socket.getaddrinfo(target, 9, type=socket.SOCK_DGRAM)[0]
+        with socket.socket(family, kind) as probe:
+            probe.connect(address)  # This picks a route, and sends nothing.
+            return socket.getnameinfo(probe.getsockname(), socket.NI_NUMERICHOST)[0]
+    except OSError:
+        return None
+
+
+def _loopback() -> str:
+    return _own_address_toward("127.0.0.1") or "::1"
+
+
 def _store_address(store: Any) -> str:
     """The store's host as this rank resolves it; for a store without one, this rank's own host."""
     while hasattr(store, "underlying_store"):
@@ -27,19 +62,24 @@ def _store_address(store: Any) -> str:
     try:
         found = socket.getaddrinfo(host, None, type=socket.SOCK_DGRAM)
     except socket.gaierror:
-        return "127.0.0.1"
-    return str(min(found, key=lambda entry: entry[0] != socket.AF_INET)[4][0])
+        found = []
+    found.sort(key=lambda entry: entry[0] != socket.AF_INET)
+    addresses = (socket.getnameinfo(entry[4], socket.NI_NUMERICHOST)[0] for entry in found)
+    return next(filter(_own_address_toward, addresses), None) or _loopback()
 
 
 def _address_of(interface: str) -> str:
-    with socket.socket(type=socket.SOCK_DGRAM) as probe:
-        try:
-            answer = fcntl.ioctl(probe, _SIOCGIFADDR, interface.encode().ljust(256, b"\0"))
-        except OSError as error:
-            raise ferrule.InvalidArgument(
-                f'the interface "{interface}" has no IPv4 address: {error.strerror}'
-            ) from None
-    return socket.inet_ntoa(answer[20:24])
+    """Its IPv4 address, or else one of IPv6 that is not link-local."""
+    with contextlib.suppress(OSError), socket.socket(type=socket.SOCK_DGRAM) as probe:
+        answer = fcntl.ioctl(probe, _SIOCGIFADDR, interface.encode().ljust(256, b"\0"))
+        return socket.inet_ntoa(answer[20:24])
+    with contextlib.suppress(OSError):
+        for line in Path("/proc/thread-self/net/if_inet6").read_text().splitlines():
+            digits, *_, name = line.split()
+            address = ipaddress.IPv6Address(int(digits, 16))
+            if name == interface and not address.is_link_local:
+                return str(address)
+    raise ferrule.InvalidArgument(f'there is no network interface "{interface}" with an IP address')
 
 
 def _master_host(store: Any, size: int) -> str:
@@ -50,29 +90,40 @@ def _master_host(store: Any, size: int) -> str:
     """
     for rank in range(size):
         target = store.get(f"ferrule/store/{rank}").decode()
-        if not ipaddress.ip_address(target).is_loopback:
-            family = socket.AF_INET6 if ":" in target else socket.AF_INET
-            with socket.socket(family, socket.SOCK_DGRAM) as probe:
-                probe.connect((target, 9))  # This picks a route, and sends nothing.
-                host = probe.getsockname()[0]
-            return f"[{host}]" if ":" in host else str(host)
-    return "127.0.0.1"
+        if not ipaddress.ip_address(target).is_loopback and (host := _own_address_toward(target)):
+            return host
+    return _loopback()
 
 
-def found(group: Any, given: dict[str, Any]) -> tuple[ferrule.Communicator, ferrule.Master | None]:
-    """`group` is what PyTorch tells a backend of a new group, and `given` are `JoinOptions`."""
-    store, rank, size = group.store, group.group_rank, group.group_size
-    deadline = time.monotonic() + group.timeout.total_seconds()
-    global_rank = group.global_ranks_in_group[rank] if group.global_ranks_in_group else rank
+# The announcements that this process has followed. When a group is founded again under the same
+# name, a quick rank can be back before rank 0 has taken the last one out of the store.
+_followed: set[bytes] = set()
+
+
+def _await_announcement(store: Any, deadline: float) -> bytes:
+    while (announced := bytes(store.get(_ANNOUNCEMENT))) in _followed:
+        if time.monotonic() > deadline:
+            raise ferrule.Timeout("rank 0 did not come to found the group again")
+        time.sleep(_POLL_S)
+    return announced
+
+
+def found(
+    founding: Founding, given: dict[str, Any]
+) -> tuple[ferrule.Communicator, ferrule.Master | None]:
+    """`given` are `JoinOptions`."""
+    store, rank, size = founding.store, founding.rank, founding.size
+    deadline = time.monotonic() + founding.timeout.total_seconds()
+    global_rank = founding.global_ranks[rank]
     options: dict[str, Any] = {
         "name": f"global rank {global_rank} on {socket.gethostname()}",
         "port": 0,
         **given,
-        "group": group.group_id[:48],
+        "group": founding.name[:48] or "0",
         "min_peers": size,
         "rank_key": rank,
-        "join_timeout": group.timeout,
-        "call_timeout": float("inf"),  # Each call brings its own.
+        "join_timeout": founding.timeout,
+        "call_timeout": float("inf"),  # A collective brings its own, and a message has none.
         "master_timeout": 0,
     }
     secret = {key: options.pop(key) for key in ("secret", "secret_file") if options.get(key)}
@@ -91,23 +142,30 @@ def found(group: Any, given: dict[str, Any]) -> tuple[ferrule.Communicator, ferr
         host = _address_of(interface) if interface else _master_host(store, size)
         made = {} if has_secret else {"secret": secrets.token_hex(32)}
         credentials: dict[str, Any] = secret | made
-        master = ferrule.Master(f"{host}:0", **credentials)
-        store.set(_ANNOUNCEMENT, json.dumps([socket.gethostname(), master.address, made]))
+        master = ferrule.Master(f"[{host}]:0" if ":" in host else f"{host}:0", **credentials)
+        unique = secrets.token_hex(8)  # A later master may get the same port.
+        announcement = json.dumps([socket.gethostname(), master.address, made, unique])
+        store.set(_ANNOUNCEMENT, announcement)
         try:
             return ferrule.Communicator.join(master.address, **credentials, **options), master
         finally:
-            store.delete_key(_ANNOUNCEMENT)
+            _followed.add(announcement.encode())  # Another rank may be rank 0 the next time.
+            # A store need not be able to delete, and its server may have left already.
+            with contextlib.suppress(RuntimeError):
+                store.delete_key(_ANNOUNCEMENT)
 
     while True:
-        announced = store.get(_ANNOUNCEMENT)
-        hostname, address, made = json.loads(announced)
+        announced = _await_announcement(store, deadline)
+        hostname, address, made, *_ = json.loads(announced)
         try:
-            return ferrule.Communicator.join(address, **secret, **made, **options), None
+            communicator = ferrule.Communicator.join(address, **secret, **made, **options)
+            _followed.add(announced)
+            return communicator, None
         except (ferrule.Unreachable, ferrule.ProtocolError) as error:
             # The store can outlive a launch that died, and hold the announcement of its master.
             if store.check([_ANNOUNCEMENT]) and store.get(_ANNOUNCEMENT) != announced:
                 continue
-            if address.startswith("127.") and hostname != socket.gethostname():
+            if address.startswith(("127.", "[::1]")) and hostname != socket.gethostname():
                 hint = f"rank 0 found no address of {hostname}; set FERRULE_SOCKET_IFNAME"
                 raise ferrule.Unreachable(f"{error}: {hint}") from None
             if isinstance(error, ferrule.ProtocolError) or time.monotonic() > deadline:

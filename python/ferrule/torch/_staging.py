@@ -1,7 +1,9 @@
 """Gives Ferrule flat, contiguous stand-ins for any tensors, and copies results back."""
 
+import contextlib
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -46,57 +48,105 @@ def counts_of(tensors: Sequence[Tensor]) -> list[int]:
     return [tensor.numel() * width for tensor in tensors]
 
 
-def _check(tensors: Sequence[Tensor]) -> None:
+def unwrapped(tensor: Tensor) -> Tensor:
+    """The result of a functional collective is a wrapper, until something waits for it."""
+    if type(tensor) is Tensor or not hasattr(tensor, "trigger_wait"):
+        return tensor
+    inner: Tensor = tensor.trigger_wait()
+    return inner
+
+
+def stream_of(tensors: Sequence[Tensor]) -> torch.cuda.Stream | None:
+    return next((torch.cuda.current_stream(each.device) for each in tensors if each.is_cuda), None)
+
+
+def on_stream(stream: torch.cuda.Stream | None) -> contextlib.AbstractContextManager[Any]:
+    """PyTorch's own context initialises CUDA even when it is given no stream."""
+    return contextlib.nullcontext() if stream is None else torch.cuda.StreamContext(stream)
+
+
+def _checked(tensors: Sequence[Tensor]) -> list[Tensor]:
     for tensor in tensors:
         if tensor.layout != torch.strided:
-            raise ferrule.InvalidArgument("sparse tensors are not supported")
+            raise ferrule.InvalidArgument(
+                "the only sparse call is all_reduce, of one tensor in the COO layout"
+            )
         if (tensor.dtype, tensor.device) != (tensors[0].dtype, tensors[0].device):
             raise ferrule.InvalidArgument("the tensors of a list differ in type or device")
+    return list(map(unwrapped, tensors))
 
 
 class Staging:
     """For one call. A single contiguous tensor is used where it lies."""
 
-    __slots__ = ("_copies", "_reduces", "_stream")
+    __slots__ = ("_lent", "_reduces", "_steps", "_stream")
 
     def __init__(self, reduces: bool = False) -> None:
         self._reduces = reduces
-        self._copies: list[tuple[Tensor, Sequence[Tensor]]] = []
+        self._lent: set[int] = set()  # The addresses of the tensors that are written in place.
+        self._steps: list[Callable[[], None]] = []
         self._stream: torch.cuda.Stream | None = None
 
-    def read(self, *tensors: Tensor) -> Tensor:
-        _check(tensors)
-        if len(tensors) == 1 and is_plain(tensors[0]):
-            return as_numbers(tensors[0], self._reduces)
-        parts = [tensor.detach().resolve_conj().resolve_neg().reshape(-1) for tensor in tensors]
-        return as_numbers(torch.cat(parts), self._reduces)
+    def _type_for(self, tensor: Tensor) -> torch.dtype:
+        """Floats of 8 bits are reduced as float32, and so rounded only once."""
+        is_widened = self._reduces and str(tensor.dtype).startswith("torch.float8")
+        return torch.float32 if is_widened else tensor.dtype
 
-    def write(self, *tensors: Tensor, keep: bool = False) -> Tensor:
+    def _serves_as_it_is(self, tensor: Tensor) -> bool:
+        # The weights of a checkpoint that is mapped from its file need not be aligned.
+        return (
+            is_plain(tensor)
+            and not tensor.data_ptr() % tensor.element_size()
+            and (tensor.dtype in _NUMERIC or self._type_for(tensor) == tensor.dtype)
+        )
+
+    def read(self, *given: Tensor) -> Tensor:
+        tensors = _checked(given)
+        if len(tensors) == 1 and self._serves_as_it_is(tensors[0]):
+            return as_numbers(tensors[0], self._reduces)
+        return as_numbers(self._stand_in(tensors, keep=True), self._reduces)
+
+    def write(self, *given: Tensor, keep: bool = False) -> Tensor:
         """With `keep`, the stand-in starts with the tensors' values."""
-        _check(tensors)
+        tensors = _checked(given)
         first = tensors[0]
-        if len(tensors) == 1 and is_plain(first):
-            return as_numbers(first, self._reduces)
-        flat = first.new_empty(sum(tensor.numel() for tensor in tensors))
+        if len(tensors) == 1 and self._serves_as_it_is(first):
+            if (address := first.data_ptr()) not in self._lent:
+                self._lent.add(address)
+                return as_numbers(first, self._reduces)
+        flat = self._stand_in(tensors, keep)
+
+        def copy_back() -> None:
+            # Inference mode also allows writes to tensors that were made in it.
+            with torch.inference_mode():
+                for part, tensor in _parts(flat, tensors):
+                    tensor.data.copy_(part)
+
+        self.afterwards(copy_back, first)
+        return as_numbers(flat, self._reduces)
+
+    def _stand_in(self, tensors: Sequence[Tensor], keep: bool) -> Tensor:
+        count = sum(tensor.numel() for tensor in tensors)
+        flat = tensors[0].new_empty(count, dtype=self._type_for(tensors[0]))
         if keep:
             for part, tensor in _parts(flat, tensors):
                 part.copy_(tensor.detach())
-        self._copies.append((flat, tensors))
-        if first.is_cuda:
-            self._stream = torch.cuda.current_stream(first.device)
-        return as_numbers(flat, self._reduces)
+        return flat
+
+    def afterwards(self, step: Callable[[], None], *written: Tensor) -> None:
+        """Has `copy_back` run the step, on the stream that is now current for those tensors."""
+        self._steps.append(step)
+        self._stream = self._stream or stream_of(written)
 
     def copy_back(self) -> None:
-        if not self._copies:
+        if not self._steps:
             return
-        # Inference mode also allows writes to tensors that were made in it.
-        with torch.inference_mode(), torch.cuda.StreamContext(self._stream):
-            for flat, tensors in self._copies:
-                for part, tensor in _parts(flat, tensors):
-                    tensor.data.copy_(part)
+        with on_stream(self._stream):
+            for step in self._steps:
+                step()
         if self._stream is not None:
             self._stream.synchronize()
-        self._copies.clear()
+        self._steps.clear()
 
 
 def _parts(flat: Tensor, tensors: Sequence[Tensor]) -> Iterator[tuple[Tensor, Tensor]]:

@@ -1,9 +1,12 @@
 """A call in flight, as PyTorch sees it, and the order among calls that share memory."""
 
+import itertools
 import math
 import os
+import sys
 import threading
-from collections.abc import Sequence
+import time
+from collections.abc import Callable, Sequence
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any
 
@@ -12,50 +15,30 @@ import torch.distributed as dist
 from torch import Tensor
 
 import ferrule
-from ferrule.torch._staging import Staging
+from ferrule.torch._extents import conflict, extents_of
+from ferrule.torch._order import Line
+from ferrule.torch._staging import Staging, on_stream, stream_of
 
 if TYPE_CHECKING:
     from ferrule.torch._fixed_group import FixedGroup
 
-# The address of the storage, the first byte in it and the one after the last, and whether they are
-# written.
-Extent = tuple[int, int, int, bool]
+# Stages the tensors of a call, and starts Ferrule's operations for it.
+Begin = Callable[[Staging], list[ferrule.Pending]]
 
 # By storage. Ferrule refuses a call on memory that is still lent, where PyTorch's users expect it
 # to run behind the earlier one.
 users_of: dict[int, dict["Work", None]] = {}
 _users_lock = threading.Lock()
 os.register_at_fork(after_in_child=users_of.clear)
-
-
-def extents_of(reads: Sequence[Tensor], writes: Sequence[Tensor]) -> list[Extent]:
-    extents = []
-    for tensors, written in ((reads, False), (writes, True)):
-        for tensor in tensors:
-            if tensor.layout == torch.strided:
-                start = tensor.data_ptr()
-                storage = start - int(tensor.storage_offset()) * tensor.element_size()
-                end = start + tensor.nbytes if tensor.is_contiguous() else 1 << 64
-                extents.append((storage, start, end, written))
-    return extents
-
-
-def await_earlier_users(extents: list[Extent]) -> None:
-    for storage, start, end, written in extents:
-        for work in tuple(users_of.get(storage, ())):
-            if any(
-                (written or other_written) and other == storage and start < last and first < end
-                for other, first, last, other_written in work.extents
-            ):
-                work.finish()
+_numbers = itertools.count()
 
 
 class Done(dist.Work):
-    """Of a blocking call on the host that has succeeded."""
+    """Of a call that has succeeded already."""
 
-    def __init__(self, output: Tensor) -> None:
+    def __init__(self, outputs: Sequence[Tensor]) -> None:
         super().__init__()
-        self._output = output
+        self._outputs = outputs
 
     def wait(self, timeout: timedelta | None = None) -> bool:
         return True
@@ -64,7 +47,7 @@ class Done(dist.Work):
         return True
 
     def result(self) -> list[Tensor]:
-        return [self._output]
+        return list(self._outputs)
 
     def get_future(self) -> "torch.futures.Future[Any]":
         future: torch.futures.Future[Any] = torch.futures.Future()
@@ -76,29 +59,113 @@ class Work(dist.Work):
     def __init__(
         self,
         group: "FixedGroup",
-        pendings: list[ferrule.Pending],
-        staging: Staging,
-        extents: list[Extent],
-        outputs: Sequence[Tensor],
-        is_message: bool,
+        name: str,
+        reads: Sequence[Tensor],
+        writes: Sequence[Tensor],
     ) -> None:
         super().__init__()
-        self.extents = extents
-        self.is_message = is_message
+        self.name = name
+        self.is_message = name in ("send", "recv")
+        self.on_finished: Callable[[], None] | None = None
+        self.is_awaited = False  # Whether the program has called `wait`.
         self._group = group
-        self._pendings = pendings
-        self._staging = staging
-        self._outputs = list(outputs)
+        self._number = next(_numbers)
+        self._extents = extents_of(reads, writes)
+        self._staging = Staging(reduces="reduce" in name)
+        self._outputs = list(writes)
+        self._pendings: list[ferrule.Pending] | None = None  # Until it has begun.
+        self._deferral: tuple[Line, threading.Event] | None = None
         self._lock = threading.RLock()
         self._is_finishing = self._finished = False
         self._failure: Exception | None = None
         self._source = -1
+        self._registered: list[Tensor] = []
+
+    def register(self) -> None:
+        """Lets compiled code wait for it by its outputs, as PyTorch's own process groups do."""
+        self._registered = list(self._outputs)
+        for tensor in self._registered:
+            torch._C._distributed_c10d._register_work(tensor, self)
+
+    def begin(self, begin: Begin) -> None:
+        """Raises if the call is refused."""
+        self._await_earlier_users()
+        self._pendings = begin(self._staging)
+        self._claim_memory()
+
+    def enter(self, line: Line, begin: Begin, inputs: Sequence[Tensor], is_slow: bool) -> None:
+        """Begins in its place among the collectives. If that is later, `wait` raises a refusal."""
+        if line.is_clear() and not is_slow:
+            return self.begin(begin)
+        stream, begun = stream_of([*self._outputs, *inputs]), threading.Event()
+
+        def begin_later() -> None:
+            try:
+                with on_stream(stream):
+                    self.begin(begin)
+            except Exception as error:
+                self._failure, self._pendings = error.with_traceback(None), []
+            begun.set()
+
+        if (holder := line.enter(self, begin_later, is_slow)) is not None:
+            self._deferral = holder, begun
+            return self._claim_memory()
+        try:
+            self.begin(begin)
+        except BaseException:
+            self._pendings = []
+            raise
+
+    def _claim_memory(self) -> None:
         with _users_lock:
-            for extent in extents:
-                users_of.setdefault(extent[0], {})[self] = None
+            for extent in self._extents:
+                users_of.setdefault(extent.storage, {})[self] = None
+
+    def _await_earlier_users(self) -> None:
+        for extent in self._extents:
+            for work in tuple(users_of.get(extent.storage, ())):
+                if self._follows(work) and any(conflict(extent, each) for each in work._extents):
+                    work.finish()
+
+    def _follows(self, other: "Work") -> bool:
+        if other.has_begun():
+            return True
+        # Among the collectives of one group, the one that begins first is the earlier.
+        is_in_line = other._group is self._group and not self.is_message
+        return not is_in_line and other._number < self._number
+
+    def has_begun(self) -> bool:
+        return self._pendings is not None
+
+    def is_ready(self, seconds: float = 0) -> bool:
+        """Whether its outcome is known, after waiting that long for it."""
+        if not seconds:
+            return self._pendings is not None and all(each.ready() for each in self._pendings)
+        deadline = time.monotonic() + seconds
+        return self._await_beginning(seconds) and all(
+            each.ready(deadline - time.monotonic()) for each in self._pendings or ()
+        )
+
+    def _await_beginning(self, seconds: float) -> bool:
+        if self._pendings is not None or self._deferral is None:
+            return True
+        line, begun = self._deferral
+        line.make_way()
+        return begun.wait(min(seconds, threading.TIMEOUT_MAX))
+
+    def expire(self) -> None:
+        """Of a message: makes it time out now, unless it has ended."""
+        for pending in self._pendings or ():
+            self._group.expire(pending)
 
     def finish(self) -> None:
         """Waits, and keeps a failure for `wait`."""
+        if self._finished:
+            return
+        self._await_beginning(math.inf)
+        # As in Gloo, a message may be posted for any time, and the timeout is that of the wait.
+        if self.is_message and not self.is_ready(self._group.timeout.total_seconds()):
+            self.expire()
         with self._lock:
             # A signal handler that closes the group comes here from inside this very wait.
             if self._finished or self._is_finishing:
@@ -110,7 +177,7 @@ class Work(dist.Work):
                 self._is_finishing = False
 
     def _finish(self) -> None:
-        for pending in self._pendings:
+        for pending in self._pendings or ():
             try:
                 self._source = self._group.conclude(pending).source
             except ferrule.Error as error:
@@ -121,25 +188,30 @@ class Work(dist.Work):
         except RuntimeError as error:
             self._failure = error
         with _users_lock:
-            for storage in {extent[0] for extent in self.extents}:
+            extents, self._extents = self._extents, []
+            for storage in {extent.storage for extent in extents}:
                 users = users_of.get(storage, {})
                 users.pop(self, None)
                 if not users:
                     users_of.pop(storage, None)
         self._finished = True
         self._group.forget(self)
+        if self.on_finished is not None:
+            self.on_finished()
 
     def is_completed(self) -> bool:
-        if not all(pending.ready() for pending in self._pendings):
-            return False
-        self.finish()
+        if not self._finished and self.is_ready():
+            self.finish()
         return self._finished
 
     def wait(self, timeout: timedelta | None = None) -> bool:
-        seconds = timeout.total_seconds() if timeout else math.inf
-        if 0 < seconds < math.inf and not self._pendings[-1].ready(seconds):
-            raise ferrule.Timeout(f"the operation did not end in {seconds:g} s, and goes on")
+        self.is_awaited = True
+        if timeout and (seconds := timeout.total_seconds()) > 0 and not self.is_ready(seconds):
+            raise ferrule.Timeout(f"the {self.name} timed out after {seconds:g} s, and goes on")
         self.finish()
+        registered, self._registered = self._registered, []
+        for tensor in registered:  # Only this takes it out of PyTorch's registry.
+            torch.ops._c10d_functional.wait_tensor(tensor)
         if self._failure is not None:
             raise type(self._failure)(*self._failure.args)
         return True
@@ -171,5 +243,9 @@ class Work(dist.Work):
         finished: torch.futures.Future[None] = torch.futures.Future(devices=devices)
         # Only an exception from a callback reaches C++ as a failure. `set_exception` crashes DDP.
         future = finished.then(lambda _: self.result())
-        self._group.when_finished(self, lambda: finished.set_result(None))
+        # DDP's own reducer asks from C++, where no callback makes a collective. Its buckets need
+        # not wait for each other.
+        caller = sys._getframe().f_back
+        is_for_python = caller is not None and "get_future" in caller.f_code.co_names
+        self._group.complete_later(self, future, lambda: finished.set_result(None), is_for_python)
         return future

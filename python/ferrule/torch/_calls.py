@@ -1,8 +1,4 @@
-"""The `torch.distributed` backend: each of PyTorch's calls as one of Ferrule's.
-
-It is a Python subclass, so that one build serves every version of PyTorch.
-"""
-# mypy: disable-error-code="override, assignment"
+"""Each of PyTorch's collectives and messages as one of Ferrule's."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -12,9 +8,10 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch._C._distributed_c10d import AllgatherOptions
 
 import ferrule
-from ferrule._options import for_native
+from ferrule.torch import _sparse
 from ferrule.torch._fixed_group import FixedGroup
 from ferrule.torch._staging import Staging, counts_of
 from ferrule.torch._work import Done, Work
@@ -53,9 +50,35 @@ def _reduction(opts: Any, tensor: Tensor) -> dict[str, Any]:
     return {"op": op}
 
 
-def _listed(tensors: Any) -> list[Any]:
+def _only(tensors: Any) -> Tensor:
     """PyTorch's own groups also take a bare tensor for a list of one."""
-    return [tensors] if isinstance(tensors, Tensor) else list(tensors)
+    if isinstance(tensors, Tensor):
+        return tensors
+    if len(tensors) != 1:
+        raise ferrule.InvalidArgument(f"a call takes one tensor of each rank, not {len(tensors)}")
+    tensor: Tensor = tensors[0]
+    return tensor
+
+
+def _only_list(lists: Any) -> list[Tensor]:
+    """Likewise for a list of tensors. Ranks other than the root may give none."""
+    return [each for inner in lists for each in ([inner] if isinstance(inner, Tensor) else inner)]
+
+
+def _options(kind: type, opts: Any, op: Any = None, root: Any = None, timeout: Any = None) -> Any:
+    """The short forms of a group's methods take the root or the operation in place of options."""
+    if hasattr(opts, "timeout"):
+        return opts
+    made = kind()
+    if hasattr(made, "rootRank"):
+        made.rootRank = opts or root or 0
+    elif opts is not None:
+        op = opts
+    if op is not None:
+        made.reduceOp = op
+    if timeout is not None:
+        made.timeout = timeout
+    return made
 
 
 def _uneven(tensors: Sequence[Tensor]) -> list[int] | None:
@@ -63,20 +86,14 @@ def _uneven(tensors: Sequence[Tensor]) -> list[int] | None:
     return counts if len(set(counts)) > 1 else None
 
 
-class ProcessGroup(dist.ProcessGroup):
-    supports_coalescing = False
-    supports_splitting = False
+class Calls:
+    """The methods that PyTorch's backends and process groups have in common."""
 
-    def __init__(self, group: Any, options: dict[str, Any]) -> None:
-        """`options` are the `pg_options`: `ferrule.JoinOptions`, and `restore`."""
-        super().__init__(group.group_rank, group.group_size)
-        options = dict(options)
-        self._restore = options.pop("restore", False)
-        self.set_timeout(group.timeout)
-        self._name, self._description = group.group_id, "undefined"
-        self._store = group.store
-        self._ranks: int = group.group_size
-        self._group = FixedGroup(group, options)
+    _group: FixedGroup
+
+    def _timeout_of(self, opts: Any) -> timedelta:
+        timeout: timedelta = getattr(opts, "timeout", _UNSET)
+        return timeout if timeout > _UNSET else self._group.timeout
 
     def _collective(
         self,
@@ -85,69 +102,82 @@ class ProcessGroup(dist.ProcessGroup):
         reads: Sequence[Tensor],
         writes: Sequence[Tensor],
         *each: Arguments,
-    ) -> Work:
-        communicator = self._group.communicator
-        timeout = getattr(opts, "timeout", None)
-        if timeout is None or timeout <= _UNSET:
-            timeout = self._timeout
+    ) -> dist.Work:
+        if writes and writes[0].is_meta:
+            return Done(writes)
+        group, timeout = self._group, self._timeout_of(opts)
 
-        def begin(staging: Staging) -> list[ferrule.Pending]:
-            start = getattr(communicator.start, call)
+        def start_all(staging: Staging) -> list[ferrule.Pending]:
+            start = getattr(group.communicator.start, call)
             pendings, places = [], 0
             try:
-                for given in [arguments(staging) for arguments in each]:
+                for given in [self._apart(call, arguments(staging)) for arguments in each]:
                     places += 1  # Also if it is refused.
-                    pendings.append(start(timeout=timeout, restore=self._restore, **given))
+                    pendings.append(start(timeout=timeout, restore=group.restore, **given))
             except Exception as error:
                 for _ in range(places, len(each)):
-                    communicator.refuse(f"{call}: {error}")
+                    group.communicator.refuse(f"{call}: {error}")
                 raise
             return pendings
 
-        return self._group.start(begin, reads, writes, reduces="reduce" in call)
+        return group.start(call, lambda s: group.launch(lambda: start_all(s)), reads, writes)
+
+    def _apart(self, call: str, given: dict[str, Any]) -> dict[str, Any]:
+        """Copies an input that overlaps the output, unless Ferrule has that as a call in place."""
+        array, out = given.get("array"), given.get("out")
+        if array is not None and out is not None:
+            part, whole = (array, out) if array.nbytes <= out.nbytes else (out, array)
+            offset = part.data_ptr() - whole.data_ptr()
+            is_in_place = call != "all_to_all" and offset == self._group.rank * part.nbytes
+            if -part.nbytes < offset < whole.nbytes and not is_in_place:
+                given["array"] = array.detach().clone()
+        return given
 
     def _parts(self, tensors: Sequence[Tensor], like: Tensor | None = None) -> Sequence[Tensor]:
-        if len(tensors) != self._ranks:
-            raise ferrule.InvalidArgument(f"{len(tensors)} tensors for {self._ranks} ranks")
+        if len(tensors) != self._group.size:
+            raise ferrule.InvalidArgument(f"{len(tensors)} tensors for {self._group.size} ranks")
         if like is not None and any(tensor.numel() != like.numel() for tensor in tensors):
             raise ferrule.InvalidArgument(f"each tensor must have {like.numel()} elements")
         return tensors
 
-    def allreduce(self, tensors: Any, opts: Any = None) -> dist.Work:
-        [tensor] = _listed(tensors)
+    def allreduce(self, tensors: Any, opts: Any = None, **short: Any) -> dist.Work:
+        tensor = _only(tensors)
         if type(opts) is not dist.AllreduceOptions:
-            opts, op = dist.AllreduceOptions(), opts
-            opts.reduceOp = _Op.SUM if op is None else op
-        elif not opts.asyncOp and opts.timeout <= _UNSET:
-            op = _OPS[opts.reduceOp.op]  # type: ignore[union-attr]
-            if op != "premul_sum" and self._group.all_reduce_now(tensor, op, self._usual_options):
-                return Done(tensor)
+            opts = _options(dist.AllreduceOptions, opts, **short)
+        if tensor.is_sparse:
+            return _sparse.all_reduce(
+                self._group, tensor, _OPS[opts.reduceOp.op], self._timeout_of(opts)
+            )
+        if not opts.asyncOp and opts.timeout <= _UNSET:
+            op = _OPS[opts.reduceOp.op]
+            if op != "premul_sum" and self._group.all_reduce_now(tensor, op):
+                return Done([tensor])
         return self.allreduce_coalesced([tensor], opts)
 
-    def allreduce_coalesced(self, tensors: list[Tensor], opts: Any = None) -> Work:
+    def allreduce_coalesced(self, tensors: list[Tensor], opts: Any = None) -> dist.Work:
         def of(tensor: Tensor) -> Arguments:
             return lambda s: {"array": s.write(tensor, keep=True), **_reduction(opts, tensor)}
 
         return self._collective("all_reduce", opts, (), tensors, *map(of, tensors))
 
-    def broadcast(self, tensors: Any, opts: Any = 0) -> Work:
-        [tensor] = _listed(tensors)
-        root = opts if isinstance(opts, int) else opts.rootRank
+    def broadcast(self, tensors: Any, opts: Any = None, **short: Any) -> dist.Work:
+        tensor, opts = _only(tensors), _options(dist.BroadcastOptions, opts, **short)
+        root = opts.rootRank
         return self._collective(
             "broadcast",
             opts,
             (),
             [tensor],
-            lambda s: {"array": s.write(tensor, keep=root == self.rank()), "root": root},
+            lambda s: {"array": s.write(tensor, keep=root == self._group.rank), "root": root},
         )
 
-    def reduce(self, tensors: list[Tensor], opts: Any) -> Work:
-        [tensor] = tensors
+    def reduce(self, tensors: Any, opts: Any = None, op: Any = None, **short: Any) -> dist.Work:
+        tensor, opts = _only(tensors), _options(dist.ReduceOptions, opts, op, **short)
         return self._collective(
             "reduce",
             opts,
             (),
-            tensors,
+            [tensor],
             lambda s: {
                 "array": s.write(tensor, keep=True),
                 "root": opts.rootRank,
@@ -155,9 +185,11 @@ class ProcessGroup(dist.ProcessGroup):
             },
         )
 
-    def allgather(self, output_lists: list[Any], inputs: Any, opts: Any = None) -> Work:
-        [outputs] = [output_lists] if isinstance(inputs, Tensor) else output_lists
-        [tensor] = _listed(inputs)
+    def allgather(
+        self, output_lists: Any, inputs: Any, opts: Any = None, **short: Any
+    ) -> dist.Work:
+        tensor, outputs = _only(inputs), _only_list(output_lists)
+        opts = _options(AllgatherOptions, opts, **short)
         return self._collective(
             "all_gather",
             opts,
@@ -172,7 +204,7 @@ class ProcessGroup(dist.ProcessGroup):
 
     def allgather_coalesced(
         self, output_lists: list[list[Tensor]], inputs: list[Tensor], opts: Any = None
-    ) -> Work:
+    ) -> dist.Work:
         outputs = [tensor for of_rank in output_lists for tensor in of_rank]
         return self._collective(
             "all_gather",
@@ -182,26 +214,27 @@ class ProcessGroup(dist.ProcessGroup):
             lambda s: {"array": s.read(*inputs), "out": s.write(*outputs)},
         )
 
-    def all_gather_single(self, output: Tensor, tensor: Tensor, opts: Any = None) -> Work:
+    def all_gather_single(self, output: Tensor, tensor: Tensor, opts: Any = None) -> dist.Work:
         return self.all_gather_single_coalesced([output], [tensor], opts)
 
     def all_gather_single_coalesced(
         self, outputs: list[Tensor], inputs: list[Tensor], opts: Any = None
-    ) -> Work:
+    ) -> dist.Work:
         def of(output: Tensor, tensor: Tensor) -> Arguments:
             return lambda s: {"array": s.read(tensor), "out": s.write(output)}
 
         return self._collective("all_gather", opts, inputs, outputs, *map(of, outputs, inputs))
 
     def reduce_scatter(
-        self, outputs: list[Tensor], input_lists: list[list[Tensor]], opts: Any = None
-    ) -> Work:
-        [output], [inputs] = outputs, input_lists
+        self, outputs: Any, input_lists: Any, opts: Any = None, **short: Any
+    ) -> dist.Work:
+        output, inputs = _only(outputs), _only_list(input_lists)
+        opts = _options(dist.ReduceScatterOptions, opts, **short)
         return self._collective(
             "reduce_scatter",
             opts,
             inputs,
-            outputs,
+            [output],
             lambda s: {
                 "array": s.read(*self._parts(inputs)),
                 "out": s.write(output),
@@ -210,12 +243,12 @@ class ProcessGroup(dist.ProcessGroup):
             },
         )
 
-    def reduce_scatter_single(self, output: Tensor, tensor: Tensor, opts: Any = None) -> Work:
+    def reduce_scatter_single(self, output: Tensor, tensor: Tensor, opts: Any = None) -> dist.Work:
         return self.reduce_scatter_single_coalesced([output], [tensor], opts)
 
     def reduce_scatter_single_coalesced(
         self, outputs: list[Tensor], inputs: list[Tensor], opts: Any = None
-    ) -> Work:
+    ) -> dist.Work:
         def of(output: Tensor, tensor: Tensor) -> Arguments:
             return lambda s: {
                 "array": s.read(tensor),
@@ -225,13 +258,14 @@ class ProcessGroup(dist.ProcessGroup):
 
         return self._collective("reduce_scatter", opts, inputs, outputs, *map(of, outputs, inputs))
 
-    def gather(self, output_lists: list[list[Tensor]], inputs: list[Tensor], opts: Any) -> Work:
-        [tensor], outputs = inputs, output_lists[0] if output_lists else []
-        is_root = opts.rootRank == self.rank()
+    def gather(self, output_lists: Any, inputs: Any, opts: Any = None, **short: Any) -> dist.Work:
+        tensor, outputs = _only(inputs), _only_list(output_lists)
+        opts = _options(dist.GatherOptions, opts, **short)
+        is_root = opts.rootRank == self._group.rank
         return self._collective(
             "gather",
             opts,
-            inputs,
+            [tensor],
             outputs,
             lambda s: {
                 "array": s.read(tensor),
@@ -240,7 +274,7 @@ class ProcessGroup(dist.ProcessGroup):
             },
         )
 
-    def gather_single(self, output: Tensor, tensor: Tensor, opts: Any) -> Work:
+    def gather_single(self, output: Tensor, tensor: Tensor, opts: Any) -> dist.Work:
         return self._collective(
             "gather",
             opts,
@@ -249,14 +283,15 @@ class ProcessGroup(dist.ProcessGroup):
             lambda s: {"array": s.read(tensor), "out": s.write(output), "root": opts.rootRank},
         )
 
-    def scatter(self, outputs: list[Tensor], input_lists: list[list[Tensor]], opts: Any) -> Work:
-        [output], inputs = outputs, input_lists[0] if input_lists else []
-        is_root = opts.rootRank == self.rank()
+    def scatter(self, outputs: Any, input_lists: Any, opts: Any = None, **short: Any) -> dist.Work:
+        output, inputs = _only(outputs), _only_list(input_lists)
+        opts = _options(dist.ScatterOptions, opts, **short)
+        is_root = opts.rootRank == self._group.rank
         return self._collective(
             "scatter",
             opts,
             inputs,
-            outputs,
+            [output],
             lambda s: {
                 "array": s.read(*self._parts(inputs, output)) if is_root else None,
                 "out": s.write(output),
@@ -264,7 +299,7 @@ class ProcessGroup(dist.ProcessGroup):
             },
         )
 
-    def alltoall(self, outputs: list[Tensor], inputs: list[Tensor], opts: Any = None) -> Work:
+    def alltoall(self, outputs: list[Tensor], inputs: list[Tensor], opts: Any = None) -> dist.Work:
         return self._collective(
             "all_to_all",
             opts,
@@ -279,14 +314,17 @@ class ProcessGroup(dist.ProcessGroup):
         )
 
     def _counts_by_rows(self, tensor: Tensor, rows: Sequence[int]) -> list[int]:
-        if not rows and len(tensor) % self._ranks:
+        if not rows and len(tensor) % self._group.size:
             raise ferrule.InvalidArgument(
-                f"{len(tensor)} rows do not divide among {self._ranks} ranks"
+                f"{len(tensor)} rows do not divide among {self._group.size} ranks"
             )
         per_row = (
             counts_of([tensor])[0] // len(tensor) if len(tensor) else math.prod(tensor.shape[1:])
         )
-        return [count * per_row for count in rows or [len(tensor) // self._ranks] * self._ranks]
+        return [
+            count * per_row
+            for count in rows or [len(tensor) // self._group.size] * self._group.size
+        ]
 
     def all_to_all_single(
         self,
@@ -295,56 +333,57 @@ class ProcessGroup(dist.ProcessGroup):
         output_rows: Sequence[int],
         input_rows: Sequence[int],
         opts: Any = None,
-    ) -> Work:
-        # Always with counts, since some ranks may give them and others not. Counts rule out a call
-        # in place.
-        in_place = output.data_ptr() == tensor.data_ptr()
+    ) -> dist.Work:
+        # Always with counts, since some ranks may give them and others not.
         return self._collective(
             "all_to_all",
             opts,
             [tensor],
             [output],
             lambda s: {
-                "array": s.read(tensor.clone() if in_place else tensor),
+                "array": s.read(tensor),
                 "out": s.write(output),
                 "send_counts": self._counts_by_rows(tensor, input_rows),
                 "receive_counts": self._counts_by_rows(output, output_rows),
             },
         )
 
-    def barrier(self, opts: Any = None) -> Work:
+    def barrier(self, opts: Any = None, timeout: timedelta | None = None) -> dist.Work:
         """Once it has passed, all earlier collectives have put their results in place."""
-        self._group.finish_collectives()
-        return self._collective("barrier", opts, (), (), lambda _: {})
+        if isinstance(opts, timedelta):
+            opts, timeout = None, opts
 
-    def monitored_barrier(self, timeout: timedelta, wait_all_ranks: bool = False) -> None:
-        """Any barrier that times out names the ranks that did not come."""
-        opts = dist.BarrierOptions()
-        opts.timeout = timeout
-        self.barrier(opts).wait()
+        def arguments(staging: Staging) -> dict[str, Any]:
+            for work in self._group.collectives_in_flight():
+                staging.afterwards(work.finish)
+            return {}
+
+        opts = _options(dist.BarrierOptions, opts, timeout=timeout)
+        return self._collective("barrier", opts, (), (), arguments)
 
     def send(self, tensors: list[Tensor], rank: int, tag: int = 0) -> Work:
-        [tensor], start = tensors, self._group.communicator.start
-        return self._group.start(
-            lambda s: [start.send(s.read(tensor), rank, tag, timeout=self._timeout)],
-            tensors,
-            (),
-            is_message=True,
-        )
+        tensor, group = _only(tensors), self._group
+
+        def begin(staging: Staging) -> list[ferrule.Pending]:
+            array = staging.read(tensor)
+            return group.launch(lambda: [group.communicator.start.send(array, rank, tag)])
+
+        return group.start("send", begin, [tensor], ())
 
     def recv(self, tensors: list[Tensor], rank: int, tag: int = 0) -> Work:
-        [tensor], start = tensors, self._group.communicator.start
-        return self._group.start(
-            lambda s: [start.receive(s.write(tensor), rank, tag, timeout=self._timeout)],
-            (),
-            tensors,
-            is_message=True,
-        )
+        tensor, group = _only(tensors), self._group
+
+        def begin(staging: Staging) -> list[ferrule.Pending]:
+            array = staging.write(tensor)
+            return group.launch(lambda: [group.communicator.start.receive(array, rank, tag)])
+
+        return group.start("recv", begin, (), [tensor])
 
     def recv_anysource(self, tensors: list[Tensor], tag: int = 0) -> Work:
         return self.recv(tensors, ferrule.ANY_RANK, tag)
 
     # The names by which other versions of PyTorch, or its C++ side, ask for the same.
+    allreduce_sparse = allreduce
     _allgather_base = all_gather_single
     allgather_into_tensor_coalesced = all_gather_single_coalesced
     _reduce_scatter_base = reduce_scatter_single
@@ -352,41 +391,3 @@ class ProcessGroup(dist.ProcessGroup):
     alltoall_base = all_to_all_single
     gather_into_tensor = gather_single
     recvAnysource = recv_anysource
-
-    def shutdown(self) -> None:
-        self._group.close()
-
-    def abort(self) -> None:
-        self._group.close(abort=True)
-
-    def set_timeout(self, timeout: timedelta) -> None:
-        self._timeout = timeout
-        self._usual_options = for_native({"timeout": timeout, "restore": self._restore})
-
-    # The base class looks all that follows up in C++ backends, of which this group has none.
-
-    def getBackendName(self) -> str:
-        return "ferrule"
-
-    def getGroupName(self) -> Any:
-        return self._name
-
-    def getGroupDesc(self) -> str:
-        return self._description
-
-    def _set_group_name(self, name: str) -> None:
-        self._name = name
-
-    def _set_group_desc(self, description: str) -> None:
-        self._description = description
-
-    def _get_backend(self, device: torch.device) -> "ProcessGroup":
-        return self
-
-    def get_group_store(self) -> Any:
-        return self._store
-
-    name = _get_backend_name = getBackendName
-    get_backend = _get_backend
-    group_name = property(getGroupName)
-    group_desc = property(getGroupDesc)
