@@ -20,7 +20,7 @@ os.environ |= {
 }
 context = multiprocessing.get_context("forkserver")
 context.set_forkserver_preload(
-    ["pytest", "ferrule.torch", "torch.distributed.fsdp", "torch_upstream_test"]
+    ["pytest", "ferrule.torch", "torch.distributed.fsdp", "torch_upstream_test", "torch_scenarios"]
 )
 
 
