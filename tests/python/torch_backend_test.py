@@ -219,7 +219,7 @@ def under_mixed_names(rank, folder):
             dist.all_reduce(total := torch.ones(1), group=group)
             served = {str(each): backend_of(group, each).name() for each in group._device_types}
             asked = dict(part.split(":") for part in name.split(","))
-            assert total == 2
+            assert total == 2 and (group.name() == "ferrule" or len(asked) > 1)
             assert served == (asked if CAN_DERIVE_BACKEND else dict.fromkeys(asked, "ferrule"))
         dist.destroy_process_group()
     return True

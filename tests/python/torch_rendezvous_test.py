@@ -1,6 +1,7 @@
 """How the ranks of the `torch.distributed` backend find each other."""
 
 import ctypes
+import itertools
 import json
 import os
 import socket
@@ -62,17 +63,18 @@ def test_a_master_that_another_host_put_on_loopback_gets_a_hint(cluster):
 
 
 class NeverDeleting(dist.Store):
-    """A quick rank always finds the last announcement in it."""
+    """A quick rank finds the last announcement in it, or nothing, as if it were being deleted."""
 
     def __init__(self, port):
         super().__init__()
         self._inner = dist.TCPStore("127.0.0.1", port)
+        self._finds_nothing = itertools.cycle([True, False, False])
 
     def set(self, key, value):
         self._inner.set(key, value)
 
     def get(self, key):
-        return self._inner.get(key)
+        return b"" if key.endswith("master") and next(self._finds_nothing) else self._inner.get(key)
 
 
 def again_and_again(rank, port):

@@ -241,7 +241,7 @@ def functional_and_differentiable(rank, folder):
 def profiles(rank, folder):
     with torch.profiler.profile(record_shapes=True) as profile:
         dist.all_reduce(torch.ones(3))
-        dist.broadcast(torch.ones(2, 2), 0, async_op=True).get_future().wait()
+        dist.broadcast(torch.ones(2, 2), 0, async_op=True).wait()
         (dist.recv if rank % 2 else dist.send)(torch.ones(5), rank ^ 1)
     prefix = f"{dist.get_backend()}:"
     events = [event for event in profile.events() if event.name.startswith(prefix)]

@@ -8,7 +8,8 @@ one build serves every version of PyTorch.
 
 import dataclasses
 import inspect
-from collections.abc import Sequence
+import traceback
+from collections.abc import Iterable, Sequence
 from datetime import timedelta
 from types import WrapperDescriptorType
 from typing import Any, Self
@@ -170,7 +171,35 @@ class ProcessGroup(_Common, dist.ProcessGroup):
     group_desc = property(getGroupDesc)
 
 
-def create(group: Any, options: Any) -> Backend | ProcessGroup:
+class NamedGroup(dist.ProcessGroup):
+    """PyTorch's own group but for its name, which is "custom" for any backend from outside."""
+
+    def __init__(self, plain: dist.ProcessGroup, backend: Backend, devices: Iterable[str]) -> None:
+        dist.ProcessGroup.__init__(self, plain.get_group_store(), backend.rank(), backend.size())
+        self.bound_device_id = plain.bound_device_id
+        kind = dist.ProcessGroup.BackendType.CUSTOM
+        self._set_default_backend(kind)
+        for device in devices:
+            self._register_backend(torch.device(device), kind, backend)
+
+    def getBackendName(self) -> str:
+        return "ferrule"
+
+
+def _named_if_alone(group: Any, backend: Backend) -> Backend | NamedGroup:
+    """PyTorch adds no other backend to a group that it is given, and no wrapper for debugging."""
+    # It does not tell a backend what others the group is to have, but its caller's frame does.
+    frames = (frame for frame, _ in traceback.walk_stack(inspect.currentframe()))
+    helper = next((f for f in frames if f.f_code.co_name == "_new_process_group_helper"), None)
+    config = helper and helper.f_locals.get("backend_config")
+    plain = getattr(group, "process_group", None)
+    if not config or plain is None or c10d.get_debug_level() == c10d.DebugLevel.DETAIL:
+        return backend
+    names = config.get_device_backend_map()
+    return NamedGroup(plain, backend, names) if set(names.values()) == {"ferrule"} else backend
+
+
+def create(group: Any, options: Any) -> Backend | dist.ProcessGroup:
     """`group` is what PyTorch tells a backend of a new group, and `options` the `pg_options`."""
     if isinstance(options, c10d.Backend.Options):
         options = None  # They are meant for the other backend of a mixed name.
@@ -178,7 +207,9 @@ def create(group: Any, options: Any) -> Backend | ProcessGroup:
         raise ferrule.InvalidArgument(f"pg_options is a {type(options).__name__}, and not a dict")
     global_ranks = group.global_ranks_in_group or range(group.group_size)
     founding = Founding(group.store, group.group_rank, global_ranks, group.group_id, group.timeout)
-    return (Backend if CAN_DERIVE_BACKEND else ProcessGroup)(founding, dict(options or {}))
+    if not CAN_DERIVE_BACKEND:
+        return ProcessGroup(founding, dict(options or {}))
+    return _named_if_alone(group, Backend(founding, dict(options or {})))
 
 
 def _hide_from_the_compiler(*classes: type) -> None:
@@ -191,4 +222,4 @@ def _hide_from_the_compiler(*classes: type) -> None:
             vars(function)["_torchdynamo_disable"] = True
 
 
-_hide_from_the_compiler(Calls, _Common, Backend, ProcessGroup, Work, Done)
+_hide_from_the_compiler(Calls, _Common, Backend, ProcessGroup, NamedGroup, Work, Done)

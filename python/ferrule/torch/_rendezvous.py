@@ -101,7 +101,8 @@ _followed: set[bytes] = set()
 
 
 def _await_announcement(store: Any, deadline: float) -> bytes:
-    while (announced := bytes(store.get(_ANNOUNCEMENT))) in _followed:
+    # A `TCPStore` answers with nothing if the key is deleted between its wait and its read.
+    while not (announced := bytes(store.get(_ANNOUNCEMENT))) or announced in _followed:
         if time.monotonic() > deadline:
             raise ferrule.Timeout("rank 0 did not come to found the group again")
         time.sleep(_POLL_S)

@@ -194,10 +194,10 @@ class Work(dist.Work):
                 users.pop(self, None)
                 if not users:
                     users_of.pop(storage, None)
-        self._finished = True
-        self._group.forget(self)
         if self.on_finished is not None:
             self.on_finished()
+        self._finished = True
+        self._group.forget(self)
 
     def is_completed(self) -> bool:
         if not self._finished and self.is_ready():
