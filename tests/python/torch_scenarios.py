@@ -25,7 +25,7 @@ from torch.nn.parallel import DistributedDataParallel as DDP
 
 RANKS = 4
 Op = dist.ReduceOp
-IS_OLDEST = torch.__version__ < "2.12"
+IS_OLDER = torch.__version__ < "2.16"
 CALLS, TRAINING = [], []
 
 
@@ -170,7 +170,7 @@ def groups(rank, folder):
         seen.append((total, dist.get_process_group_ranks(group), group.rank(), group.group_desc))
     dist.destroy_process_group(odd)
     dist.destroy_process_group(pair)
-    if not IS_OLDEST:  # There it needs a GPU.
+    if not IS_OLDER:  # There it needs a GPU.
         part = dist.split_group(split_ranks=[[0, 2, 3]])
         seen.append(after(dist.broadcast, numbers(rank, 2), 3, part) if rank != 1 else None)
     return seen, sorted(map(str, dist.group.WORLD._device_types)), dist.barrier()
@@ -251,9 +251,9 @@ def profiles(rank, folder):
 @among(CALLS)
 def monitored_barriers(rank, folder):
     group = dist.new_group()
-    # That version's own function refuses all names but "gloo".
-    barrier = group.monitored_barrier if IS_OLDEST else dist.monitored_barrier
-    own = {} if IS_OLDEST else {"group": group}
+    # The function of older versions refuses all names but "gloo".
+    barrier = group.monitored_barrier if IS_OLDER else dist.monitored_barrier
+    own = {} if IS_OLDER else {"group": group}
     barrier(timeout=timedelta(minutes=1), **own)
     said = None
     if rank == 0:

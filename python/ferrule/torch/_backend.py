@@ -11,7 +11,6 @@ import inspect
 import traceback
 from collections.abc import Iterable, Sequence
 from datetime import timedelta
-from types import WrapperDescriptorType
 from typing import Any, Self
 
 import torch
@@ -25,7 +24,23 @@ from ferrule.torch._monitored_barrier import MonitoredBarrier
 from ferrule.torch._rendezvous import Founding
 from ferrule.torch._work import Done, Work
 
-CAN_DERIVE_BACKEND = not isinstance(c10d.Backend.__init__, WrapperDescriptorType)
+
+def _can_derive_backend() -> bool:
+    """Some versions let Python derive one, but never ask its `Work` whether it has completed."""
+
+    class Probe(c10d.Backend):
+        def barrier(self, opts: Any) -> Done:
+            return Done([])
+
+    try:
+        probe = Probe(0, 1)
+    except TypeError:
+        return False
+    through_cpp: Any = c10d.Backend
+    return bool(through_cpp.barrier(probe, dist.BarrierOptions()).is_completed())
+
+
+CAN_DERIVE_BACKEND = _can_derive_backend()
 
 
 class _Common(Calls):
@@ -68,7 +83,7 @@ class _Common(Calls):
     def options(self) -> Any:
         if CAN_DERIVE_BACKEND:
             options: Any = c10d.Backend.Options("ferrule")
-        else:  # Only the kinds that are derived from it can be made.
+        else:  # In some versions only the kinds that are derived from it can be made.
             options = c10d.ProcessGroupGloo._Options()  # type: ignore[attr-defined]
         options._timeout = self._group.timeout
         options.global_ranks_in_group = list(self._founding.global_ranks)
@@ -120,7 +135,9 @@ class ProcessGroup(_Common, dist.ProcessGroup):
 
     @property
     def _device_types(self) -> list[torch.device]:
-        config = dist.distributed_c10d._world.pg_backend_config.get(self, "ferrule")
+        """None while PyTorch sets the group up, or it would look for a C++ backend to hook."""
+        if (config := dist.distributed_c10d._world.pg_backend_config.get(self)) is None:
+            return []
         return list(map(torch.device, dist.BackendConfig(config).get_device_backend_map()))
 
     def _collective(self, *arguments: Any) -> dist.Work:
@@ -136,6 +153,7 @@ class ProcessGroup(_Common, dist.ProcessGroup):
         opts: Any = None,
         group_name: str | None = None,
         group_desc: str | None = None,
+        device_types: Any = None,
     ) -> Self | None:
         if self._founding.rank not in ranks:
             return None
