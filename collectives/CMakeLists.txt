@@ -1,7 +1,7 @@
 ferrule_layer(collectives
-  caller.cpp communicator.cpp detours.cpp digest.cpp executors.cpp lane.cpp link_checks.cpp
-  link_target.cpp loan.cpp mailbox.cpp matcher.cpp node.cpp operation.cpp pending.cpp placement.cpp
-  planner.cpp port.cpp request.cpp settings.cpp split.cpp
+  caller.cpp communicator.cpp detours.cpp digest.cpp executors.cpp internals.cpp lane.cpp
+  link_checks.cpp link_target.cpp loan.cpp mailbox.cpp matcher.cpp node.cpp operation.cpp
+  pending.cpp placement.cpp planner.cpp port.cpp request.cpp settings.cpp split.cpp
   executor/executor.cpp executor/plan.cpp executor/roll_back.cpp executor/staging.cpp
   executor/undo_log.cpp executor/wave.cpp
   protocol/ledger.cpp protocol/membership.cpp

@@ -77,7 +77,6 @@ std::vector<int> Communicator::ring() const { return caller_->view()->epoch->rin
 std::vector<Flow> Communicator::flows() const { return caller_->flows(); }
 Census Communicator::census() const { return caller_->census(); }
 Statistics Communicator::statistics() const { return caller_->statistics(); }
-bool Communicator::lacked_verdict() const { return caller_->lacked_verdict(); }
 void Communicator::close() { caller_->close(); }
 void Communicator::abort() { caller_->abort(); }
 

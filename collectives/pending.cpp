@@ -1,7 +1,6 @@
 #include <ferrule/pending.h>
 
 #include "collectives/caller.h"
-#include "collectives/node.h"
 
 namespace ferrule {
 
@@ -25,11 +24,6 @@ bool Pending::ready() const {
 bool Pending::ready_within(std::chrono::milliseconds timeout) const {
   if (!operation_ || !operation_->caller) return true;
   return operation_->caller->await(*operation_, Clock::now() + std::min(timeout, longest_wait));
-}
-
-void Pending::expire() const {
-  if (!operation_ || !operation_->caller) return;
-  operation_->caller->in_node([this](Node& node) { node.expire(*operation_); });
 }
 
 Result<Report> Pending::wait() && {

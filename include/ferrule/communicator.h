@@ -92,9 +92,6 @@ class Communicator {
 
   [[nodiscard]] Census census() const;
   [[nodiscard]] Statistics statistics() const;
-  /// Whether this peer left the group because it needed a verdict, and none came from the master.
-  /// That tells this cause of `outcome_unknown` from an eviction or an abort.
-  [[nodiscard]] bool lacked_verdict() const;
   /// The streams of this epoch and of the one before. Any thread may ask.
   [[nodiscard]] std::vector<Flow> flows() const;
 
@@ -207,6 +204,7 @@ class Communicator {
                                                      const CallOptions& options = {});
 
  private:
+  friend detail::Internals;
   explicit Communicator(std::shared_ptr<detail::Caller> caller);
 
   std::shared_ptr<detail::Caller> caller_;

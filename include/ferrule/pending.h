@@ -18,6 +18,7 @@ class Communicator;
 namespace detail {
 class Caller;
 class Operation;
+struct Internals;
 }  // namespace detail
 
 struct Peer {
@@ -54,10 +55,6 @@ class [[nodiscard]] Pending {
   /// Blocks until the outcome is known, or for `timeout`. The operation goes on either way.
   [[nodiscard]] bool ready_within(std::chrono::milliseconds timeout) const;
 
-  /// Makes a send or a receive time out now, unless it has ended. A collective is not affected.
-  /// Other threads may be in `ready_within` meanwhile, but not in `wait`.
-  void expire() const;
-
   /// Blocks until the outcome is known, and ends the borrows. If the members changed, the
   /// communicator's `rank()` and `size()` follow here and nowhere else. All copies to a device have
   /// ended by then, so work that is queued afterwards, on any stream, sees them.
@@ -66,6 +63,7 @@ class [[nodiscard]] Pending {
  private:
   friend Communicator;
   friend detail::Caller;
+  friend detail::Internals;
   explicit Pending(std::shared_ptr<detail::Operation> operation);
 
   std::shared_ptr<detail::Operation> operation_;

@@ -6,6 +6,7 @@
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
+#include "collectives/internals.h"
 #include "python/native/options.h"
 #include "python/native/records.h"
 
@@ -34,7 +35,7 @@ class Operation {
   }
 
   void expire() {
-    run_unlocked([this] { pending_.expire(); });
+    run_unlocked([this] { detail::Internals::expire(pending_); });
   }
 
   nb::object wait() {
@@ -120,7 +121,8 @@ void bind_membership(nb::class_<Member>& member) {
 void bind_views(nb::class_<Member>& member) {
   member.def("rank", [](Member& self) { return self.comm.rank(); })
       .def("size", [](Member& self) { return self.comm.size(); })
-      .def("lacked_verdict", [](Member& self) { return self.comm.lacked_verdict(); })
+      .def("lacked_verdict",
+           [](Member& self) { return detail::Internals::lacked_verdict(self.comm); })
       .def("ring", [](Member& self) { return self.comm.ring(); })
       .def("members", [](Member& self) { return self.records->of(self.comm.members()); })
       .def("census", [](Member& self) { return self.records->of(self.comm.census()); })

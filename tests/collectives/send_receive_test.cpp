@@ -1,5 +1,6 @@
 #include <numeric>
 
+#include "collectives/internals.h"
 #include "tests/support/relay.h"
 
 namespace ferrule::test {
@@ -168,15 +169,15 @@ TEST(SendReceive, OneThatIsExpiredTimesOutAndLeavesTheOthersAlone) {
     Pending expired = comm.receive({borrow_mut(&words[0], 1), 0});
     Pending kept = comm.receive({borrow_mut(&words[1], 1), 0});
     Pending unwanted = comm.send({borrow(&words[2], 1), 0, 1});
-    expired.expire();
-    unwanted.expire();
+    detail::Internals::expire(expired);
+    detail::Internals::expire(unwanted);
     EXPECT_TRUE(fails(std::move(expired).wait(), ErrorCode::timeout, {"no matching send"}));
     EXPECT_TRUE(fails(std::move(unwanted).wait(), ErrorCode::timeout, {"no matching receive"}));
     EXPECT_TRUE(succeeds(comm.send({borrow(&words[2], 1), 0}).wait()));
-    kept.expire();
+    detail::Internals::expire(kept);
     EXPECT_TRUE(succeeds(std::move(kept).wait()));
     EXPECT_EQ(words[1], 7);
-    EXPECT_FALSE(comm.lacked_verdict());
+    EXPECT_FALSE(detail::Internals::lacked_verdict(comm));
   });
 }
 
@@ -205,7 +206,7 @@ TEST(SendReceive, ItsTimeoutHoldsWithoutAMaster) {
     Pending pending = comm.rank() == 0 ? comm.send({borrow(data), 1}, {.timeout = 2s})
                                        : comm.receive({borrow_mut(data), 0}, {.timeout = 2s});
     EXPECT_TRUE(fails(std::move(pending).wait(), ErrorCode::outcome_unknown, {"no verdict"}));
-    EXPECT_TRUE(comm.lacked_verdict());
+    EXPECT_TRUE(detail::Internals::lacked_verdict(comm));
   });
   cluster.await_flag(1, 2);
   cluster.kill_master();

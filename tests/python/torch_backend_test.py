@@ -197,6 +197,47 @@ def test_a_signal_handler_can_end_the_group_inside_a_wait(cluster, tmp_path):
     cluster.run_torch(2, preempted, tmp_path)
 
 
+def preempted_in_a_message(rank, folder, call):
+    group = dist.new_group()
+    if rank == 1:
+        return eventually((folder / "left").exists)
+
+    def leave(*_):
+        dist.destroy_process_group(group)
+        (folder / "left").touch()
+
+    work = call(torch.empty(1), 1, group)
+    signal.signal(signal.SIGALRM, leave)
+    signal.setitimer(signal.ITIMER_REAL, 0.1)
+    with pytest.raises(ferrule.Error):
+        work.wait()
+
+
+@pytest.mark.parametrize("call", [dist.isend, dist.irecv], ids=["send", "receive"])
+def test_a_signal_handler_can_destroy_the_group_inside_a_message(cluster, tmp_path, call):
+    cluster.run_torch(2, preempted_in_a_message, tmp_path, call)
+
+
+def with_a_late_receiver(rank):
+    """The send stays unmatched through a broadcast of its tensor, and the end of its group."""
+    group, tensor = dist.new_group(), torch.full((2**18,), rank + 1.0)
+    if rank == 0:
+        work = dist.isend(tensor, 1, group)
+        dist.broadcast(tensor, 0, group)
+        dist.destroy_process_group(group)
+        dist.barrier()
+        return work.wait()
+    dist.broadcast(tensor, 0, group)
+    dist.barrier()
+    dist.recv(received := torch.empty_like(tensor), 0, group)
+    return bool(tensor.eq(1).all() and received.eq(1).all())
+
+
+@pytest.mark.parametrize("backend", ["gloo", "ferrule"])
+def test_a_send_waits_for_a_late_receiver(cluster, backend):
+    assert cluster.run_torch(2, with_a_late_receiver, backend=backend) == [True, True]
+
+
 def without_cuda(rank):
     def refuse():
         raise AssertionError("CUDA is initialised")

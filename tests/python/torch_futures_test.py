@@ -1,10 +1,12 @@
 """Callbacks on the backend's futures: what they may wait for, and when they end."""
 
+import gc
 import random
 import sys
 import threading
 import time
 import traceback
+import weakref
 
 import pytest
 import torch
@@ -13,6 +15,7 @@ from support import eventually
 from torch.distributed.algorithms.ddp_comm_hooks import powerSGD_hook
 
 from ferrule.torch import _stall
+from ferrule.torch._fixed_group import FixedGroup
 
 
 def with_power_sgd(rank):
@@ -124,7 +127,7 @@ def waiting_for_the_program(rank):
     if rank == 1:
         hold_back()
         return dist.barrier(), dist.barrier()
-    _stall._POLLS_ANYWHERE = 10
+    _stall._POLLS_ASLEEP = 10
     passed = threading.Event()
     ended = dist.barrier(async_op=True).get_future().then(lambda _: passed.wait())
     let_go()
@@ -135,6 +138,94 @@ def waiting_for_the_program(rank):
 
 def test_a_callback_that_waits_for_the_program_gives_up_its_turn(cluster):
     assert cluster.run_torch(2, waiting_for_the_program)[0]
+
+
+def too_slow(rank):
+    if rank == 1:
+        hold_back()
+        dist.barrier(), dist.barrier()
+        dist.send(torch.empty(1), 0)
+        with pytest.raises(RuntimeError, match="global rank 0"):
+            dist.barrier()
+        return
+    _stall._POLLS_ASLEEP = 10
+    passed = threading.Event()
+    first = dist.barrier(async_op=True).get_future()
+    ended = first.then(lambda _: passed.wait() and dist.barrier())
+    let_go()
+    dist.barrier()
+    dist.recv(torch.empty(1), 1)
+    passed.set()
+    with pytest.raises(RuntimeError, match="may disagree on their order"):
+        ended.wait()
+
+
+def test_a_callback_that_was_passed_cannot_make_a_collective(cluster):
+    cluster.run_torch(2, too_slow)
+
+
+def across_groups(rank):
+    """Rank 0's callback waits long for another group, while a later collective is in line."""
+    other, own, later = dist.new_group(), torch.ones(1), torch.full((1,), 100.0)
+
+    def callback(_):
+        if rank == 1:
+            time.sleep(10 * _stall.POLL_S * _stall._POLLS_IN_A_WAIT)
+        dist.barrier(other, async_op=True).get_future().wait()
+        dist.all_reduce(own)
+
+    if rank == 1:
+        hold_back()
+    ended = dist.barrier(async_op=True).get_future().then(callback)
+    if rank == 0:
+        let_go()
+    dist.all_reduce(later)
+    ended.wait()
+    return own.item(), later.item()
+
+
+def test_a_callback_keeps_its_place_while_it_waits_for_another_group(cluster):
+    assert cluster.run_torch(2, across_groups) == [(2, 200)] * 2
+
+
+def without_the_collector(rank):
+    gc.disable()
+    if rank == 1:
+        hold_back()
+    future = dist.all_reduce(tensor := torch.ones(1), async_op=True).get_future()
+    if rank == 0:
+        let_go()
+    future.wait()
+    is_alive = weakref.ref(tensor)
+    del future, tensor
+    eventually(lambda: is_alive() is None)
+
+
+def test_a_future_lets_go_of_its_tensors(cluster):
+    cluster.run_torch(2, without_the_collector)
+
+
+def reducing_while_destroyed(rank):
+    group, total = dist.new_group(), torch.ones(1)
+    main = threading.current_thread()
+
+    def callback(_):
+        if rank == 0:
+            eventually(lambda: is_closing(main))
+        group.allreduce([total]).wait()
+
+    if rank == 1:
+        hold_back()
+    ended = dist.barrier(group, async_op=True).get_future().then(callback)
+    if rank == 0:
+        let_go()
+    dist.destroy_process_group(group)
+    ended.wait()
+    return total.item()
+
+
+def test_a_callback_can_reduce_while_its_group_is_destroyed(cluster):
+    assert cluster.run_torch(2, reducing_while_destroyed) == [2, 2]
 
 
 def messages_in_a_callback(rank):
@@ -239,9 +330,9 @@ def test_callbacks_nest(cluster, calls):
     assert cluster.run_torch(2, nested, calls) == [len(calls), None]
 
 
-def is_joining(thread):
+def is_closing(thread):
     stack = traceback.walk_stack(sys._current_frames()[thread.ident])
-    return any(frame.f_code is threading.Thread.join.__code__ for frame, _ in stack)
+    return any(frame.f_code is FixedGroup.close.__code__ for frame, _ in stack)
 
 
 def outlives_its_group(rank, kind):
@@ -253,7 +344,7 @@ def outlives_its_group(rank, kind):
 
     def callback(_):
         began.set()
-        eventually(lambda: destroyed.is_set() or is_joining(main))
+        eventually(lambda: destroyed.is_set() or is_closing(main))
         return destroyed.is_set()
 
     future = future_of(kind, group).then(callback)

@@ -14,7 +14,7 @@ import ferrule
 from ferrule.torch import _sparse
 from ferrule.torch._fixed_group import FixedGroup
 from ferrule.torch._staging import Staging, counts_of
-from ferrule.torch._work import Done, Work
+from ferrule.torch._work import Done, Work, is_only_being_sent
 
 _Op: Any = dist.ReduceOp.RedOpType
 _OPS = {
@@ -163,6 +163,8 @@ class Calls:
     def broadcast(self, tensors: Any, opts: Any = None, **short: Any) -> dist.Work:
         tensor, opts = _only(tensors), _options(dist.BroadcastOptions, opts, **short)
         root = opts.rootRank
+        if root == self._group.rank and is_only_being_sent(tensor):
+            tensor = tensor.clone()  # A call in place would wait for the receivers of those sends.
         return self._collective(
             "broadcast",
             opts,

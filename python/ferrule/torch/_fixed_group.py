@@ -5,6 +5,7 @@ import os
 import sys
 import threading
 import time
+import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from datetime import timedelta
@@ -18,13 +19,13 @@ from ferrule._memory import lend
 from ferrule._native import Operation
 from ferrule._options import choose, for_native
 from ferrule.torch import _rendezvous
-from ferrule.torch._order import Line, in_present_turns
+from ferrule.torch._order import Line, PlaceLost, in_present_turns, note_call
 from ferrule.torch._profiling import begin_range, is_profiling
 from ferrule.torch._threads import Task, Threads
 from ferrule.torch._work import Begin, Work, users_of
 
 _FOREVER = 10**12  # In any unit.
-# How long a group that closes waits for the receivers of its sends.
+# How long an exit waits for the receivers of sends.
 _SEND_PATIENCE_S = 3
 # How long an exit waits for collectives that the program has made and not waited for.
 _EXIT_PATIENCE_S = 10
@@ -47,6 +48,7 @@ class FixedGroup:
         self._messages: OrderedDict[Work, None] = OrderedDict()  # Likewise.
         self._blocking: set[Operation] = set()  # Calls in flight that have no `Work`.
         self._is_closing = False
+        self._closer: threading.Thread | None = None  # It waits for sends that outlast `close`.
         self._threads = Threads()
         self._line = Line(self._threads)
         _open.add(self)
@@ -74,7 +76,12 @@ class FixedGroup:
             work.begin(begin)
         else:
             self.collectives_made += 1
-            work.enter(self._line, begin, reads, is_slow)
+            try:
+                work.enter(self._line, begin, reads, is_slow)
+            except PlaceLost as error:
+                self.communicator.abort()  # Or the others would match it with another call.
+                raise ferrule.OutcomeUnknown(f"{name}: {error}") from None
+        note_call(work)
         with self._lock:
             unfinished[work] = None
             if work.is_message and self._is_closing:
@@ -189,24 +196,45 @@ class FixedGroup:
         """Gives up the receives at once, and the sends at that time."""
         with self._lock:
             self._is_closing = True
-            messages = list(self._messages)
+            messages = sorted(self._messages, key=lambda work: work.name == "send")
         for work in messages:
-            if work.name != "send" or not _await_all([work], deadline):
+            if work.name != "send" or work.is_interrupted() or not _await_all([work], deadline):
                 work.expire()
 
-    def close(self, abort: bool = False) -> None:
+    def close(self, abort: bool = False, is_exiting: bool = False) -> None:
         if self not in _open:
             return
         if abort:
             self.communicator.abort()
+        if self._closer is not None:
+            return
+        # In a signal handler, the callbacks may be waiting for the wait that it has interrupted.
+        is_interrupted = any(work.is_interrupted() for work in self._unfinished())
+        if not (abort or is_exiting or is_interrupted):
+            self._line.drain()
         for work in self._list(self._collectives):
             work.finish()
-        self.end_messages(time.monotonic() + _SEND_PATIENCE_S)
+        sends = [work for work in self._list(self._messages) if work.name == "send"]
+        if abort or is_exiting or is_interrupted or all(work.is_ready() for work in sends):
+            return self._leave(time.monotonic(), joins_threads=not is_interrupted)
+        # As in Gloo, this returns at once, and the sends can still be received and waited for.
+        deadline = time.monotonic() + self.timeout.total_seconds()
+        self._closer = threading.Thread(
+            target=self._leave, args=(deadline, True), name="ferrule-closer", daemon=True
+        )
+        self._closer.start()
+        _closers.add(self._closer)
+
+    def _unfinished(self) -> list[Work]:
+        return self._list(self._collectives) + self._list(self._messages)
+
+    def _leave(self, deadline_of_sends: float, joins_threads: bool) -> None:
+        self.end_messages(deadline_of_sends)
         self.communicator.close()
         _open.discard(self)
-        for work in self._list(self._collectives) + self._list(self._messages):
+        for work in self._unfinished():
             work.finish()
-        self._threads.close()
+        self._threads.close(joins_threads)
         if self._master is not None:
             _rendezvous.retire(self._master)
             self._master = None
@@ -217,7 +245,9 @@ def _await_all(works: Sequence[Work], deadline: float) -> bool:
 
 
 _open: set[FixedGroup] = set()
+_closers: weakref.WeakSet[threading.Thread] = weakref.WeakSet()
 os.register_at_fork(after_in_child=_open.clear)
+os.register_at_fork(after_in_child=_closers.clear)
 
 
 @atexit.register
@@ -231,4 +261,6 @@ def _close_all() -> None:
             group.communicator.abort()
         group.end_messages(now + is_patient * _SEND_PATIENCE_S)
     for group in list(_open):
-        group.close(abort=not group.has_ended_collectives(now))
+        group.close(abort=not group.has_ended_collectives(now), is_exiting=True)
+    for closer in list(_closers):
+        closer.join()

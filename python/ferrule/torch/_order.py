@@ -11,12 +11,14 @@ a time. A turn completes its future, and lasts until the callbacks have returned
 to the turn's own line, so the same holds for callbacks within callbacks.
 
 A callback may wait for something that is behind it in the line. It then gives up its turn, and its
-further collectives join the end of the line.
+further collectives join the end of the line. Timing has then had a say in their place, so they
+cause a warning, or an error if the callback may only have been slow.
 """
 
 import contextlib
 import heapq
 import itertools
+import logging
 import math
 import threading
 from collections.abc import Iterator, Mapping
@@ -27,6 +29,8 @@ import torch
 from ferrule.torch._stall import POLL_S, StallWatch
 from ferrule.torch._threads import Task, Threads
 
+_log = logging.getLogger("ferrule")
+
 # A future gets a mark for each later collective. Past this many, one mark stands for all the rest.
 _MOST_MARKS = 32
 
@@ -35,7 +39,13 @@ Place = tuple[float, int]
 
 
 class Call(Protocol):
-    def is_ready(self) -> bool: ...
+    def is_under_way(self) -> bool: ...
+
+    def has_finished(self) -> bool: ...
+
+
+class PlaceLost(Exception):
+    """Other ranks may have made this collective before calls that have passed it here."""
 
 
 class _ThreadState(threading.local):
@@ -66,15 +76,30 @@ def in_present_turns(task: Task) -> Task:
     return run
 
 
+def note_call(call: Call) -> None:
+    """A callback that waits for a call of its own, in whatever group, is not stalled."""
+    for turn in _thread.turns.values():
+        with turn.line._changed:
+            if turn.has_returned:
+                continue
+            turn.calls = [*(each for each in turn.calls if not each.has_finished()), call]
+            if turn.watch is not None:
+                turn.watch.reset()
+
+
 class Turn:
     def __init__(self, line: "Line", place: Place, future: "torch.futures.Future[Any]") -> None:
-        self.line, self.place, self.future = line, place, future
+        self.line, self.place = line, place
+        # A turn is part of a cycle, so it lets go of these two and their tensors when it ends.
+        self.future: torch.futures.Future[Any] | None = future
+        self.calls: list[Call] = []
         self.inner = Line(line.threads, self)
         self.marks = 0
         self.watch: StallWatch | None = None  # Set once the callbacks run.
         self.has_returned = False  # From the callbacks.
         self.is_paused = False  # Until the line has come to `place`.
         self.is_over = False
+        self.was_overtaken = False  # By collectives, while its callbacks may have been at work.
 
     def mark(self, deferred: int) -> None:
         """Callbacks run in the order of attaching, so this one parts the earlier from the later."""
@@ -85,7 +110,8 @@ class Turn:
             if _thread.turns.get(self.line.outermost) is self:  # Or the future was complete.
                 self.place = place
 
-        self.future.add_done_callback(move)
+        if (future := self.future) is not None:
+            future.add_done_callback(move)
 
 
 class Line:
@@ -100,13 +126,13 @@ class Line:
         self._deferred = 0
         self._tickets = itertools.count(1)
         self.is_moving = False  # Whether a thread handles what waits.
-        self.latest: Call | None = None  # The last collective that the owner has made.
+        self._has_warned = False
 
     def is_clear(self) -> bool:
         """Whether a collective of this thread may start at once, and need not be recorded."""
         return not self.is_moving and not _thread.turns
 
-    def enter(self, call: Call, start: Task, is_slow: bool) -> "Line | None":
+    def enter(self, start: Task, is_slow: bool) -> "Line | None":
         """Returns the line that will start the collective, or None if the caller is to, at once.
 
         A `start` that `is_slow` waits for the other ranks, so it is always left to a line.
@@ -115,8 +141,6 @@ class Line:
             return None
         with self._changed:
             line = self._of_this_thread(to_call=True)
-            if line._owner is not None:
-                line.latest = call
             if not line.is_moving and not is_slow:
                 return None
             line._deferred += 1
@@ -140,12 +164,15 @@ class Line:
                     complete()
             finally:
                 with self._changed:
-                    turn.has_returned = True
+                    turn.has_returned, turn.future, turn.calls = True, None, []
                     line._to_mark.pop(turn, None)
                     self._changed.notify_all()
 
         def begin() -> None:
-            self.threads.run(run)
+            try:
+                self.threads.run(run)
+            except RuntimeError:  # No thread can be started, as when the interpreter exits.
+                run()
             line._attend(turn)
 
         with self._changed:
@@ -169,10 +196,31 @@ class Line:
         while turn is not None:
             if to_call:
                 turn.line._await_place(turn)
+                self._check_place(turn)
             if not turn.is_over:
                 return turn.inner
             turn = turn.line._owner
         return self
+
+    def _check_place(self, turn: Turn) -> None:
+        if turn.was_overtaken:
+            raise PlaceLost(
+                "a callback held up later collectives for so long that they were let past it, "
+                "and it has now made one itself, so the ranks may disagree on their order"
+            )
+        is_unsure = (turn.is_over and not turn.has_returned) or turn.place[0] == math.inf
+        if is_unsure and not self._has_warned:
+            self._has_warned = True
+            _log.warning(
+                "a callback's collective goes behind later ones; the ranks can disagree on their "
+                "order if the program makes further collectives before that callback has returned"
+            )
+
+    def drain(self) -> None:
+        """Waits until the callbacks have had their turns, unless this thread is in one."""
+        if not _thread.turns:
+            with self._changed:
+                self._changed.wait_for(lambda: not self.is_moving)
 
     def _await_place(self, turn: Turn) -> None:
         """A callback that was attached late lets those things pass that the program did before."""
@@ -192,10 +240,10 @@ class Line:
             self._attend(turn)
 
     def _add(self, place: Place, step: Task) -> None:
-        heapq.heappush(self._waiting, (place, step))
         if not self.is_moving:
+            self.threads.run(self._move)  # It waits for the lock, which this thread holds.
             self.is_moving = True
-            self.threads.run(self._move)
+        heapq.heappush(self._waiting, (place, step))
 
     def _move(self) -> None:
         while True:
@@ -217,12 +265,12 @@ class Line:
                     break
                 if self._changed.wait(POLL_S) or turn.watch is None:
                     continue
-                if inner.latest is not None and inner.latest.is_ready():
-                    inner.latest = None
-                    turn.watch.reset()
-                elif inner.is_moving or inner.latest is not None or not self._waiting:
+                is_busy = inner.is_moving or any(call.is_under_way() for call in turn.calls)
+                if is_busy or not self._waiting:
                     turn.watch.reset()
                 elif not turn.has_returned and turn.watch.is_stalled():
+                    is_ahead_of_calls = turn.place[0] < self._deferred
+                    turn.was_overtaken = is_ahead_of_calls and not turn.watch.is_waiting()
                     break
-            turn.is_over, inner.latest = True, None
+            turn.is_over, turn.calls = True, []
             self._changed.notify_all()

@@ -3,7 +3,6 @@
 import contextlib
 import itertools
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -60,9 +59,14 @@ def stream_of(tensors: Sequence[Tensor]) -> torch.cuda.Stream | None:
     return next((torch.cuda.current_stream(each.device) for each in tensors if each.is_cuda), None)
 
 
-def on_stream(stream: torch.cuda.Stream | None) -> contextlib.AbstractContextManager[Any]:
-    """PyTorch's own context initialises CUDA even when it is given no stream."""
-    return contextlib.nullcontext() if stream is None else torch.cuda.StreamContext(stream)
+@contextlib.contextmanager
+def on_stream(stream: torch.cuda.Stream | None) -> Iterator[None]:
+    """PyTorch's own context initialises CUDA on the thread's device, even if given no stream."""
+    if stream is None:
+        yield
+        return
+    with torch.cuda.device(stream.device), torch.cuda.StreamContext(stream):
+        yield
 
 
 def _checked(tensors: Sequence[Tensor]) -> list[Tensor]:

@@ -12,7 +12,8 @@ from pathlib import Path
 
 POLL_S = 0.01
 _POLLS_IN_A_WAIT = 3
-_POLLS_ANYWHERE = 300
+_POLLS_ASLEEP = 300
+_POLLS_ANYWHERE = 6000
 
 
 class StallWatch:
@@ -25,14 +26,25 @@ class StallWatch:
         self.reset()
 
     def reset(self) -> None:
-        self._polls = self._polls_asleep = 0
+        self._polls = self._polls_asleep = self._polls_in_a_wait = 0
 
     def is_stalled(self) -> bool:
         self._polls += 1
         used_ns, self._used_ns = self._used_ns, time.clock_gettime_ns(self._clock)
-        is_asleep = used_ns == self._used_ns and self._is_in_a_wait() and not self._lacks_a_core()
+        is_asleep = used_ns == self._used_ns and not self._lacks_a_core()
         self._polls_asleep = self._polls_asleep + 1 if is_asleep else 0
-        return self._polls_asleep >= _POLLS_IN_A_WAIT or self._polls >= _POLLS_ANYWHERE
+        self._polls_in_a_wait = (
+            self._polls_in_a_wait + 1 if is_asleep and self._is_in_a_wait() else 0
+        )
+        return (
+            self.is_waiting()
+            or self._polls_asleep >= _POLLS_ASLEEP
+            or self._polls >= _POLLS_ANYWHERE
+        )
+
+    def is_waiting(self) -> bool:
+        """Otherwise a thread that counts as stalled may only be slow."""
+        return self._polls_in_a_wait >= _POLLS_IN_A_WAIT
 
     def _is_in_a_wait(self) -> bool:
         """Whether its innermost Python frame is calling a method named `wait`."""

@@ -47,13 +47,13 @@ class Threads:
             if len(self._serial_tasks) == 1:
                 self.run(self._run_serial_tasks)
 
-    def close(self) -> None:
-        """Waits for all tasks, since one that is inside PyTorch aborts the interpreter's exit."""
+    def close(self, joins: bool) -> None:
+        """`joins` waits for all tasks, since one inside PyTorch aborts the interpreter's exit."""
         with self._lock:
             self._is_closed = True
             while self._idle:
                 self._idle.pop().put(None)
-        while not _thread.is_ours and (threads := self._alive()):
+        while joins and not _thread.is_ours and (threads := self._alive()):
             for thread in threads:
                 thread.join()
 

@@ -33,6 +33,13 @@ os.register_at_fork(after_in_child=users_of.clear)
 _numbers = itertools.count()
 
 
+def is_only_being_sent(tensor: Tensor) -> bool:
+    if not users_of or type(tensor) not in (Tensor, torch.nn.Parameter) or tensor.is_sparse:
+        return False
+    users = tuple(users_of.get(tensor.untyped_storage().data_ptr(), ()))
+    return {work.name for work in users} == {"send"}
+
+
 class Done(dist.Work):
     """Of a call that has succeeded already."""
 
@@ -75,8 +82,10 @@ class Work(dist.Work):
         self._outputs = list(writes)
         self._pendings: list[ferrule.Pending] | None = None  # Until it has begun.
         self._deferral: tuple[Line, threading.Event] | None = None
-        self._lock = threading.RLock()
-        self._is_finishing = self._finished = False
+        self._lock = threading.Lock()
+        self._finished = False
+        self._waiters: list[int] = []  # The threads that are inside a wait for it.
+        self._open_futures: list[None] = []  # A list, since threads add and remove at once.
         self._failure: Exception | None = None
         self._source = -1
         self._registered: list[Tensor] = []
@@ -107,7 +116,7 @@ class Work(dist.Work):
                 self._failure, self._pendings = error.with_traceback(None), []
             begun.set()
 
-        if (holder := line.enter(self, begin_later, is_slow)) is not None:
+        if (holder := line.enter(begin_later, is_slow)) is not None:
             self._deferral = holder, begun
             return self._claim_memory()
         try:
@@ -142,9 +151,22 @@ class Work(dist.Work):
         if not seconds:
             return self._pendings is not None and all(each.ready() for each in self._pendings)
         deadline = time.monotonic() + seconds
-        return self._await_beginning(seconds) and all(
-            each.ready(deadline - time.monotonic()) for each in self._pendings or ()
-        )
+        self._waiters.append(threading.get_ident())
+        try:
+            return self._await_beginning(seconds) and all(
+                each.ready(deadline - time.monotonic()) for each in self._pendings or ()
+            )
+        finally:
+            self._waiters.remove(threading.get_ident())
+
+    def is_interrupted(self) -> bool:
+        """Whether this thread is in a signal handler that was called from a wait for this work."""
+        return threading.get_ident() in self._waiters
+
+    def is_under_way(self) -> bool:
+        """A message counts only while somebody waits for it, since it may never be matched."""
+        matters = not self.is_message or bool(self._waiters)
+        return self.has_begun() and (bool(self._open_futures) or (matters and not self.is_ready()))
 
     def _await_beginning(self, seconds: float) -> bool:
         if self._pendings is not None or self._deferral is None:
@@ -160,21 +182,19 @@ class Work(dist.Work):
 
     def finish(self) -> None:
         """Waits, and keeps a failure for `wait`."""
-        if self._finished:
+        if self._finished or self.is_interrupted():
             return
-        self._await_beginning(math.inf)
-        # As in Gloo, a message may be posted for any time, and the timeout is that of the wait.
-        if self.is_message and not self.is_ready(self._group.timeout.total_seconds()):
-            self.expire()
-        with self._lock:
-            # A signal handler that closes the group comes here from inside this very wait.
-            if self._finished or self._is_finishing:
-                return
-            self._is_finishing = True
-            try:
-                self._finish()
-            finally:
-                self._is_finishing = False
+        self._waiters.append(threading.get_ident())
+        try:
+            self._await_beginning(math.inf)
+            # As in Gloo, a message may be posted for any time, and the timeout is that of the wait.
+            if self.is_message and not self.is_ready(self._group.timeout.total_seconds()):
+                self.expire()
+            with self._lock:
+                if not self._finished:
+                    self._finish()
+        finally:
+            self._waiters.remove(threading.get_ident())
 
     def _finish(self) -> None:
         for pending in self._pendings or ():
@@ -198,6 +218,9 @@ class Work(dist.Work):
             self.on_finished()
         self._finished = True
         self._group.forget(self)
+
+    def has_finished(self) -> bool:
+        return self._finished and not self._open_futures
 
     def is_completed(self) -> bool:
         if not self._finished and self.is_ready():
@@ -247,5 +270,11 @@ class Work(dist.Work):
         # not wait for each other.
         caller = sys._getframe().f_back
         is_for_python = caller is not None and "get_future" in caller.f_code.co_names
-        self._group.complete_later(self, future, lambda: finished.set_result(None), is_for_python)
+
+        def complete() -> None:
+            finished.set_result(None)
+            self._open_futures.pop()
+
+        self._open_futures.append(None)
+        self._group.complete_later(self, future, complete, is_for_python)
         return future
