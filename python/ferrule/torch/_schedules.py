@@ -26,7 +26,8 @@ def _needs_argument(function: Any) -> bool:
 
 
 def _with_subclasses(kind: type) -> list[type]:
-    return [kind, *(each for child in kind.__subclasses__() for each in _with_subclasses(child))]
+    children: list[type] = kind.__subclasses__()
+    return [kind, *(each for child in children for each in _with_subclasses(child))]
 
 
 class Schedules:
