@@ -86,7 +86,8 @@ def test_two_peers_resume_bit_for_bit_at_any_step(cluster, method):
 
 def roll_back(method, master, rank, who):
     model, inner, scheduler = build(0)
-    with wrap(method, model, inner, master, scheduler=scheduler, min_peers=2) as trainer:
+    options = {"scheduler": scheduler, "min_peers": 2, "rank_key": rank}
+    with wrap(method, model, inner, master, **options) as trainer:
         train(model, trainer, 4)
         saved = through_a_file([model.state_dict(), trainer.state_dict()])
         train(model, trainer, 7)
@@ -98,7 +99,9 @@ def roll_back(method, master, rank, who):
     return bits_of(model), len(calls), inner.param_groups[0]["lr"]
 
 
-@pytest.mark.parametrize(("who", "calls"), [((0, 1), 8), ((1,), 5)], ids=["all", "one"])
+@pytest.mark.parametrize(
+    ("who", "calls"), [((0, 1), 8), ((0,), 5), ((1,), 5)], ids=["all", "first", "second"]
+)
 @pytest.mark.parametrize("method", METHODS)
 def test_the_run_goes_back_only_if_all_members_do(cluster, method, who, calls):
     first, second = results_of(

@@ -107,8 +107,9 @@ class GradientAveraging(Elastic):
 
         members = self._commit(begin)
         replica.deal.agree(news[:, _DEAL].tolist(), members, rank)
-        self._rates.follow(rates, news[0, _RATES].tolist())
         steps = news[:, _STEPS]
+        # A member that has gone back to a checkpoint alone has the rates of an earlier step.
+        self._rates.follow(rates, news[steps.argmax(), _RATES].tolist())
         self._syncs_after_step = steps.min() < steps.max() or (steps[0] + 1) % self._sync_every == 0
         is_fresh = news[:, _IS_STALE] == 0
         is_sound = is_fresh.any() and not news[is_fresh, _HAS_OVERFLOWED].any()
