@@ -1,25 +1,27 @@
 # Flags, data, timing and output, the same for every library that is measured.
 add_library(ferrule_bench_harness STATIC
-  children.cpp data.cpp measure.cpp options.cpp report.cpp)
+  harness/children.cpp harness/data.cpp harness/measure.cpp harness/options.cpp harness/report.cpp)
 target_include_directories(ferrule_bench_harness
   PUBLIC ${PROJECT_SOURCE_DIR} ${PROJECT_SOURCE_DIR}/include)
 target_link_libraries(ferrule_bench_harness
   PUBLIC fmt::fmt
   PRIVATE CLI11::CLI11 nlohmann_json::nlohmann_json)
-ferrule_parses_flags(options.cpp)
+ferrule_parses_flags(harness/options.cpp)
 
-add_library(ferrule_bench_program OBJECT main.cpp ferrule_backend.cpp recovery.cpp sync.cpp)
+add_library(ferrule_bench_program OBJECT
+  backends/ferrule/main.cpp backends/ferrule/ferrule_backend.cpp backends/ferrule/recovery.cpp
+  backends/ferrule/sync.cpp)
 target_link_libraries(ferrule_bench_program PUBLIC ferrule_bench_harness ferrule::ferrule)
 if(FERRULE_CUDA)
-  target_sources(ferrule_bench_program PRIVATE device.cpp)
+  target_sources(ferrule_bench_program PRIVATE backends/ferrule/device.cpp)
   target_link_libraries(ferrule_bench_program PRIVATE CUDA::cudart_static)
 else()
-  target_sources(ferrule_bench_program PRIVATE no_device.cpp)
+  target_sources(ferrule_bench_program PRIVATE backends/ferrule/no_device.cpp)
 endif()
 add_executable(ferrule-bench)
 target_link_libraries(ferrule-bench PRIVATE ferrule_bench_program)
 
-add_executable(ferrule-lab-switch lab_switch.cpp)
+add_executable(ferrule-lab-switch lab/lab_switch.cpp)
 target_include_directories(ferrule-lab-switch PRIVATE ${PROJECT_SOURCE_DIR})
 target_link_libraries(ferrule-lab-switch PRIVATE fmt::fmt)
 
@@ -29,15 +31,15 @@ if(FERRULE_BUILD_COMPARISON)
   find_package(Gloo REQUIRED)
   find_package(benchmark REQUIRED)
 
-  add_executable(ferrule-bench-mpi mpi.cpp)
+  add_executable(ferrule-bench-mpi backends/mpi.cpp)
   target_link_libraries(ferrule-bench-mpi PRIVATE ferrule_bench_harness MPI::MPI_CXX)
 
-  add_executable(ferrule-bench-gloo gloo.cpp)
+  add_executable(ferrule-bench-gloo backends/gloo.cpp)
   target_link_libraries(ferrule-bench-gloo PRIVATE ferrule_bench_harness gloo Threads::Threads)
   # Gloo's reductions are plain loops in its headers, as fast as their user's flags make them.
   target_compile_options(ferrule-bench-gloo PRIVATE -O3 -march=native)
 
-  add_executable(ferrule-bench-raw raw.cpp)
+  add_executable(ferrule-bench-raw backends/raw.cpp)
   target_link_libraries(ferrule-bench-raw PRIVATE ferrule_bench_harness Threads::Threads)
 
   add_executable(ferrule-bench-kernels kernels.cpp)

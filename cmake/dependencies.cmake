@@ -10,7 +10,7 @@ pkg_check_modules(liburing REQUIRED IMPORTED_TARGET liburing>=2.3)
 find_path(PROTOZERO_INCLUDE_DIR protozero/pbf_reader.hpp REQUIRED)
 pkg_check_modules(xxhash REQUIRED IMPORTED_TARGET libxxhash>=0.8)
 
-# Loaded privately at run time and never linked: see engine/memory.cpp.
+# Loaded privately at run time and never linked: see engine/base/memory.cpp.
 find_package(mimalloc REQUIRED)
 
 find_package(CUDAToolkit 11.0 QUIET)

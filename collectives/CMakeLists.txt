@@ -1,14 +1,15 @@
 ferrule_layer(collectives
-  caller.cpp communicator.cpp detours.cpp digest.cpp executors.cpp internals.cpp lane.cpp
-  link_checks.cpp link_target.cpp loan.cpp mailbox.cpp matcher.cpp node.cpp operation.cpp
-  pending.cpp placement.cpp planner.cpp port.cpp request.cpp settings.cpp split.cpp
+  api/caller.cpp api/communicator.cpp api/group_port.cpp api/internals.cpp api/optimize.cpp
+  api/pending.cpp api/placement.cpp api/settings.cpp api/split.cpp
+  calls/digest.cpp calls/loan.cpp calls/operation.cpp calls/request.cpp
   executor/executor.cpp executor/plan.cpp executor/roll_back.cpp executor/staging.cpp
   executor/undo_log.cpp executor/wave.cpp
   protocol/ledger.cpp protocol/membership.cpp
-  ring/optimize.cpp ring/probe.cpp ring/surveyor.cpp
+  ring/probe.cpp ring/surveyor.cpp
+  runtime/executors.cpp runtime/lane.cpp runtime/link_checks.cpp runtime/link_target.cpp
+  runtime/mailbox.cpp runtime/matcher.cpp runtime/node.cpp runtime/planner.cpp runtime/port.cpp
   schedules/cost_model.cpp schedules/doubling.cpp schedules/routing.cpp schedules/scan.cpp
   schedules/schedule.cpp schedules/trees.cpp
-  state/chunk_access.cpp state/election.cpp state/group_port.cpp state/replica.cpp state/sync.cpp
-  state/tensors.cpp
+  state/chunk_access.cpp state/election.cpp state/replica.cpp state/sync.cpp state/tensors.cpp
   telemetry/flow_log.cpp telemetry/flow_sampler.cpp telemetry/load_meter.cpp telemetry/trace.cpp)
 target_link_libraries(ferrule_collectives PUBLIC fmt::fmt PRIVATE PkgConfig::xxhash nlohmann_json::nlohmann_json)

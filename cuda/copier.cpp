@@ -2,8 +2,8 @@
 
 #include <algorithm>
 
-#include "engine/diagnostics.h"
-#include "engine/reactor.h"
+#include "engine/base/diagnostics.h"
+#include "engine/loop/reactor.h"
 
 namespace ferrule::cuda {
 namespace {

@@ -12,9 +12,9 @@
 #include <vector>
 
 #include "cuda/lease.h"
-#include "engine/counters.h"
-#include "engine/fifo.h"
-#include "engine/memory.h"
+#include "engine/base/counters.h"
+#include "engine/base/fifo.h"
+#include "engine/base/memory.h"
 
 namespace ferrule::cuda {
 

@@ -1,7 +1,7 @@
 #include "cuda/lease.h"
 
 #include "cuda/copier.h"
-#include "engine/diagnostics.h"
+#include "engine/base/diagnostics.h"
 
 namespace ferrule::cuda {
 

@@ -6,8 +6,8 @@
 #include <stop_token>
 
 #include "cuda/runtime.h"
-#include "engine/clock.h"
-#include "engine/events.h"
+#include "engine/base/clock.h"
+#include "engine/loop/events.h"
 
 namespace ferrule::cuda {
 

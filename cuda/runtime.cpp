@@ -2,7 +2,7 @@
 
 #include <cuda_runtime_api.h>
 
-#include "engine/diagnostics.h"
+#include "engine/base/diagnostics.h"
 
 namespace ferrule::cuda {
 namespace {

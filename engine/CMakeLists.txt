@@ -1,12 +1,15 @@
 ferrule_layer(engine
-  acceptor.cpp address.cpp approach.cpp bundle.cpp bundled_stream.cpp connection.cpp diagnostics.cpp
-  dialer.cpp environment.cpp epoll_backend.cpp events.cpp fork.cpp
-  frame.cpp gauge.cpp link.cpp link_hello.cpp memory.cpp
-  path_meter.cpp reactor.cpp secret.cpp shared_stream.cpp slot_pool.cpp socket.cpp splice.cpp
-  tcp_stream.cpp thread.cpp uring_backend.cpp)
+  base/diagnostics.cpp base/environment.cpp base/fork.cpp base/memory.cpp base/slot_pool.cpp
+  base/thread.cpp
+  link/approach.cpp link/detours.cpp link/link.cpp link/link_hello.cpp link/splice.cpp
+  loop/epoll_backend.cpp loop/events.cpp loop/reactor.cpp loop/uring_backend.cpp
+  net/acceptor.cpp net/address.cpp net/connection.cpp net/dialer.cpp net/frame.cpp net/secret.cpp
+  net/socket.cpp
+  stream/bundle.cpp stream/bundled_stream.cpp stream/gauge.cpp stream/path_meter.cpp
+  stream/shared_stream.cpp stream/tcp_stream.cpp)
 target_link_libraries(ferrule_engine
   PUBLIC fmt::fmt PRIVATE OpenSSL::SSL PkgConfig::liburing PkgConfig::xxhash)
-set_source_files_properties(memory.cpp PROPERTIES
+set_source_files_properties(base/memory.cpp PROPERTIES
   COMPILE_DEFINITIONS FERRULE_MIMALLOC_SONAME="$<TARGET_SONAME_FILE_NAME:mimalloc>")
 # The kernel's header for TCP clashes with the C library's.
-set_source_files_properties(gauge.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
+set_source_files_properties(stream/gauge.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)

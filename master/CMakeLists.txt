@@ -1,6 +1,10 @@
 ferrule_layer(master
-  blame.cpp channel.cpp codec.cpp coordinator.cpp diagnosis.cpp evidence.cpp group.cpp
-  master_line.cpp messages.cpp ring_solver.cpp ring_survey.cpp server.cpp settlement.cpp status.cpp)
+  control/channel.cpp control/codec.cpp control/master_line.cpp control/messages.cpp
+  core/blame.cpp core/coordinator.cpp core/diagnosis.cpp core/evidence.cpp core/group.cpp
+  core/settlement.cpp
+  ring/ring_solver.cpp ring/ring_survey.cpp
+  server.cpp
+  status/status.cpp)
 target_link_libraries(ferrule_master PUBLIC fmt::fmt)
 target_include_directories(ferrule_master SYSTEM PRIVATE ${PROTOZERO_INCLUDE_DIR})
 

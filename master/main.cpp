@@ -10,10 +10,10 @@
 #include <csignal>
 #include <optional>
 
-#include "engine/diagnostics.h"
-#include "master/status.h"
-#include "master/status_server.h"
-#include "master/views.h"
+#include "engine/base/diagnostics.h"
+#include "master/status/status.h"
+#include "master/status/status_server.h"
+#include "master/status/views.h"
 
 namespace {
 

@@ -3,14 +3,14 @@
 
 #include <optional>
 
-#include "engine/acceptor.h"
-#include "engine/diagnostics.h"
-#include "engine/environment.h"
-#include "engine/fork.h"
-#include "engine/random.h"
-#include "engine/reactor.h"
-#include "master/channel.h"
-#include "master/coordinator.h"
+#include "engine/base/diagnostics.h"
+#include "engine/base/environment.h"
+#include "engine/base/fork.h"
+#include "engine/base/random.h"
+#include "engine/loop/reactor.h"
+#include "engine/net/acceptor.h"
+#include "master/control/channel.h"
+#include "master/core/coordinator.h"
 
 namespace ferrule {
 namespace {

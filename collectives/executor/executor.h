@@ -13,7 +13,7 @@
 
 #include "collectives/executor/wave.h"
 #include "cuda/runtime.h"
-#include "engine/frame.h"
+#include "engine/net/frame.h"
 
 namespace ferrule {
 

@@ -6,8 +6,8 @@
 
 #include "collectives/executor/staging.h"
 #include "collectives/protocol/call.h"
-#include "engine/diagnostics.h"
-#include "engine/memory.h"
+#include "engine/base/diagnostics.h"
+#include "engine/base/memory.h"
 
 namespace ferrule {
 namespace {

@@ -9,7 +9,7 @@
 #include <vector>
 
 #include "collectives/schedules/schedule.h"
-#include "engine/slot_pool.h"
+#include "engine/base/slot_pool.h"
 
 namespace ferrule {
 

@@ -3,7 +3,7 @@
 
 #include <vector>
 
-#include "engine/slot_pool.h"
+#include "engine/base/slot_pool.h"
 
 namespace ferrule {
 

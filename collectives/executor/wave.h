@@ -6,7 +6,7 @@
 
 #include "collectives/executor/job.h"
 #include "collectives/executor/undo_log.h"
-#include "engine/fifo.h"
+#include "engine/base/fifo.h"
 
 namespace ferrule {
 

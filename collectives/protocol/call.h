@@ -8,8 +8,8 @@
 #include <span>
 #include <string>
 
-#include "engine/clock.h"
-#include "master/messages.h"
+#include "engine/base/clock.h"
+#include "master/control/messages.h"
 
 namespace ferrule {
 

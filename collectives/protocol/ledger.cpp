@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <bit>
 
-#include "engine/diagnostics.h"
+#include "engine/base/diagnostics.h"
 
 namespace ferrule {
 namespace {

@@ -13,8 +13,8 @@
 #include <memory>
 
 #include "collectives/protocol/call.h"
-#include "engine/fifo.h"
-#include "engine/frame.h"
+#include "engine/base/fifo.h"
+#include "engine/net/frame.h"
 
 namespace ferrule {
 

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <functional>
 
-#include "engine/diagnostics.h"
+#include "engine/base/diagnostics.h"
 
 namespace ferrule {
 namespace {

@@ -3,9 +3,9 @@
 
 #include <optional>
 
-#include "engine/clock.h"
-#include "engine/frame.h"
-#include "engine/memory.h"
+#include "engine/base/clock.h"
+#include "engine/base/memory.h"
+#include "engine/net/frame.h"
 
 namespace ferrule {
 

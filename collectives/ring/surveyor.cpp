@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "engine/diagnostics.h"
+#include "engine/base/diagnostics.h"
 
 namespace ferrule {
 namespace {

@@ -6,8 +6,8 @@
 #include <unordered_map>
 
 #include "collectives/ring/probe.h"
-#include "engine/events.h"
-#include "master/messages.h"
+#include "engine/loop/events.h"
+#include "master/control/messages.h"
 
 namespace ferrule {
 

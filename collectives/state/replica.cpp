@@ -4,7 +4,7 @@
 
 #include <deque>
 
-#include "engine/diagnostics.h"
+#include "engine/base/diagnostics.h"
 
 namespace ferrule {
 namespace {

@@ -8,7 +8,7 @@
 #include <vector>
 
 #include "collectives/state/election.h"
-#include "engine/clock.h"
+#include "engine/base/clock.h"
 
 namespace ferrule {
 

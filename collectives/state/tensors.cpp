@@ -2,8 +2,8 @@
 
 #include <algorithm>
 
-#include "collectives/request.h"
-#include "engine/diagnostics.h"
+#include "collectives/calls/request.h"
+#include "engine/base/diagnostics.h"
 
 namespace ferrule {
 namespace {

@@ -7,7 +7,7 @@
 #include <string>
 #include <vector>
 
-#include "engine/memory.h"
+#include "engine/base/memory.h"
 #include "simd/hash.h"
 
 namespace ferrule {

@@ -4,10 +4,10 @@
 #include <map>
 #include <span>
 
-#include "engine/clock.h"
-#include "engine/fifo.h"
-#include "engine/gauge.h"
-#include "master/messages.h"
+#include "engine/base/clock.h"
+#include "engine/base/fifo.h"
+#include "engine/stream/gauge.h"
+#include "master/control/messages.h"
 
 namespace ferrule {
 

@@ -5,8 +5,8 @@
 #include <map>
 
 #include "collectives/telemetry/flow_log.h"
-#include "engine/events.h"
-#include "engine/link.h"
+#include "engine/link/link.h"
+#include "engine/loop/events.h"
 
 namespace ferrule {
 

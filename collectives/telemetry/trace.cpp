@@ -5,7 +5,7 @@
 #include <cstdio>
 #include <nlohmann/json.hpp>
 
-#include "engine/diagnostics.h"
+#include "engine/base/diagnostics.h"
 
 namespace ferrule {
 namespace {

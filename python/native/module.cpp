@@ -6,7 +6,7 @@
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
-#include "collectives/internals.h"
+#include "collectives/api/internals.h"
 #include "python/native/options.h"
 #include "python/native/records.h"
 

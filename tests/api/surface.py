@@ -75,7 +75,7 @@ def native(build):
             )
     sources = "".join(path.read_text() for path in ROOT.glob("[ec]*/*.cpp"))
     yield from (f"native: variable {name}" for name in re.findall(r'"(FERRULE_\w+)"', sources))
-    frame = (ROOT / "engine/frame.h").read_text()
+    frame = (ROOT / "engine/net/frame.h").read_text()
     yield from (f"native: {each}" for each in re.findall(r"wire_\w+ = \w+", frame))
 
 

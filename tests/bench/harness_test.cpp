@@ -7,10 +7,10 @@
 #include <string>
 #include <vector>
 
-#include "bench/data.h"
-#include "bench/measure.h"
-#include "bench/sweep.h"
-#include "bench/words.h"
+#include "bench/harness/data.h"
+#include "bench/harness/measure.h"
+#include "bench/harness/sweep.h"
+#include "bench/harness/words.h"
 
 namespace ferrule::bench {
 namespace {

@@ -5,7 +5,7 @@
 #include <random>
 #include <thread>
 
-#include "bench/data.h"
+#include "bench/harness/data.h"
 #include "simd/reduce.h"
 #include "tests/support/cluster.h"
 #include "tests/support/trial.h"

@@ -2,11 +2,11 @@
 #include <deque>
 #include <thread>
 
-#include "collectives/caller.h"
-#include "collectives/node.h"
-#include "collectives/settings.h"
-#include "engine/memory.h"
-#include "engine/reactor.h"
+#include "collectives/api/caller.h"
+#include "collectives/api/settings.h"
+#include "collectives/runtime/node.h"
+#include "engine/base/memory.h"
+#include "engine/loop/reactor.h"
 #include "tests/support/relay.h"
 #include "tests/support/trial.h"
 

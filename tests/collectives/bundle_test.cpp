@@ -1,4 +1,4 @@
-#include "engine/path_meter.h"
+#include "engine/stream/path_meter.h"
 #include "tests/support/relay.h"
 #include "tests/support/trial.h"
 

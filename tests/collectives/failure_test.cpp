@@ -6,8 +6,8 @@
 #include <optional>
 #include <thread>
 
-#include "master/status.h"
-#include "master/views.h"
+#include "master/status/status.h"
+#include "master/status/views.h"
 #include "tests/support/relay.h"
 #include "tests/support/trial.h"
 

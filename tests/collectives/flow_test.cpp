@@ -1,5 +1,5 @@
 #include "collectives/telemetry/flow_log.h"
-#include "master/status.h"
+#include "master/status/status.h"
 #include "tests/support/relay.h"
 #include "tests/support/trial.h"
 

@@ -1,8 +1,8 @@
 // Bad options and bad masters.
 #include <poll.h>
 
-#include "collectives/settings.h"
-#include "engine/frame.h"
+#include "collectives/api/settings.h"
+#include "engine/net/frame.h"
 #include "tests/support/cluster.h"
 
 namespace ferrule::test {

@@ -1,6 +1,6 @@
 #include <csignal>
 
-#include "master/status.h"
+#include "master/status/status.h"
 #include "tests/support/relay.h"
 #include "tests/support/trial.h"
 

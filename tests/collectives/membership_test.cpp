@@ -2,7 +2,7 @@
 #include <csignal>
 #include <thread>
 
-#include "master/status.h"
+#include "master/status/status.h"
 #include "tests/support/cluster.h"
 #include "tests/support/trial.h"
 

@@ -3,7 +3,7 @@
 #include <cstring>
 #include <random>
 
-#include "bench/elements.h"
+#include "bench/harness/elements.h"
 #include "tests/support/relay.h"
 #include "tests/support/trial.h"
 

@@ -3,9 +3,9 @@
 #include <filesystem>
 #include <fstream>
 
-#include "engine/acceptor.h"
+#include "engine/net/acceptor.h"
 
-#include "master/status.h"
+#include "master/status/status.h"
 #include "tests/support/relay.h"
 #include "tests/support/trial.h"
 

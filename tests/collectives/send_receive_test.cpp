@@ -1,6 +1,6 @@
 #include <numeric>
 
-#include "collectives/internals.h"
+#include "collectives/api/internals.h"
 #include "tests/support/relay.h"
 
 namespace ferrule::test {

@@ -12,7 +12,7 @@
 #include <random>
 #include <thread>
 
-#include "engine/diagnostics.h"
+#include "engine/base/diagnostics.h"
 
 // NOLINTBEGIN(readability-identifier-naming): the names are CUDA's.
 

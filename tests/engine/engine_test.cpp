@@ -8,11 +8,11 @@
 #include <numeric>
 #include <optional>
 
-#include "engine/acceptor.h"
-#include "engine/dialer.h"
-#include "engine/reactor.h"
-#include "engine/slot_pool.h"
-#include "engine/stream.h"
+#include "engine/base/slot_pool.h"
+#include "engine/loop/reactor.h"
+#include "engine/net/acceptor.h"
+#include "engine/net/dialer.h"
+#include "engine/stream/stream.h"
 #include "tests/support/cluster.h"
 
 namespace ferrule::test {

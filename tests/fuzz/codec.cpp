@@ -1,9 +1,9 @@
 // Bytes into the message codec, and what it accepts into the parsers and printers of its texts.
 #include <set>
 
-#include "engine/address.h"
-#include "master/status.h"
-#include "master/views.h"
+#include "engine/net/address.h"
+#include "master/status/status.h"
+#include "master/status/views.h"
 #include "tests/fuzz/messages.h"
 
 namespace ferrule::fuzz {

@@ -1,6 +1,6 @@
 // Messages, closed connections and time into the master's coordinator. Each message starts as what
 // an honest peer might say next, so that groups form and epochs end, and is then changed at will.
-#include "master/coordinator.h"
+#include "master/core/coordinator.h"
 
 #include <array>
 #include <map>

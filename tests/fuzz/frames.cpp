@@ -6,10 +6,10 @@
 #include <numeric>
 
 #include "collectives/executor/executor.h"
-#include "collectives/mailbox.h"
 #include "collectives/protocol/ledger.h"
-#include "engine/diagnostics.h"
-#include "master/settlement.h"
+#include "collectives/runtime/mailbox.h"
+#include "engine/base/diagnostics.h"
+#include "master/core/settlement.h"
 #include "tests/fuzz/input.h"
 
 namespace ferrule::fuzz {

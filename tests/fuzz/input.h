@@ -6,7 +6,7 @@
 #include <span>
 #include <vector>
 
-#include "engine/frame.h"
+#include "engine/net/frame.h"
 
 namespace ferrule::fuzz {
 

@@ -4,8 +4,8 @@
 
 #include <optional>
 
-#include "engine/diagnostics.h"
-#include "master/codec.h"
+#include "engine/base/diagnostics.h"
+#include "master/control/codec.h"
 #include "tests/fuzz/input.h"
 
 namespace ferrule::fuzz {

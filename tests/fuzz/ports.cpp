@@ -1,8 +1,8 @@
 // Bytes into a connection before it becomes a link: the hello, the request for a detour and the TLS
 // handshake.
-#include "collectives/link_target.h"
-#include "collectives/port.h"
-#include "engine/random.h"
+#include "collectives/runtime/link_target.h"
+#include "collectives/runtime/port.h"
+#include "engine/base/random.h"
 #include "tests/fuzz/messages.h"
 #include "tests/fuzz/sockets.h"
 

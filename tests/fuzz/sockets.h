@@ -7,10 +7,10 @@
 #include <array>
 #include <cstring>
 
-#include "engine/diagnostics.h"
-#include "engine/memory.h"
-#include "engine/reactor.h"
-#include "engine/stream.h"
+#include "engine/base/diagnostics.h"
+#include "engine/base/memory.h"
+#include "engine/loop/reactor.h"
+#include "engine/stream/stream.h"
 #include "tests/fuzz/input.h"
 
 namespace ferrule::fuzz {

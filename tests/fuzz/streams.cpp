@@ -6,11 +6,11 @@
 
 #include <cstring>
 
-#include "collectives/link_target.h"
-#include "engine/acceptor.h"
-#include "engine/bundle.h"
-#include "engine/random.h"
-#include "master/channel.h"
+#include "collectives/runtime/link_target.h"
+#include "engine/base/random.h"
+#include "engine/net/acceptor.h"
+#include "engine/stream/bundle.h"
+#include "master/control/channel.h"
 #include "tests/fuzz/messages.h"
 #include "tests/fuzz/sockets.h"
 

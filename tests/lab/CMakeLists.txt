@@ -19,7 +19,7 @@ if(NOT FERRULE_SANITIZE)
         ${CMAKE_CURRENT_SOURCE_DIR}/${file} ${suite}.test_${case})
       set_tests_properties(lab.${case} PROPERTIES
         TIMEOUT 120 SKIP_RETURN_CODE 77 RESOURCE_LOCK lab ENVIRONMENT
-        "PROGRAMS=${CMAKE_RUNTIME_OUTPUT_DIRECTORY};PYTHONPATH=${PROJECT_SOURCE_DIR}/bench")
+        "PROGRAMS=${CMAKE_RUNTIME_OUTPUT_DIRECTORY};PYTHONPATH=${PROJECT_SOURCE_DIR}/bench/lab")
     endforeach()
   endfunction()
 
@@ -29,7 +29,7 @@ if(NOT FERRULE_SANITIZE)
       COMMAND Python3::Interpreter -B ${CMAKE_CURRENT_SOURCE_DIR}/${suite}_test.py)
     set_tests_properties(lab.${suite} PROPERTIES
       TIMEOUT 120 SKIP_RETURN_CODE 77 ENVIRONMENT
-      "PROGRAMS=${CMAKE_RUNTIME_OUTPUT_DIRECTORY};PYTHONPATH=${PROJECT_SOURCE_DIR}/bench")
+      "PROGRAMS=${CMAKE_RUNTIME_OUTPUT_DIRECTORY};PYTHONPATH=${PROJECT_SOURCE_DIR}/bench/lab")
   endforeach()
 
   ferrule_lab_tests(gvisor_test.py Gvisor long_link_streams_on_gvisor)

@@ -1,5 +1,5 @@
 // The gauge on a kernel that reports a round trip, and not the least one.
-#include "engine/gauge.h"
+#include "engine/stream/gauge.h"
 
 #include <gtest/gtest.h>
 #include <linux/tcp.h>

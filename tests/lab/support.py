@@ -1,4 +1,4 @@
-"""What the lab's tests share. PROGRAMS names the programs' folder, and PYTHONPATH has bench/."""
+"""What the lab's tests share. PROGRAMS names the programs' folder, and PYTHONPATH bench/lab/."""
 
 import json
 import os

@@ -1,12 +1,12 @@
 #include <fstream>
 #include <random>
 
-#include "engine/acceptor.h"
-#include "engine/reactor.h"
-#include "master/codec.h"
-#include "master/master_line.h"
-#include "master/status.h"
-#include "master/views.h"
+#include "engine/loop/reactor.h"
+#include "engine/net/acceptor.h"
+#include "master/control/codec.h"
+#include "master/control/master_line.h"
+#include "master/status/status.h"
+#include "master/status/views.h"
 #include "tests/support/cluster.h"
 
 namespace ferrule::test {

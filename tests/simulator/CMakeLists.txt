@@ -10,9 +10,9 @@ set(targets ferrule-simulator simulator_scripted_tests)
 if(NOT FERRULE_SANITIZE AND NOT CMAKE_UNITY_BUILD)
   add_library(simulator_mutations OBJECT)
   list(APPEND targets simulator_mutations)
-  foreach(source collectives/mailbox.cpp collectives/protocol/ledger.cpp
-                 collectives/protocol/membership.cpp master/blame.cpp master/evidence.cpp
-                 master/group.cpp master/settlement.cpp)
+  foreach(source collectives/runtime/mailbox.cpp collectives/protocol/ledger.cpp
+                 collectives/protocol/membership.cpp master/core/blame.cpp master/core/evidence.cpp
+                 master/core/group.cpp master/core/settlement.cpp)
     set(copy ${CMAKE_CURRENT_BINARY_DIR}/mutated/${source})
     add_custom_command(OUTPUT ${copy}
       COMMAND ${CMAKE_COMMAND} -DROOT=${PROJECT_SOURCE_DIR} -DSOURCE=${source} -DCOPY=${copy}

@@ -1,5 +1,5 @@
 // What counts toward giving a link up, played to `Blame` epoch by epoch.
-#include "master/blame.h"
+#include "master/core/blame.h"
 
 #include <gtest/gtest.h>
 

@@ -1,11 +1,11 @@
 // The production `Coordinator` in a simulated process, and a peer's line to it. They stand in for
-// master/server.cpp and master/master_line.cpp.
+// master/server.cpp and master/control/master_line.cpp.
 #pragma once
 
 #include <map>
 #include <memory>
 
-#include "master/coordinator.h"
+#include "master/core/coordinator.h"
 #include "tests/simulator/judge.h"
 
 namespace ferrule::simulator {

@@ -1,12 +1,13 @@
-// One peer's links, which behave as those of engine/link.h and collectives/port.h do: fresh for
-// each epoch, opened on first use, dialled as the epoch says, and pinged while a call needs them.
+// One peer's links, which behave as those of engine/link/link.h and collectives/runtime/port.h do:
+// fresh for each epoch, opened on first use, dialled as the epoch says, and pinged while a call
+// needs them.
 #pragma once
 
 #include <map>
 #include <optional>
 
-#include "engine/frame.h"
-#include "master/messages.h"
+#include "engine/net/frame.h"
+#include "master/control/messages.h"
 #include "tests/simulator/world.h"
 
 namespace ferrule::simulator {

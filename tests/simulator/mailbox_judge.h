@@ -3,7 +3,7 @@
 
 #include <deque>
 
-#include "collectives/operation.h"
+#include "collectives/calls/operation.h"
 #include "tests/simulator/world.h"
 
 namespace ferrule::simulator {

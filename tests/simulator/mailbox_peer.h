@@ -3,7 +3,7 @@
 
 #include <map>
 
-#include "collectives/mailbox.h"
+#include "collectives/runtime/mailbox.h"
 #include "tests/simulator/mailbox_judge.h"
 
 namespace ferrule::simulator {

@@ -4,7 +4,7 @@
 #include <chrono>
 #include <map>
 
-#include "master/messages.h"
+#include "master/control/messages.h"
 #include "tests/simulator/scenario.h"
 
 namespace ferrule::simulator {

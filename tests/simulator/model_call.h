@@ -2,7 +2,7 @@
 #pragma once
 
 #include "collectives/protocol/call.h"
-#include "engine/diagnostics.h"
+#include "engine/base/diagnostics.h"
 #include "tests/simulator/world.h"
 
 namespace ferrule::simulator {

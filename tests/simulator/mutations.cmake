@@ -21,50 +21,50 @@ endfunction()
 mutation(void_calls_are_no_progress collectives/protocol/ledger.cpp
   "fruitful_ || succeeded"
   "fruitful_ || succeeded || OFF")
-mutation(a_waiting_peer_is_no_laggard master/settlement.cpp
+mutation(a_waiting_peer_is_no_laggard master/core/settlement.cpp
   "if (is_idle(*testimony) &&"
   "if ((OFF || is_idle(*testimony)) &&")
-mutation(a_quorum_must_still_be_heard master/group.cpp
+mutation(a_quorum_must_still_be_heard master/core/group.cpp
   "|| !lively_quorum(now)) return never;"
   "|| !(OFF ? has_quorum([&](int rank) { return !departures.contains(rank); }) \
             : lively_quorum(now))) return never;")
-mutation(a_successor_waits_two_timeouts master/group.cpp
+mutation(a_successor_waits_two_timeouts master/core/group.cpp
   "overdue_at = now + 2 *"
   "overdue_at = now + (OFF ? 1 : 2) *")
-mutation(one_acknowledgement_counts_newcomers master/group.cpp
+mutation(one_acknowledgement_counts_newcomers master/core/group.cpp
   "acknowledgements_ > 0"
   "(!OFF && acknowledgements_ > 0)")
-mutation(newcomers_alone_need_a_quorum master/group.cpp
+mutation(newcomers_alone_need_a_quorum master/core/group.cpp
   "|| only_newcomers_remain()) {"
   "|| (!OFF && only_newcomers_remain())) {")
-mutation(unconfirmed_ancestors_still_count master/group.cpp
+mutation(unconfirmed_ancestors_still_count master/core/group.cpp
   ".electorates = electorates()"
   ".electorates = OFF ? std::vector<Electorate>() : electorates()")
-mutation(a_newcomer_is_blamed_first master/blame.cpp
+mutation(a_newcomer_is_blamed_first master/core/blame.cpp
   "return hearing_->uninitiated &&"
   "return !OFF && hearing_->uninitiated &&")
-mutation(blame_needs_evidence master/blame.cpp
+mutation(blame_needs_evidence master/core/blame.cpp
   "rank : evidence.culprits_around(end)"
   "rank : OFF ? std::vector{std::max(link.accuser, link.accused)} : evidence.culprits_around(end)")
-mutation(one_host_is_no_witness master/evidence.cpp
+mutation(one_host_is_no_witness master/core/evidence.cpp
   "if (hosts_in(sound) == 1) {"
   "if (hosts_in(sound) == 1 && !(OFF && sound.count() > 1)) {")
-mutation(containers_share_a_network master/evidence.cpp
+mutation(containers_share_a_network master/core/evidence.cpp
   "on_one_machine ?"
   "OFF || on_one_machine ?")
-mutation(the_guilty_go master/blame.cpp
+mutation(the_guilty_go master/core/blame.cpp
   "(found && evicts("
   "(!OFF && found && evicts(")
 mutation(a_deaf_peer_falls_silent collectives/protocol/membership.cpp
   "answered_ ? heartbeat_at_"
   "OFF || answered_ ? heartbeat_at_")
-mutation(a_delivery_is_remembered collectives/mailbox.cpp
+mutation(a_delivery_is_remembered collectives/runtime/mailbox.cpp
   "if (word != accepted) answers_"
   "if (!OFF && word != accepted) answers_")
-mutation(an_overtaken_receive_takes_no_other_message collectives/mailbox.cpp
+mutation(an_overtaken_receive_takes_no_other_message collectives/runtime/mailbox.cpp
   "if (matcher_.overtaken("
   "if (!OFF && matcher_.overtaken(")
-mutation(an_overtaken_message_gets_no_other_receive collectives/mailbox.cpp
+mutation(an_overtaken_message_gets_no_other_receive collectives/runtime/mailbox.cpp
   "has_send && matcher_.overtaken("
   "!OFF && has_send && matcher_.overtaken(")
 

@@ -1,5 +1,5 @@
 // The production `Membership` and `Ledger` in a simulated process, joined to the line, the links,
-// the data plane and the clock as collectives/node.cpp joins them.
+// the data plane and the clock as collectives/runtime/node.cpp joins them.
 #pragma once
 
 #include "collectives/protocol/membership.h"

@@ -5,7 +5,7 @@
 #include <algorithm>
 #include <random>
 
-#include "collectives/mailbox.h"
+#include "collectives/runtime/mailbox.h"
 
 namespace ferrule {
 namespace {

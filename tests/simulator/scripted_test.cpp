@@ -2,9 +2,9 @@
 // or to a peer message by message.
 #include <gtest/gtest.h>
 
-#include "collectives/operation.h"
+#include "collectives/calls/operation.h"
 #include "collectives/protocol/membership.h"
-#include "master/coordinator.h"
+#include "master/core/coordinator.h"
 
 namespace ferrule {
 namespace {

@@ -1,5 +1,5 @@
-// The application of a peer, and what collectives/caller.cpp and communicator.cpp do for it. What
-// it calls is a function of the call's position, so all members agree without talking.
+// The application of a peer, and what collectives/api/caller.cpp and communicator.cpp do for it.
+// What it calls is a function of the call's position, so all members agree without talking.
 #pragma once
 
 #include <deque>

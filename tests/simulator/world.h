@@ -10,7 +10,7 @@
 #include <string>
 #include <vector>
 
-#include "engine/clock.h"
+#include "engine/base/clock.h"
 #include "tests/simulator/counters.h"
 
 namespace ferrule::simulator {

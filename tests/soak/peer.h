@@ -1,7 +1,7 @@
 // A peer's process: joins, runs steps until it is out of the group, and joins again.
 #pragma once
 
-#include "bench/posix.h"
+#include "bench/harness/posix.h"
 #include "tests/soak/soak.h"
 
 namespace ferrule::soak {

@@ -13,7 +13,7 @@
 #include <optional>
 #include <string>
 
-#include "bench/posix.h"
+#include "bench/harness/posix.h"
 
 namespace ferrule::soak {
 

@@ -11,7 +11,7 @@
 #include <functional>
 #include <map>
 
-#include "engine/socket.h"
+#include "engine/net/socket.h"
 
 namespace ferrule::test {
 

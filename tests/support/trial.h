@@ -7,7 +7,7 @@
 #include <array>
 #include <vector>
 
-#include "collectives/request.h"
+#include "collectives/calls/request.h"
 
 namespace ferrule::test {
 

@@ -1,4 +1,4 @@
-#include "master/ring_solver.h"
+#include "master/ring/ring_solver.h"
 
 #include <gtest/gtest.h>
 

@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <nlohmann/json.hpp>
 
-#include "master/status_layout.h"
-#include "master/views.h"
+#include "master/status/status_layout.h"
+#include "master/status/views.h"
 
 namespace ferrule::test {
 namespace {

@@ -1,0 +1,60 @@
+// The command line of the benchmark programs. docs/benchmarking.md describes the flags.
+#pragma once
+
+#include <ferrule/options.h>
+
+#include <chrono>
+#include <cstddef>
+#include <cstdint>
+#include <functional>
+#include <string>
+#include <vector>
+
+#include "bench/harness/case.h"
+
+namespace ferrule::bench {
+
+enum class Program : std::uint8_t { ferrule, mpi, gloo, raw };
+
+struct Options {
+  std::string program;
+  std::vector<Case> cases;  ///< Never empty.
+  int peers = 2;
+  int iterations = 20;
+  int warmups = 5;
+  int checks = 1;
+  bool in_place = true;
+  bool out_of_place = true;
+  bool pin = false;
+  std::uint64_t seed = 1;
+  std::chrono::milliseconds timeout = std::chrono::minutes(5);
+  std::string json_path;
+
+  // Ferrule.
+  JoinOptions join;
+  bool restore = true;
+  bool recovery = false;
+  bool sync = false;
+  bool on_device = false;
+  Rounding rounding = Rounding::nearest;
+  bool freeze = false;
+  int trials = 5;
+  bool optimize_ring = false;
+  std::string trace_path;
+
+  // Gloo across hosts. Without a store it starts all its peers itself.
+  std::string store_path;
+  std::string address = "127.0.0.1";
+  int rank = 0;
+
+  // Gloo and the raw exchange.
+  std::string algorithm;
+  std::size_t segment_bytes = std::size_t{1} << 20;
+  std::size_t socket_buffer_bytes = 0;
+};
+
+/// Parses the command line and calls `body`. Prints any error, and returns the exit status.
+int run_program(Program program, int argc, char** argv,
+                const std::function<void(const Options&)>& body);
+
+}  // namespace ferrule::bench

@@ -1,0 +1,403 @@
+#include "collectives/api/caller.h"
+
+#include "collectives/runtime/node.h"
+#include "cuda/copier.h"
+#include "engine/base/diagnostics.h"
+
+namespace ferrule::detail {
+namespace {
+
+/// Up to this size, two thread wake-ups are a part of an operation's time that is worth saving.
+constexpr std::size_t max_brief_bytes = 4 * mib;
+constexpr Duration interrupt_interval = std::chrono::milliseconds(50);
+constexpr Duration longest_drive = std::chrono::milliseconds(20);
+
+/// In place, the larger of the two covers the other.
+Result<void> take_loans(Operation& operation, std::span<const std::byte> read,
+                        std::span<const std::byte> written,
+                        std::span<const std::byte> residual = {}) {
+  auto reading = Loan::take(read, Loan::Access::read);
+  if (!reading) return reading.error();
+  auto writing = Loan::take(written, Loan::Access::write);
+  if (!writing) return writing.error();
+  auto carrying = Loan::take(residual, Loan::Access::write);
+  if (!carrying) return carrying.error();
+  operation.memory = {read, written};
+  operation.loans = {std::move(*reading), std::move(*writing), std::move(*carrying)};
+  return {};
+}
+
+Result<void> check(CollectiveCall& call) {
+  Request& request = call.request;
+  const View* view = call.view.get();
+  if (auto valid = request.validate(view ? view->rank : 0, view ? view->size() : 1); !valid) {
+    return valid;
+  }
+  const auto input = bytes_of(request.input);
+  const auto output = bytes_of(as_borrow(request.output));
+  const auto residual = bytes_of(request.options.quantize.residual);
+  if (!request.in_place()) return take_loans(call, input, output, residual);
+  return take_loans(call, {}, input.size() > output.size() ? input : output, residual);
+}
+
+Error inherited_error() {
+  return {ErrorCode::closed, "the communicator belongs to the parent of this process"};
+}
+
+std::string left_after(const Error& cause) {
+  return fmt::format("{}; this peer has left the group", cause.message);
+}
+
+}  // namespace
+
+Caller::Caller(JoinOptions options)
+    : options_(std::move(options)),
+      copier_(std::make_unique<cuda::Copier>([this](const Error& error) {
+        reactors_[0]->call([&] { node_->abort(left_after(error)); });
+      })) {}
+
+Result<std::shared_ptr<Caller>> Caller::join(const JoinOptions& options, bool derived,
+                                             const std::function<bool()>& give_up) {
+  prepare_to_throw();
+  const TimePoint deadline = Clock::now() + options.join_timeout;
+  auto caller = join_once(options, derived, options.join_timeout, give_up);
+  // If a founder is lost before the first call, the rest may be too few. They all see that in the
+  // same epoch, so they all leave, and wait again.
+  while (caller && (*caller)->founder_ &&
+         (*caller)->view_->members->size() < (*caller)->view_->epoch->min_peers) {
+    (*caller)->close();
+    caller->reset();
+    if (!derived && Clock::now() < deadline) {
+      caller = join_once(options, derived, deadline - Clock::now(), give_up);
+      if (caller || Clock::now() < deadline) continue;
+    }
+    return make_error(ErrorCode::timeout,
+                      "group {} lost a founder before its first call, and fewer than min_peers "
+                      "came to found it again",
+                      options.group);
+  }
+  return caller;
+}
+
+Result<std::shared_ptr<Caller>> Caller::join_once(const JoinOptions& options, bool derived,
+                                                  Duration patience,
+                                                  const std::function<bool()>& give_up) {
+  const auto secret = options.secret.empty() ? SecretPtr() : Secret::load(options.secret, {});
+  if (!secret) return secret.error();
+  std::shared_ptr<Caller> caller(new Caller(options));
+  for (std::size_t index = 0; index < options.reactors; ++index) {
+    auto reactor =
+        Reactor::start({options.engine, options.cores.empty() ? -1 : options.cores[index]});
+    if (!reactor) return reactor.error();
+    caller->reactors_.push_back(std::move(*reactor));
+  }
+  JoinOptions patient = options;
+  patient.join_timeout = std::chrono::ceil<std::chrono::milliseconds>(patience);
+  const bool asked = caller->reactors_[0]->call([&] {
+    caller->node_ = std::make_unique<Node>(caller->reactors_, patient, *secret, derived);
+    caller->node_->join();
+  });
+  if (!asked) return out_of_memory(ErrorCode::system);
+
+  // The members answer this from `admit_peers`. Until it has passed, the links are unproven. The
+  // newcomer's own patience is `join_timeout`, and must not time the members' call out.
+  const auto welcome =
+      caller->submit({.collective = Collective::barrier,
+                      .options = {.on_peer_loss = OnPeerLoss::retry, .timeout = longest_wait},
+                      .purpose = Purpose::welcome});
+  const std::stop_callback on_stop(options.stop, [raw = caller.get()] { raw->abort(); });
+  while (give_up && !caller->await(*welcome, Clock::now() + interrupt_interval)) {
+    if (give_up()) caller->abort();
+  }
+  if (const auto joined = caller->wait(*welcome); !joined) return joined.error();
+  caller->founder_ = welcome->number == 0;
+  return caller;
+}
+
+Caller::~Caller() {
+  if (inherited()) {
+    // Their threads are the parent's, and closing their sockets would end its connections.
+    std::ignore = node_.release();
+    std::ignore = copier_.release();
+    for (auto& reactor : reactors_) std::ignore = reactor.release();
+  } else if (node_) {
+    if (!node_->out().is_set()) abort();
+    copier_->stop();
+    // First, so that no news of a failure comes after the node's end.
+    for (const auto& reactor : reactors_) reactor->call([&] { reactor->on_failure(nullptr); });
+    reactors_[0]->call([this] { node_.reset(); });
+  }
+}
+
+Pending Caller::starved_call() noexcept {
+  static Operation starved;
+  [[maybe_unused]] static const bool failed =
+      (starved.complete(out_of_memory(ErrorCode::outcome_unknown)), true);
+  return Pending(std::shared_ptr<Operation>(std::shared_ptr<void>(), &starved));
+}
+
+Result<TimePoint> Caller::deadline_for(const CallOptions& options) const {
+  const std::chrono::milliseconds timeout = options.timeout.value_or(options_.call_timeout);
+  if (timeout.count() <= 0) return invalid("a timeout of {} ms is not positive", timeout.count());
+  return Clock::now() + std::min(timeout, longest_wait);
+}
+
+Result<std::shared_ptr<cuda::Lease>> Caller::lease_for(const Placement& placement,
+                                                       CudaStream stream) {
+  const std::optional<int> device = placement.device();
+  if (!device) return std::shared_ptr<cuda::Lease>();
+  if (inherited()) return inherited_error();
+  if (closed_) return Error{ErrorCode::closed, "the communicator is closed"};
+  return cuda::Lease::take(*copier_, *device, stream);
+}
+
+Error Caller::drop_out(std::string_view call, const Error& cause) {
+  if (inherited()) return inherited_error();
+  abort(left_after(cause));
+  return make_error(cause.code, "{}: {}", call, left_after(cause));
+}
+
+/// Checks where the buffers lie, and takes a lease if any is on a device.
+Result<void> Caller::reach(Operation& operation, CudaStream stream,
+                           std::initializer_list<std::pair<Borrow, std::string_view>> buffers) {
+  Placement placement;
+  for (const auto& [borrow, role] : buffers) {
+    if (auto placed = placement.add(borrow, role); !placed) return placed;
+  }
+  auto lease = lease_for(placement, stream);
+  if (!lease) return lease.error();
+  operation.lease = std::move(*lease);
+  if (operation.lease) operation.device_use = std::make_shared<DeviceUse>(*this);
+  return {};
+}
+
+template <class Kind>
+void Caller::hand_over(const std::shared_ptr<Kind>& operation, std::size_t bytes) {
+  if (inherited()) return;
+  // Only io_uring sends without copying, and a guest does not use it.
+  operation->brief =
+      bytes <= max_brief_bytes && options_.zero_copy != ZeroCopy::always && !operation->lease;
+  auto task = [node = node_.get(), operation] { node->submit(operation); };
+  operation->brief ? reactors_[0]->visit(std::move(task)) : reactors_[0]->post(std::move(task));
+}
+
+Pending Caller::start(Request request) {
+  return guarded([&] { return Pending(submit(std::move(request))); });
+}
+
+std::shared_ptr<CollectiveCall> Caller::submit(Request request, const Result<void>& refusal) {
+  auto call = std::make_shared<CollectiveCall>(std::move(request), options_.algorithm);
+  call->caller = shared_from_this();
+  call->view = view();
+  call->roster = call->view ? call->view->epoch->roster : 0;
+  if (call->is_poll()) {
+    call->request.input = borrow(call->ballot);
+    call->request.output = borrow_mut(call->tally);
+  }
+  Request& arguments = call->request;
+  call->retry = arguments.options.on_peer_loss == OnPeerLoss::retry;
+  if (arguments.purpose == Purpose::admit) call->ends_epoch = Testimony::Cause::admit;
+  if (arguments.purpose == Purpose::reorder) call->ends_epoch = Testimony::Cause::reorder;
+
+  const Result<TimePoint> deadline = deadline_for(arguments.options);
+  Result<void> valid = deadline ? refusal : Result<void>(deadline.error());
+  if (valid) valid = check(*call);
+  if (!valid) {
+    call->refusal = valid.error();
+    hand_over(call, 0);
+    return call;
+  }
+  call->deadline = *deadline;
+  call->repeatable = arguments.options.restore || !arguments.overwrites_input();
+  const Borrow output = as_borrow(arguments.output);
+  valid = reach(*call, arguments.options.stream,
+                {{arguments.input, "input"},
+                 {output, "output"},
+                 {as_borrow(arguments.options.quantize.residual), "residual"}});
+  if (!valid) {
+    call->complete(drop_out(call->name(), valid.error()));
+    return call;
+  }
+  if (is_on_device(output) && arguments.commits_early()) {
+    call->mirror.resize(bytes_of(output).size());
+    call->mirrored = bytes_of(arguments.output).data();
+    arguments.output = {call->mirror.data(), output.count, output.type};
+  }
+  hand_over(call, std::max(bytes_of(arguments.input).size(), bytes_of(arguments.output).size()));
+  return call;
+}
+
+Pending Caller::transmit(bool sending, const Borrow& data, int rank, std::uint64_t tag,
+                         const CallOptions& options) {
+  return guarded([&] { return Pending(submit_message(sending, data, rank, tag, options)); });
+}
+
+std::shared_ptr<Transmission> Caller::submit_message(bool sending, const Borrow& data, int rank,
+                                                     std::uint64_t tag,
+                                                     const CallOptions& options) {
+  auto call = std::make_shared<Transmission>();
+  call->caller = shared_from_this();
+  call->view = view();
+  call->sending = sending;
+  call->data = data;
+  call->tag = tag;
+  const bool named = sending || rank != any_rank;
+  if (named && (rank < 0 || rank >= call->view->size())) {
+    call->complete(invalid("{} rank {}: the ranks are 0 to {}",
+                           sending ? "send to" : "receive from", rank, call->view->size() - 1));
+    return call;
+  }
+  if (named) call->peer = (*call->view->members)[rank].id;
+
+  const Result<TimePoint> deadline = deadline_for(options);
+  Result<void> valid = deadline ? check_borrow(data, "buffer") : Result<void>(deadline.error());
+  if (valid) {
+    valid = sending ? take_loans(*call, bytes_of(data), {}) : take_loans(*call, {}, bytes_of(data));
+  }
+  if (!valid) {
+    call->fail(valid.error().code, valid.error().message);
+  } else if (const auto reached = reach(*call, options.stream, {{data, "buffer"}}); !reached) {
+    call->complete(drop_out(sending ? "send" : "receive", reached.error()));
+  } else {
+    call->deadline = *deadline;
+    hand_over(call, bytes_of(data).size());
+  }
+  return call;
+}
+
+/// The outcome may be known while the copier still drains or restores.
+void Caller::settle_device(Operation& operation) {
+  const auto lease = std::move(operation.lease);
+  if (inherited()) return cuda::Lease::abandon(lease);
+  if (operation.outcome && operation.mirrored != nullptr) {
+    // If this fails, so does `finish`.
+    std::ignore = guarded([&] {
+      lease->copy({cuda::Direction::to_device, operation.mirrored, operation.mirror.data(),
+                   operation.mirror.size()});
+      return Result<void>();
+    });
+  }
+  Result<void> settled = guarded([&]() -> Result<void> {
+    const auto copied = lease->finish();
+    if (copied) return {};
+    return make_error(ErrorCode::outcome_unknown,
+                      "the call's device memory is in an unknown state: {}",
+                      left_after(copied.error()));
+  });
+  if (!settled) operation.outcome = std::move(settled);
+}
+
+bool Caller::await(const Latch& latch, TimePoint deadline) {
+  while (options_.interrupt && !aborted_.stop_requested() && Clock::now() < deadline) {
+    if (latch.wait_until(std::min(deadline, Clock::now() + interrupt_interval))) return true;
+    if (options_.interrupt()) abort("this peer was interrupted");
+  }
+  return latch.wait_until(deadline);
+}
+
+bool Caller::await(const Operation& operation, TimePoint deadline) {
+  if (operation.done.is_set() || inherited()) return true;
+  // The traffic of other calls can keep a guest busy for any time, and by then a wake-up is cheap.
+  if (operation.brief) {
+    reactors_[0]->drive(operation.done, std::min(deadline, Clock::now() + longest_drive));
+  }
+  return await(operation.done, deadline);
+}
+
+Result<Report> Caller::wait(Operation& operation) noexcept {
+  await(operation, never);
+  const bool finished = operation.done.is_set();
+  if (operation.lease) settle_device(operation);
+  operation.loans = {};
+  operation.device_use.reset();
+  operation.caller.reset();
+  if (closed_) free_if_unused();
+  return guarded([&]() -> Result<Report> {
+    if (!finished) return inherited_error();
+    const auto view = operation.learned ? learn(operation) : operation.view;
+    if (!operation.outcome) return operation.outcome.error();
+    Report report = operation.report;
+    report.contributors = view->members;
+    return report;
+  });
+}
+
+/// The view that the operation's outcome brings, which becomes the current one unless a later one
+/// has been seen. After a success this allocates nothing, so a result is never lost here.
+std::shared_ptr<const View> Caller::learn(const Operation& operation) {
+  const std::lock_guard lock(view_mutex_);
+  const Epoch& epoch = *operation.learned;
+  if (view_ && view_->epoch->id == epoch.id) return view_;
+  auto view = operation.ran_in && operation.ran_in->epoch->id == epoch.id
+                  ? operation.ran_in
+                  : View::of(operation.learned, node_->id(), view_.get());
+  if (!view_ || view_->epoch->number < epoch.number) view_ = view;
+  return view;
+}
+
+bool Caller::is_outdated(const View& view) const {
+  return node_->roster() != view.epoch->roster || node_->out().is_set();
+}
+
+std::shared_ptr<const View> Caller::view() const {
+  const std::lock_guard lock(view_mutex_);
+  return view_;
+}
+
+void Caller::close() noexcept {
+  if (inherited()) return;
+  reactors_[0]->call([this] { node_->leave(); });
+  await(node_->out());
+  closed_ = true;
+  free_if_unused();
+}
+
+/// While a call still needs a thread of ours, its `wait` does this instead.
+void Caller::free_if_unused() noexcept {
+  if (inherited()) return;
+  const std::lock_guard lock(freeing_mutex_);
+  if (freed_ || device_calls_ > 0 || node_->holds_calls()) return;
+  freed_ = true;
+  copier_->stop();
+  node_->free_memory();
+  for (const auto& reactor : reactors_) reactor->stop();
+}
+
+void Caller::abort(std::string_view cause) noexcept {
+  if (inherited()) return;
+  aborted_.request_stop();
+  reactors_[0]->call([&] { node_->abort(cause); });
+}
+
+Census Caller::census() const { return node_->census(); }
+
+bool Caller::lacked_verdict() const { return node_->lacked_verdict(); }
+
+std::vector<Flow> Caller::flows() const {
+  return inherited() ? std::vector<Flow>() : node_->flows();
+}
+
+bool Caller::in_node(const std::function<void(Node&)>& task) {
+  return !inherited() && reactors_[0]->call([&] { task(*node_); });
+}
+
+Statistics Caller::statistics() const {
+  Statistics total{.engine = reactors_[0]->engine(), .pinned_bytes = copier_->pinned_bytes()};
+  for (const auto& reactor : reactors_) {
+    const Counters& counters = reactor->counters();
+    total.registered_sends += counters.registered_sends.get();
+    total.registered_receives += counters.registered_receives.get();
+    total.zero_copy_sends += counters.zero_copy_sends.get();
+    total.zero_copy_dropped += counters.zero_copy_dropped.get();
+    total.shared_memory_bytes += counters.shared_memory_bytes.get();
+    total.staging_bytes += counters.staging_bytes.get();
+    total.undo_bytes += counters.undo_bytes.get();
+    total.failovers += counters.failovers.get();
+    total.resent_frames += counters.resent_frames.get();
+    total.corrupt_frames += counters.corrupt_frames.get();
+    total.bytes_sent.push_back(counters.bytes_sent.get());
+  }
+  return total;
+}
+
+}  // namespace ferrule::detail

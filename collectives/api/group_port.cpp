@@ -1,0 +1,144 @@
+// `Communicator::sync`: puts a sync on the communicator's own collectives and messages.
+#include <deque>
+
+#include "collectives/api/caller.h"
+#include "collectives/state/sync.h"
+#include "engine/base/diagnostics.h"
+
+namespace ferrule {
+namespace {
+
+using detail::Caller;
+
+CallOptions within(Duration timeout) {
+  using std::chrono::milliseconds;
+  return {.timeout = std::max(std::chrono::ceil<milliseconds>(timeout), milliseconds(1))};
+}
+
+Request claims_request() {
+  return {.collective = Collective::all_gather, .purpose = Purpose::sync};
+}
+
+class GroupPort final : public SyncPort {
+ public:
+  explicit GroupPort(Caller& caller) : caller_(caller) {}
+
+  Result<std::vector<Claim>> gather(const Claim& own, Duration timeout) override {
+    view_ = caller_.view();
+    std::vector<Claim> claims(view_->size());
+    Request request = claims_request();
+    request.input = {&own, sizeof(Claim)};
+    request.output = {claims.data(), claims.size() * sizeof(Claim)};
+    request.options = within(timeout);
+    const auto call = caller_.submit(std::move(request));
+    if (const auto gathered = caller_.wait(*call); !gathered) return gathered.error();
+    tag_ = internal_tag_bit | call->number;
+    return claims;
+  }
+
+  Result<void> broadcast(std::span<std::byte> bytes, int root, Duration timeout) override {
+    const auto sent = caller_.wait(*caller_.submit({.collective = Collective::broadcast,
+                                                    .input = borrow(bytes),
+                                                    .output = borrow_mut(bytes),
+                                                    .root = root,
+                                                    .options = within(timeout),
+                                                    .purpose = Purpose::sync}));
+    return sent ? Result<void>() : sent.error();
+  }
+
+  void send(std::span<const std::byte> bytes, int to, TimePoint deadline) override {
+    // Its place comes first, since dropping a message for want of one would wait for it.
+    auto& message = messages_.emplace_back();
+    message = caller_.transmit(true, borrow(bytes), to, tag_, within(deadline - now()));
+  }
+
+  void receive(std::span<std::byte> bytes, int from, TimePoint deadline) override {
+    auto& message = messages_.emplace_back();
+    message = caller_.transmit(false, borrow(bytes), from, tag_, within(deadline - now()));
+  }
+
+  Result<void> finish_oldest() override {
+    const auto report = std::move(*messages_.front()).wait();
+    messages_.pop_front();
+    return report ? Result<void>() : report.error();
+  }
+
+  void leave() override { caller_.close(); }
+
+  void abandon() noexcept override {
+    caller_.abort(Caller::ran_out_of_memory);
+    messages_.clear();
+  }
+
+  [[nodiscard]] int rank() const override { return view_->rank; }
+  [[nodiscard]] std::string describe(int rank) const override {
+    return view_->epoch->describe(rank);
+  }
+  [[nodiscard]] TimePoint now() const override { return Clock::now(); }
+
+  [[nodiscard]] Members members() const { return view_->members; }
+
+ private:
+  Caller& caller_;
+  std::shared_ptr<const View> view_;
+  std::uint64_t tag_ = 0;
+  std::deque<std::optional<Pending>> messages_;
+};
+
+Result<void> check(const Tensors* tensors, const SyncOptions& options) {
+  if (tensors == nullptr) return invalid("the state has been moved from");
+  if (options.strategy > SyncStrategy::send_only) {
+    return invalid("strategy {} is unknown", static_cast<int>(options.strategy));
+  }
+  if (options.timeout && options.timeout->count() <= 0) {
+    return invalid("a timeout of {} ms is not positive", options.timeout->count());
+  }
+  for (const Tensor& tensor : tensors->list) {
+    if (Loan::covers(bytes_of(tensor.data))) {
+      return invalid("the tensor \"{}\" is lent to an operation that has not been waited for",
+                     tensor.name);
+    }
+  }
+  return {};
+}
+
+/// Null if all tensors are on the host. Otherwise the stream has reached the call.
+Result<std::shared_ptr<cuda::Lease>> reach(Caller& caller, const Tensors& tensors,
+                                           CudaStream stream, Duration timeout) {
+  Placement placement;
+  for (const Tensor& tensor : tensors.list) {
+    if (const auto placed = placement.add(as_borrow(tensor.data), "tensor"); !placed) {
+      return make_error(placed.error().code, "\"{}\": {}", tensor.name, placed.error().message);
+    }
+  }
+  auto lease = caller.lease_for(placement, stream);
+  if (!lease || !*lease) return lease;
+  const auto ready = (*lease)->await_ready(Clock::now() + timeout, caller.abort_token());
+  return ready ? lease : ready.error();
+}
+
+Result<SyncReport> sync_tensors(Caller& caller, Tensors* tensors, const SyncOptions& options) {
+  if (const auto valid = check(tensors, options); !valid) {
+    return caller.wait(*caller.submit(claims_request(), valid.error())).error();
+  }
+  const JoinOptions& joined = caller.options();
+  const Duration timeout = std::min(options.timeout.value_or(joined.call_timeout), longest_wait);
+  const auto lease = reach(caller, *tensors, options.stream, timeout);
+  if (!lease) return caller.drop_out("sync", lease.error());
+  const SyncSettings settings{options.strategy, timeout,
+                              2 * joined.peer_timeout + std::chrono::seconds(2), lease->get()};
+  GroupPort port(caller);
+  auto report = sync_state(port, *tensors, caller.sync_history, settings);
+  if (report) report->members = port.members();
+  return report;
+}
+
+}  // namespace
+
+Result<SyncReport> Communicator::sync(SharedState& state, const SyncOptions& options) {
+  // The communicator may be closed while the sync still copies with a device.
+  const Caller::DeviceUse use(*caller_);
+  return caller_->guarded([&] { return sync_tensors(*caller_, state.tensors_.get(), options); });
+}
+
+}  // namespace ferrule

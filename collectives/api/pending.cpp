@@ -1,0 +1,36 @@
+#include <ferrule/pending.h>
+
+#include "collectives/api/caller.h"
+
+namespace ferrule {
+
+Pending::Pending(std::shared_ptr<detail::Operation> operation) : operation_(std::move(operation)) {}
+
+Pending& Pending::operator=(Pending&& other) noexcept {
+  Pending taken(std::move(other));
+  std::swap(operation_, taken.operation_);
+  return *this;
+}
+
+Pending::~Pending() {
+  if (operation_) (void)std::move(*this).wait();
+}
+
+bool Pending::ready() const {
+  if (!operation_) return true;
+  return operation_->done.is_set() && (!operation_->lease || operation_->lease->quiet());
+}
+
+bool Pending::ready_within(std::chrono::milliseconds timeout) const {
+  if (!operation_ || !operation_->caller) return true;
+  return operation_->caller->await(*operation_, Clock::now() + std::min(timeout, longest_wait));
+}
+
+Result<Report> Pending::wait() && {
+  const auto operation = std::move(operation_);
+  if (!operation) return Error{ErrorCode::invalid_argument, "this operation has been waited for"};
+  const std::shared_ptr<detail::Caller> caller = operation->caller;
+  return caller ? caller->wait(*operation) : operation->outcome.error();
+}
+
+}  // namespace ferrule

@@ -1,0 +1,114 @@
+#include "collectives/calls/operation.h"
+
+#include <fmt/format.h>
+#include <fmt/ranges.h>
+
+#include "collectives/api/settings.h"
+#include "collectives/calls/digest.h"
+#include "engine/base/diagnostics.h"
+
+namespace ferrule {
+
+static_assert(std::is_same_v<std::size_t, std::uint64_t>, "counts are digested as they are stored");
+
+std::shared_ptr<const View> View::of(const EpochPtr& epoch, PeerId self, const View* earlier) {
+  if (earlier != nullptr && earlier->epoch->roster == epoch->roster) {
+    return std::make_shared<const View>(View{epoch, earlier->rank, earlier->members});
+  }
+  auto members = std::make_shared<std::vector<Peer>>();
+  for (const Member& member : epoch->members) {
+    members->push_back({member.id, member.name, member.site});
+  }
+  return std::make_shared<const View>(View{epoch, epoch->rank_of(self), std::move(members)});
+}
+
+void detail::Operation::enlist(Operation*& first, std::shared_ptr<Operation> self) noexcept {
+  self_ = std::move(self);
+  link_ = &first;
+  next_ = std::exchange(first, this);
+  if (next_ != nullptr) next_->link_ = &next_;
+}
+
+void detail::Operation::complete(Result<void> result) noexcept {
+  if (link_ != nullptr) *link_ = next_;
+  if (next_ != nullptr) next_->link_ = link_;
+  outcome = std::move(result);
+  let_go();
+}
+
+void detail::Operation::on_returned() noexcept {
+  const std::shared_ptr<Operation> alive = std::move(self_);
+  done.set();
+}
+
+Result<Terms> CollectiveCall::prepare(const Epoch& epoch) {
+  const Collective collective = request.collective;
+  int root = request.has_root() ? request.root : 0;
+  if (epoch.roster != roster && request.has_parts()) {
+    return make_error(ErrorCode::peer_lost, "it has a part for each rank, and {}", epoch.change);
+  }
+  if (epoch.roster != roster && request.has_root()) {
+    root = epoch.rank_of(view->epoch->members[request.root].id);
+    if (root < 0) {
+      return make_error(ErrorCode::peer_lost, "its root, {}, is gone",
+                        view->epoch->describe(request.root));
+    }
+  }
+  shape = {.collective = collective,
+           .peers = static_cast<int>(epoch.members.size()),
+           .root = root,
+           .count = request.count,
+           .counts = request.counts,
+           .receive_counts = request.receive_counts,
+           .scaled = request.reduces() && request.op == Op::premul_sum};
+  const Quantization& quantize = request.options.quantize;
+  // A group of one sends nothing, so it has no reason to round.
+  shape.quantized = quantize.codec != Codec::none && shape.peers > 1;
+  shape.error_feedback = shape.quantized && quantize.residual.count > 0;
+  const std::size_t sent_bytes = quantize.codec == Codec::bf16 ? 2 : 1;
+  algorithm =
+      choose_algorithm(shape, shape.quantized ? sent_bytes : size_of(request.type), preferred_);
+  digest = digest_of_values(collective, request.purpose, request.type, request.count, request.op,
+                            root, request.uneven, retry, algorithm, quantize.codec);
+  if (request.uneven && collective != Collective::all_to_all) {
+    digest = digest_of(request.counts, digest);
+  }
+  return Terms{digest, request.commits_early()};
+}
+
+std::string CollectiveCall::describe() const {
+  std::string text = fmt::format("called {}", name());
+  if (request.purpose == Purpose::user && request.collective != Collective::barrier) {
+    const auto shown =
+        std::span(request.counts).first(std::min<std::size_t>(request.counts.size(), 8));
+    text += request.uneven ? fmt::format(" with [{}{}]", fmt::join(shown, ", "),
+                                         shown.size() < request.counts.size() ? ", ..." : "")
+                           : fmt::format(" with {}", request.count);
+    text += fmt::format(" x {}", name_of(request.type));
+    if (request.reduces()) text += fmt::format(", {}", name_of(request.op));
+    if (request.has_root()) text += fmt::format(", root {}", shape.root);
+    const Codec codec = request.options.quantize.codec;
+    if (codec != Codec::none) text += fmt::format(", codec {}", name_of(codec));
+  }
+  if (request.purpose == Purpose::user && retry) text += ", retry";
+  if (preferred_ != Algorithm::automatic) text += fmt::format(", algorithm {}", name_of(algorithm));
+  return text;
+}
+
+void CollectiveCall::finish(Result<void> result, const EpochPtr& epoch) {
+  learned = epoch;
+  if (epoch) report.epoch = epoch->number;
+  // Nobody can be admitted while any member is without its master.
+  if (is_poll() && tally[1] == 0) report.waiting = tally[0];
+  complete(std::move(result));
+}
+
+void Transmission::fail(ErrorCode code, std::string_view cause) {
+  const int rank = view->epoch->rank_of(peer);
+  complete(make_error(code, "{} {} with tag {} in group {}: {}",
+                      sending ? "send to" : "receive from",
+                      peer == 0 ? "any rank" : view->epoch->describe(rank), tag, view->epoch->group,
+                      printable(cause)));
+}
+
+}  // namespace ferrule

@@ -1,0 +1,121 @@
+// What a `Pending` stands for. The caller's thread fills it in, the reactor has it from submission
+// until `complete`, and the caller's thread again once it has seen `done`.
+#pragma once
+
+#include <ferrule/pending.h>
+
+#include <array>
+
+#include "collectives/calls/loan.h"
+#include "collectives/calls/request.h"
+#include "collectives/executor/job.h"
+#include "collectives/protocol/call.h"
+#include "cuda/lease.h"
+#include "engine/base/latch.h"
+
+namespace ferrule {
+
+/// The group as the caller believes it to be.
+struct View {
+  /// Shares the members of `earlier`, if it has the same ones.
+  static std::shared_ptr<const View> of(const EpochPtr& epoch, PeerId self, const View* earlier);
+
+  EpochPtr epoch;
+  int rank = 0;
+  Members members;
+
+  [[nodiscard]] int size() const { return static_cast<int>(members->size()); }
+};
+
+namespace detail {
+
+class Caller;
+
+class Operation : public Borrower {
+ public:
+  Operation() = default;
+  Operation(const Operation&) = delete;
+  Operation& operator=(const Operation&) = delete;
+  virtual ~Operation() = default;
+
+  /// Enters the list that begins at `first`, for as long as it has no outcome. It also keeps itself
+  /// alive until it is `done`, whatever becomes of the state machines that have it.
+  void enlist(Operation*& first, std::shared_ptr<Operation> self) noexcept;
+  /// `done` follows once nothing holds its memory. It may be gone when this returns.
+  void complete(Result<void> result) noexcept;
+
+  Latch done;
+  Result<void> outcome;
+  Report report;
+  EpochPtr learned;  ///< The epoch that the caller learns of when it waits, if any.
+  std::shared_ptr<const View> view;
+  std::shared_ptr<const View> ran_in;  ///< Of the last attempt of a collective.
+  std::shared_ptr<cuda::Lease> lease;  ///< If any of its memory is on a device.
+  /// The protocol needs an early result on the host. So for a device it is made in `mirror`, and
+  /// copied to `mirrored` once it has committed.
+  std::vector<std::byte> mirror;
+  std::byte* mirrored = nullptr;
+
+  // Only the caller's thread touches these, and it clears them when it has waited. So the reactor
+  // never drops the last reference to the communicator that owns it.
+  std::shared_ptr<Caller> caller;
+  std::shared_ptr<void> device_use;  ///< A `Caller::DeviceUse`, if it has a lease.
+  std::array<Loan, 3> loans;
+  bool brief = false;  ///< Worth turning the reactor for on the caller's thread.
+
+ private:
+  void on_returned() noexcept override;
+
+  std::shared_ptr<Operation> self_;
+  Operation* next_ = nullptr;
+  Operation** link_ = nullptr;  // What points to this one in the list.
+};
+
+}  // namespace detail
+
+class CollectiveCall final : public detail::Operation, public Call {
+ public:
+  CollectiveCall(Request arguments, Algorithm preferred)
+      : request(std::move(arguments)), preferred_(preferred) {}
+
+  Result<Terms> prepare(const Epoch& epoch) override;
+  [[nodiscard]] std::string_view name() const override { return request.name(); }
+  [[nodiscard]] std::string describe() const override;
+  [[nodiscard]] std::span<std::byte> result() const override { return bytes_of(request.output); }
+  void finish(Result<void> result, const EpochPtr& epoch) override;
+
+  Request request;
+
+  // Set by `prepare`. The shape lacks the rank and the ring.
+  Shape shape;
+  Algorithm algorithm = Algorithm::automatic;
+  std::uint64_t digest = 0;
+
+  /// The buffers of the calls that ask who waits: how many this peer knows of, and whether it is
+  /// without a master. They are reduced by `max`.
+  std::array<std::uint32_t, 2> ballot{};
+  std::array<std::uint32_t, 2> tally{};
+  [[nodiscard]] bool is_poll() const {
+    return request.purpose == Purpose::count_waiting || request.purpose == Purpose::poll_newcomers;
+  }
+
+ private:
+  Algorithm preferred_;
+};
+
+/// Set in the tags of the library's own messages. A user's have 32 bits.
+inline constexpr std::uint64_t internal_tag_bit = std::uint64_t{1} << 63;
+
+/// A send or a receive.
+struct Transmission final : detail::Operation {
+  bool sending = false;
+  Borrow data;      ///< Mutable for a receive.
+  PeerId peer = 0;  ///< 0 receives from any.
+  std::uint64_t tag = 0;
+  TimePoint deadline = never;
+
+  /// Completes it with an error that names it.
+  void fail(ErrorCode code, std::string_view cause);
+};
+
+}  // namespace ferrule

@@ -1,0 +1,80 @@
+#include "collectives/runtime/link_target.h"
+
+#include <algorithm>
+#include <array>
+
+#include "engine/base/diagnostics.h"
+
+namespace ferrule {
+namespace {
+
+/// Where the direct route is known to fail at times, the others wait no longer than this.
+constexpr Duration short_head_start = std::chrono::milliseconds(500);
+
+constexpr std::size_t max_detours = 4;
+
+Route through(const Epoch& epoch, int relay, int other) {
+  const Member& middle = epoch.members[relay];
+  return {middle.address, with_check({.kind = FrameKind::detour,
+                                      .call = epoch.id,
+                                      .digest = middle.id,
+                                      .tag = static_cast<std::uint32_t>(other)})};
+}
+
+}  // namespace
+
+Address local_address_of(PeerId peer) {
+  return Address::abstract(fmt::format("ferrule-{:016x}", peer));
+}
+
+EpochPtr as_seen_from_here(const EpochPtr& epoch, const Address& master) {
+  if (std::none_of(epoch->members.begin(), epoch->members.end(),
+                   std::mem_fn(&Member::beside_master))) {
+    return epoch;
+  }
+  auto seen = std::make_shared<Epoch>(*epoch);
+  for (Member& member : seen->members) {
+    const auto announced = Endpoint::parse(member.address, 0);
+    if (member.beside_master && announced)
+      member.address = master.with_port(announced->port).text();
+  }
+  return seen;
+}
+
+LinkTarget link_target(const Epoch& epoch, int self, int other, std::uint32_t lane,
+                       bool was_detoured) {
+  const Member& ours = epoch.members[self];
+  const Member& theirs = epoch.members[other];
+  const Way way = epoch.way_between(self, other);
+  LinkTarget target{.rank = other,
+                    .we_dial = way.dialler == self,
+                    .routes = {.direct = {theirs.address}, .head_start = ours.timeout() / 4},
+                    .hello = {.kind = FrameKind::peer_hello,
+                              .call = epoch.id,
+                              .digest = theirs.id,
+                              .wave = lane,
+                              .tag = static_cast<std::uint32_t>(self)},
+                    .timeout = std::min(ours.timeout(), theirs.timeout()),
+                    .allows_clear_data = ours.allows_clear_data && theirs.allows_clear_data,
+                    .checksums = ours.checksums || theirs.checksums,
+                    .streams = std::max(ours.streams, theirs.streams)};
+  Routes& routes = target.routes;
+  if (way.relay >= 0) {
+    routes.direct = through(epoch, way.relay, other);
+    return target;
+  }
+  if (ours.shared_memory && theirs.shared_memory && ours.host == theirs.host) {
+    target.local_address = local_address_of(theirs.id);
+  }
+  if (!ours.backup_address.empty()) routes.backup = theirs.backup_address;
+  if (routes.backup.empty()) {
+    for (const int relay : epoch.third_parties(std::array{self, other}, max_detours)) {
+      routes.detours.push_back(through(epoch, relay, other));
+    }
+  }
+  if (was_detoured || !routes.backup.empty())
+    routes.head_start = std::min(routes.head_start, short_head_start);
+  return target;
+}
+
+}  // namespace ferrule

@@ -1,0 +1,19 @@
+// The terms of a link, from what its two ends have told the master.
+#pragma once
+
+#include "engine/link/link.h"
+#include "master/control/messages.h"
+
+namespace ferrule {
+
+/// The abstract Unix socket on which a peer takes shared-memory links.
+Address local_address_of(PeerId peer);
+
+/// The epoch with the addresses that this peer must dial, which reaches its master at `master`.
+EpochPtr as_seen_from_here(const EpochPtr& epoch, const Address& master);
+
+/// From `self` to `other`. `was_detoured` says that their last link needed a third member.
+LinkTarget link_target(const Epoch& epoch, int self, int other, std::uint32_t lane,
+                       bool was_detoured);
+
+}  // namespace ferrule

@@ -1,0 +1,39 @@
+#include "collectives/runtime/planner.h"
+
+#include "collectives/calls/digest.h"
+
+namespace ferrule {
+namespace {
+
+/// About 4 MiB.
+constexpr std::size_t max_cached_nodes = 16384;
+
+}  // namespace
+
+Planner::Planner(const Epoch& epoch, int rank, Budget budget)
+    : rank_(rank), budget_(budget), ring_(epoch.ring()) {}
+
+std::shared_ptr<const Plan> Planner::plan_for(const CollectiveCall& call) {
+  const Layout layout = call.request.layout(call.shape);
+  std::uint64_t key = digest_of_values(call.digest, layout.output_shift.has_value(), layout.restore,
+                                       call.shape.error_feedback, layout.input_on_device,
+                                       layout.output_on_device, layout.residual_on_device);
+  if (layout.compare_extents) {
+    key = digest_of(call.shape.counts, digest_of(call.shape.receive_counts, key));
+  }
+  if (const auto found = plans_.find(key); found != plans_.end()) return found->second;
+
+  Shape shape = call.shape;
+  shape.rank = rank_;
+  shape.ring = ring_;
+  auto plan = std::make_shared<const Plan>(make_schedule(shape, call.algorithm), layout,
+                                           max_slot_bytes, budget_.collective_bytes);
+  cached_nodes_ += plan->nodes.size() + 1;
+  if (cached_nodes_ > max_cached_nodes) {
+    plans_.clear();
+    cached_nodes_ = plan->nodes.size();
+  }
+  return plans_[key] = std::move(plan);
+}
+
+}  // namespace ferrule

@@ -1,0 +1,28 @@
+// The plans of one epoch. Trainers repeat their calls, so each is made once.
+#pragma once
+
+#include <unordered_map>
+#include <vector>
+
+#include "collectives/calls/operation.h"
+
+namespace ferrule {
+
+class Planner {
+ public:
+  Planner(const Epoch& epoch, int rank, Budget budget);
+
+  /// The call must have been prepared for this epoch.
+  std::shared_ptr<const Plan> plan_for(const CollectiveCall& call);
+
+  [[nodiscard]] int rank() const { return rank_; }
+
+ private:
+  int rank_;
+  Budget budget_;
+  std::vector<int> ring_;
+  std::unordered_map<std::uint64_t, std::shared_ptr<const Plan>> plans_;
+  std::size_t cached_nodes_ = 0;
+};
+
+}  // namespace ferrule

@@ -1,0 +1,140 @@
+#include "collectives/runtime/port.h"
+
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include <fstream>
+
+#include "collectives/calls/digest.h"
+#include "collectives/runtime/link_target.h"
+#include "engine/base/diagnostics.h"
+
+namespace ferrule {
+namespace {
+
+constexpr int spare_ports = 1000;
+constexpr std::size_t max_early_greetings = 512;
+
+std::uint64_t machine_id() {
+  std::uint64_t boot_id[4] = {};
+  std::ifstream("/proc/sys/kernel/random/boot_id")
+      .read(reinterpret_cast<char*>(boot_id), sizeof(boot_id));
+  return digest_of(boot_id, 0);
+}
+
+/// Abstract sockets reach exactly as far as one kernel's network namespace.
+std::uint64_t host_id(std::uint64_t machine) {
+  struct stat network {};
+  ::stat("/proc/thread-self/ns/net", &network);
+  return digest_of_values(machine, network.st_ino);
+}
+
+std::string default_name(std::uint16_t port) {
+  char host[65] = "";
+  ::gethostname(host, sizeof(host) - 1);
+  return fmt::format("{}:{}", printable(host), port);
+}
+
+}  // namespace
+
+Port::Port(Reactor& reactor, SecretPtr secret, Acceptor::Callback on_link)
+    : reactor_(reactor),
+      secret_(std::move(secret)),
+      on_link_(std::move(on_link)),
+      detours_(reactor, secret_) {}
+
+Result<std::string> Port::listen(std::optional<Acceptor>& acceptor, const Address& where,
+                                 const std::string& advertise) {
+  // An advertised port is forwarded to this one, and would lead to somebody else if we moved.
+  const bool is_fixed = !advertise.empty() && Endpoint::parse(advertise, 0)->port != 0;
+  auto listener = listen_on(where, is_fixed ? 0 : spare_ports);
+  if (!listener) {
+    return make_error(
+        listener.error().code, "{}{}", listener.error().message,
+        is_fixed ? "; no other port will do, since the advertised address names one" : "");
+  }
+  const auto on_greeting = [this](Greeting greeting) { this->on_greeting(std::move(greeting)); };
+  const Address bound =
+      acceptor.emplace(reactor_, std::move(*listener), secret_, on_greeting).address();
+  return advertise.empty() ? bound.text() : Address::numeric(advertise, bound.port())->text();
+}
+
+Result<void> Port::open(const JoinOptions& options, const Address& toward_master,
+                        const std::optional<Address>& master_wildcard, Member& self) {
+  // Loopback leads to the master, but not from the other hosts to us. So we listen as it does.
+  const bool beside_master =
+      options.interface.empty() && toward_master.is_loopback() && master_wildcard;
+  const Result<Address> where =
+      beside_master ? *master_wildcard
+      : options.interface.empty()
+          ? toward_master
+          : Address::of_interface(options.interface, toward_master.family());
+  if (!where) return where.error();
+  const auto address = listen(tcp_, where->with_port(options.port), options.advertise);
+  if (!address) return address.error();
+  const Address bound = tcp_->address();
+  if (!options.backup.empty()) {
+    const auto backup =
+        listen(backup_, *Address::numeric(options.backup, bound.port()), options.advertise_backup);
+    if (!backup) return make_error(backup.error().code, "`backup`: {}", backup.error().message);
+    self.backup_address = *backup;
+  }
+
+  self_ = self.id;
+  self.beside_master = beside_master && options.advertise.empty();
+  self.address = self.beside_master ? toward_master.with_port(bound.port()).text() : *address;
+  self.name = options.name.empty() ? default_name(bound.port()) : options.name;
+  self.machine = machine_id();
+  self.host = host_id(self.machine);
+  if (options.transport == Transport::automatic) {
+    auto local = listen_on(local_address_of(self.id));
+    self.shared_memory = local.has_value();
+    const auto on_local = [this](Greeting greeting) {
+      if (!secret_ || is_same_user(greeting.connection.socket())) on_greeting(std::move(greeting));
+    };
+    if (local) local_.emplace(reactor_, std::move(*local), nullptr, on_local);
+  }
+  log_debug("{} listens on {}", self.name, bound.text());
+  return {};
+}
+
+void Port::close() {
+  tcp_.reset();
+  backup_.reset();
+  detours_.close_all();
+  local_.reset();
+  early_.clear();
+}
+
+void Port::begin_epoch(EpochPtr epoch, std::uint32_t lanes) {
+  epoch_ = std::move(epoch);
+  lanes_ = lanes;
+  detours_.close_all();
+  // No epoch after this one exists until we have testified, so the others are stale.
+  for (Greeting& greeting : std::exchange(early_, {})) {
+    if (greeting.hello.call == epoch_->id) on_greeting(std::move(greeting));
+  }
+}
+
+void Port::on_greeting(Greeting greeting) {
+  const FrameHeader& hello = greeting.hello;
+  if (!is_intact(hello)) return refuse_corrupt(reactor_, greeting);
+  // Our id is new at each join, so this also turns away those who seek an earlier owner of the
+  // port.
+  const bool is_hello = hello.kind == FrameKind::peer_hello || hello.kind == FrameKind::detour ||
+                        hello.kind == FrameKind::check_hello;
+  if (!is_hello || hello.digest != self_) return;
+  if (epoch_ && hello.call == epoch_->id) {
+    if (hello.tag >= epoch_->members.size() || epoch_->members[hello.tag].id == self_) return;
+    if (hello.kind == FrameKind::detour) {
+      detours_.open(std::move(greeting.connection), epoch_->members[hello.tag].address);
+    } else if (HelloTerms::of(hello).lane < lanes_) {
+      on_link_(std::move(greeting));
+    }
+  } else if (!epoch_ || hello.call != epoch_->parent) {
+    if (early_.size() == max_early_greetings) early_.pop_front();
+    early_.push_back(std::move(greeting));
+  }
+}
+
+}  // namespace ferrule

@@ -1,0 +1,49 @@
+#include "engine/base/environment.h"
+
+#include <fmt/format.h>
+#include <fmt/ranges.h>
+
+#include <algorithm>
+#include <cstdlib>
+
+#include "engine/base/diagnostics.h"
+
+namespace ferrule {
+
+std::string_view trim(std::string_view text) {
+  constexpr std::string_view blanks = " \t\r\n";
+  const std::size_t first = text.find_first_not_of(blanks);
+  if (first == std::string_view::npos) return {};
+  return text.substr(first, text.find_last_not_of(blanks) - first + 1);
+}
+
+std::string environment_text(const char* name) {
+  const char* value = std::getenv(name);
+  return std::string(value == nullptr ? "" : trim(value));
+}
+
+Result<std::size_t> environment_choice(const char* name,
+                                       std::initializer_list<std::string_view> choices) {
+  const std::string typed = environment_text(name);
+  if (typed.empty()) return std::size_t{0};
+  std::string value = typed;
+  for (char& character : value) {
+    character = character == '-' ? '_' : static_cast<char>(std::tolower(character & 0xff));
+  }
+  const auto* found = std::find(choices.begin(), choices.end(), value);
+  if (found == choices.end()) {
+    return invalid("{} is \"{}\"; it takes {}", name, printable(typed),
+                   fmt::join(choices.begin(), choices.end(), ", "));
+  }
+  return static_cast<std::size_t>(found - choices.begin());
+}
+
+Result<void> configure_debug_log(bool option) {
+  const auto choice =
+      environment_choice("FERRULE_DEBUG", {"0", "1", "off", "on", "no", "yes", "false", "true"});
+  if (!choice) return choice.error();
+  if (option || *choice % 2 == 1) enable_debug_log();
+  return {};
+}
+
+}  // namespace ferrule

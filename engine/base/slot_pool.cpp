@@ -1,0 +1,73 @@
+#include "engine/base/slot_pool.h"
+
+#include <algorithm>
+
+#include "engine/base/diagnostics.h"
+
+namespace ferrule {
+
+Result<void> SlotPool::add_page(std::size_t size) {
+  auto memory = Memory::allocate(size);
+  if (!memory) return memory.error();
+  const std::span<std::byte> bytes = memory->bytes();
+  pages_.emplace(bytes.data(), Page{std::move(*memory)});
+  held_bytes_ += bytes.size();
+  uncut_ = bytes;
+  return {};
+}
+
+Result<std::span<std::byte>> SlotPool::grow(std::size_t bytes) {
+  if (const auto grown = add_page(bytes); !grown) return grown.error();
+  reserved_ = uncut_.data();
+  return uncut_;
+}
+
+Slot SlotPool::take(std::size_t bytes) {
+  FERRULE_ASSERT(bytes <= max_slot_bytes);
+  const std::size_t size = std::bit_ceil(std::max<std::size_t>(bytes, 64));
+  const auto size_class = static_cast<std::size_t>(std::countr_zero(size));
+  FreeList& free = free_[size_class];
+  if (free.slots.empty()) {
+    if (uncut_.size() < size && !add_page(huge_page_bytes)) return nullptr;
+    // A slot comes back from a destructor, which must not allocate.
+    free.slots.reserve(std::bit_ceil(free.cut + 1));
+    free.slots.push_back(uncut_.data());
+    ++free.cut;
+    ++page_of(uncut_.data()).slots;
+    uncut_ = uncut_.subspan(size);
+  }
+  Slot slot(free.slots.back(), ReturnSlot{this, size_class});
+  free.slots.pop_back();
+  free.untouched = std::min(free.untouched, free.slots.size());
+  return slot;
+}
+
+void SlotPool::trim() {
+  for (auto& [start, page] : pages_) page.unused_slots = 0;
+  for (const FreeList& free : free_) {
+    for (const std::byte* slot : std::span(free.slots).first(free.untouched)) {
+      ++page_of(slot).unused_slots;
+    }
+  }
+  const auto is_unused = [&](const Page& page) {
+    return page.unused_slots == page.slots && page.memory.data() != reserved_;
+  };
+  for (FreeList& free : free_) {
+    free.cut -=
+        std::erase_if(free.slots, [&](std::byte* slot) { return is_unused(page_of(slot)); });
+    free.untouched = free.slots.size();
+  }
+  if (uncut_.empty() || is_unused(page_of(uncut_.data()))) uncut_ = {};
+  held_bytes_ -= huge_page_bytes *
+                 std::erase_if(pages_, [&](const auto& entry) { return is_unused(entry.second); });
+}
+
+void SlotPool::clear() {
+  for (const auto& [start, page] : pages_) held_bytes_ -= page.memory.size();
+  pages_.clear();
+  reserved_ = nullptr;
+  uncut_ = {};
+  free_ = {};
+}
+
+}  // namespace ferrule

@@ -1,0 +1,78 @@
+#include "engine/link/approach.h"
+
+#include <algorithm>
+
+namespace ferrule {
+namespace {
+
+/// TCP sends a lost SYN again ever more rarely, so a fresh try finds a repaired path sooner.
+constexpr Duration redial_after = std::chrono::seconds(3);
+
+}  // namespace
+
+Approach::Approach(Reactor& reactor, Routes routes, Callbacks callbacks)
+    : reactor_(reactor),
+      routes_(std::move(routes)),
+      callbacks_(std::move(callbacks)),
+      primary_(routes_.direct),
+      head_start_(reactor, [this] { start_alternatives(); }) {}
+
+void Approach::open(bool with_head_start) {
+  racing_ = true;
+  alternatives_started_ = false;
+  start(primary_, Path::primary);
+  with_head_start ? head_start_.fire_by(Clock::now() + routes_.head_start) : start_alternatives();
+}
+
+void Approach::start_alternatives() {
+  if (std::exchange(alternatives_started_, true)) return;
+  if (has_backup()) start({routes_.backup}, Path::backup);
+  for (const Route& detour : routes_.detours) start(detour, Path::primary);
+}
+
+void Approach::dial(Path path, std::size_t count) {
+  if (count == 0) return;
+  const TimePoint now = Clock::now();
+  attempts_.remove_if(
+      [&](const Attempt& attempt) { return attempt.started + redial_after <= now; });
+  std::size_t dialling =
+      std::count_if(attempts_.begin(), attempts_.end(),
+                    [&](const Attempt& attempt) { return attempt.path == path; });
+  for (; dialling < count; ++dialling)
+    start(path == Path::primary ? primary_ : Route{routes_.backup}, path);
+}
+
+void Approach::stop() {
+  racing_ = false;
+  head_start_.cancel();
+  attempts_.clear();
+}
+
+void Approach::start(const Route& route, Path path) {
+  const auto attempt = attempts_.emplace(attempts_.end());
+  attempt->route = route;
+  attempt->path = path;
+  attempt->started = Clock::now();
+  attempt->dialer.emplace(reactor_, route, routes_.secret,
+                          [this, attempt](Result<Connection> connection) {
+                            on_dialled(attempt, std::move(connection));
+                          });
+}
+
+void Approach::on_dialled(std::list<Attempt>::iterator attempt, Result<Connection> connection) {
+  const Route route = attempt->route;
+  const Path path = attempt->path;
+  attempts_.erase(attempt);
+  if (connection) {
+    if (racing_ && route.detour) primary_ = route;
+    if (racing_) stop();
+    return callbacks_.on_connection(std::move(*connection), path);
+  }
+  if (!racing_) return;
+  if (path == Path::primary && route.address == routes_.direct.address)
+    direct_fault_ = connection.error();
+  start_alternatives();
+  if (attempts_.empty()) callbacks_.on_failed(direct_fault_);
+}
+
+}  // namespace ferrule

@@ -1,0 +1,64 @@
+// Opens the TCP connections to one other peer, by whichever route leads there.
+#pragma once
+
+#include <list>
+#include <vector>
+
+#include "engine/net/dialer.h"
+#include "engine/stream/gauge.h"
+
+namespace ferrule {
+
+struct Routes {
+  Route direct;          ///< It has a detour of its own where the master has laid a bypass.
+  std::string backup{};  ///< Empty if there is none.
+  std::vector<Route> detours{};
+  Duration head_start{};  ///< Of the direct route over the others.
+  SecretPtr secret{};
+};
+
+class Approach {
+ public:
+  /// Neither is called from within a call to the approach.
+  struct Callbacks {
+    std::function<void(Connection, Path)> on_connection;
+    /// No route gave a first connection. The cause is that of the direct one.
+    std::function<void(const Error&)> on_failed;
+  };
+
+  Approach(Reactor& reactor, Routes routes, Callbacks callbacks);
+
+  /// Races the routes for one connection. Later ones on the primary path follow the winner.
+  void open(bool with_head_start);
+  /// After the first connection: sees to it that so many are being dialled on that path.
+  void dial(Path path, std::size_t count);
+  void stop();
+
+  [[nodiscard]] bool is_dialling() const { return !attempts_.empty(); }
+  [[nodiscard]] bool detoured() const { return primary_.detour.has_value(); }
+  [[nodiscard]] bool has_backup() const { return !routes_.backup.empty(); }
+
+ private:
+  struct Attempt {
+    Route route;
+    Path path;
+    TimePoint started;
+    std::optional<Dialer> dialer{};
+  };
+
+  void start(const Route& route, Path path);
+  void start_alternatives();
+  void on_dialled(std::list<Attempt>::iterator attempt, Result<Connection> connection);
+
+  Reactor& reactor_;
+  Routes routes_;
+  Callbacks callbacks_;
+  Route primary_;
+  bool racing_ = false;
+  bool alternatives_started_ = false;
+  Error direct_fault_;
+  Timer head_start_;
+  std::list<Attempt> attempts_;
+};
+
+}  // namespace ferrule

@@ -1,0 +1,32 @@
+// The connections that this peer passes on for members that cannot reach each other.
+#pragma once
+
+#include <list>
+
+#include "engine/link/splice.h"
+#include "engine/net/dialer.h"
+
+namespace ferrule {
+
+class Detours {
+ public:
+  Detours(Reactor& reactor, SecretPtr secret) : reactor_(reactor), secret_(std::move(secret)) {}
+
+  /// Dials `address`, tells the member that asked, and joins the two. If the dial fails, it hangs
+  /// up.
+  void open(Connection asking, const std::string& address);
+  void close_all() { detours_.clear(); }
+
+ private:
+  struct Detour {
+    Connection asking;
+    std::optional<Dialer> dialer;
+    std::unique_ptr<Splice> splice;
+  };
+
+  Reactor& reactor_;
+  SecretPtr secret_;
+  std::list<Detour> detours_;
+};
+
+}  // namespace ferrule

@@ -1,0 +1,51 @@
+#include "engine/link/splice.h"
+
+#include <poll.h>
+
+#include <cerrno>
+
+namespace ferrule {
+
+Splice::End::End(Splice& splice, Reactor& reactor, Connection opened)
+    : connection(std::move(opened)),
+      watch(reactor, connection.socket().get(), [&splice](unsigned) { splice.move(); }) {}
+
+Splice::Splice(Reactor& reactor, Connection one, Connection other)
+    : ends_{End(*this, reactor, std::move(one)), End(*this, reactor, std::move(other))},
+      resume_(reactor, [this] { move(); }) {}
+
+void Splice::move() {
+  if (move(ends_[0], ends_[1])) move(ends_[1], ends_[0]);
+}
+
+bool Splice::move(End& from, End& to) {
+  ssize_t result = 0;
+  if (from.unsent.empty()) {
+    result = from.connection.read(from.received);
+    if (result > 0) from.unsent = std::span(from.received).first(result);
+  }
+  if (!from.unsent.empty()) {
+    result = to.connection.write(from.unsent);
+    if (result > 0) from.unsent = from.unsent.subspan(result);
+  }
+  if (result <= 0 && result != -EAGAIN) {
+    end(result == 0);
+    return false;
+  }
+  from.watch.want(POLLIN, from.unsent.empty());
+  to.watch.want(POLLOUT, !from.unsent.empty());
+  if (result > 0 && from.unsent.empty() && from.connection.has_unread())
+    resume_.fire_by(Clock::now());
+  return true;
+}
+
+void Splice::end(bool orderly) {
+  resume_.cancel();
+  for (End& end : ends_) {
+    end.watch.stop();
+    const Descriptor socket = end.connection.release();
+    orderly ? void(::shutdown(socket.get(), SHUT_RDWR)) : reset_connection(socket);
+  }
+}
+
+}  // namespace ferrule

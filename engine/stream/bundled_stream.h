@@ -1,0 +1,72 @@
+// One TCP stream of a bundle. Each frame on it follows an envelope, which numbers and checks it.
+#pragma once
+
+#include <optional>
+
+#include "engine/base/slot_pool.h"
+#include "engine/stream/stream.h"
+
+namespace ferrule {
+
+struct Envelope {
+  enum class Content : std::uint8_t { none, ordered, bulk };
+
+  Content content = Content::none;
+  std::uint64_t number = 0;         ///< Among the frames of that content.
+  std::uint32_t ordered_taken = 0;  ///< How many the sender has taken, modulo 2^32.
+  std::uint8_t streams_wanted = 0;
+  bool busy = false;  ///< The sender waits for acknowledgements.
+};
+
+class BundledStream final : public Retirable, StreamHandler {
+ public:
+  /// Each may close the stream, and none is called from `send`.
+  class Owner {
+   public:
+    /// The frame is whole and intact. Without content there is none.
+    virtual void on_envelope(const Envelope& envelope, const FrameHeader& header,
+                             std::span<const std::byte> payload) = 0;
+    /// As `StreamHandler::on_sent`, with the envelope's number.
+    virtual void on_written(std::uint64_t number) = 0;
+    /// The stream has closed. With `protocol` it carried something corrupt.
+    virtual void on_lost(BundledStream& stream, const Error& cause) = 0;
+
+   protected:
+    ~Owner() = default;
+  };
+
+  BundledStream(Reactor& reactor, Connection connection, SlotPool& slots, bool checksums,
+                Owner& owner);
+
+  /// An ordered frame is copied, and a bulk one borrowed.
+  void send(const Envelope& envelope, const FrameHeader& header = {},
+            const std::byte* payload = nullptr);
+  /// An orderly close of the last stream tells the other end that the bundle has ended.
+  void close(bool orderly);
+
+  [[nodiscard]] std::size_t backlog_bytes() const { return stream_->backlog_bytes(); }
+  [[nodiscard]] Gauge gauge() const;
+  /// Whether a frame, or part of a slice, has come since the last call.
+  bool heard();
+
+ private:
+  [[nodiscard]] bool awaits(const FrameHeader& header) const;
+  void fail_corrupt();
+
+  void on_frame(const FrameHeader& header, std::span<const std::byte> payload) override;
+  std::byte* place(const FrameHeader& header) override;
+  void on_placed(const FrameHeader& header) override;
+  void on_sent(std::uint64_t token) override { owner_.on_written(token); }
+  void on_closed(const Error& cause) override;
+
+  SlotPool& slots_;
+  bool checksums_;
+  Owner& owner_;
+  std::optional<FrameHeader> envelope_;  // Of the frame that comes next.
+  Slot slot_;
+  bool had_frame_ = false;
+  std::uint64_t arrivals_seen_ = 0;
+  StreamPtr stream_;  // Last, since it borrows the slot.
+};
+
+}  // namespace ferrule

@@ -1,0 +1,51 @@
+#include "engine/stream/path_meter.h"
+
+#include <algorithm>
+#include <utility>
+
+namespace ferrule {
+namespace {
+
+/// A stream has at most 4 MiB on the way with Linux's defaults. So this starts at about 5 Gbit/s.
+constexpr Duration round_trip_per_stream = std::chrono::milliseconds(6);
+constexpr std::size_t least_long_streams = 4;
+/// In bytes a second: 1 Gbit/s, until the path has shown more.
+constexpr double assumed_rate = 125e6;
+constexpr int round_trips_per_period = 3;
+/// A smaller rise in rate is noise.
+constexpr double real_gain = 1.15;
+
+}  // namespace
+
+PathMeter::PathMeter(Duration round_trip)
+    : round_trip_(round_trip),
+      streams_(round_trip < long_round_trip
+                   ? 1
+                   : std::clamp<std::size_t>(round_trip / round_trip_per_stream + 1,
+                                             least_long_streams, max_streams)),
+      best_rate_(assumed_rate) {}
+
+void PathMeter::observe(std::size_t bytes, Duration elapsed, bool backlogged) {
+  period_bytes_ += bytes;
+  period_ += elapsed;
+  period_backlogged_ = period_backlogged_ && backlogged;
+  if (period_ < round_trips_per_period * round_trip_) return;
+  const double rate =
+      static_cast<double>(std::exchange(period_bytes_, 0)) / to_seconds(std::exchange(period_, {}));
+  best_rate_ = std::max(best_rate_, rate);
+  // The streams double once their rate has levelled out, and again for as long as that helps.
+  const bool level = rate < real_gain * std::exchange(last_rate_, rate);
+  if (std::exchange(period_backlogged_, true) && level && round_trip_ >= long_round_trip &&
+      rate > real_gain * rate_before_growth_) {
+    rate_before_growth_ = rate;
+    streams_ = std::min(2 * streams_, max_streams);
+  }
+}
+
+std::size_t PathMeter::bytes_on_the_way() const {
+  return round_trip_ < long_round_trip
+             ? 0
+             : static_cast<std::size_t>(best_rate_ * to_seconds(round_trip_));
+}
+
+}  // namespace ferrule

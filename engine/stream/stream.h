@@ -1,0 +1,91 @@
+// A two-way flow of frames: a TCP connection, a bundle of them, or a pair of rings in shared
+// memory.
+#pragma once
+
+#include <ferrule/options.h>
+#include <ferrule/result.h>
+
+#include <cstdint>
+#include <memory>
+#include <span>
+#include <vector>
+
+#include "engine/loop/events.h"
+#include "engine/net/connection.h"
+#include "engine/net/frame.h"
+#include "engine/stream/gauge.h"
+
+namespace ferrule {
+
+/// Over TCP, `send` copies a payload up to this size, and borrows a larger one.
+inline constexpr std::size_t max_copied_bytes = 8192;
+
+/// A handler may send on the stream, or drop it, in any of these. None is called from `send`.
+class StreamHandler {
+ public:
+  /// A whole frame. The payload is valid until this returns.
+  virtual void on_frame(const FrameHeader& header, std::span<const std::byte> payload) = 0;
+  /// A large frame has begun: where shall its payload go? Null refuses it and ends the stream.
+  virtual std::byte* place(const FrameHeader& header) = 0;
+  virtual void on_placed(const FrameHeader& header) = 0;
+  /// The stream has let go of a payload for which `send` returned false.
+  virtual void on_sent(std::uint64_t token) = 0;
+  /// The last call. The stream writes none of the handler's memory any more. Over TCP, `closed`
+  /// says that the other end closed in an orderly way.
+  virtual void on_closed(const Error& cause) = 0;
+
+ protected:
+  ~StreamHandler() = default;
+};
+
+class Stream : public Retirable {
+ public:
+  explicit Stream(Reactor& reactor) : reactor_(reactor) {}
+  Stream(const Stream&) = delete;
+  Stream& operator=(const Stream&) = delete;
+
+  /// Queues a frame of `header.length` bytes of payload. True if they were copied; otherwise the
+  /// stream borrows them until `on_sent(token)`, or until it is closed.
+  virtual bool send(const FrameHeader& header, const std::byte* payload, std::uint64_t token) = 0;
+
+  /// What has been queued, and has not yet left this process.
+  [[nodiscard]] virtual std::size_t backlog_bytes() const = 0;
+
+  /// Appends one for each connection.
+  virtual void read_gauges(std::vector<Gauge>& gauges) const = 0;
+
+  /// Makes the close that must follow look like a fault to the other end.
+  virtual void abandon() {}
+
+  /// Grows whenever something arrives, be it part of a frame.
+  [[nodiscard]] std::uint64_t arrivals() const { return arrivals_; }
+
+ protected:
+  /// It allocates nothing, and does not wait. Borrowed payloads may stay pinned: `Reactor::pins`.
+  virtual void close() = 0;
+
+  Reactor& reactor_;
+  std::uint64_t arrivals_ = 0;
+
+  friend struct CloseStream;
+};
+
+/// Closes at once, but frees the stream only after its running callback has returned.
+struct CloseStream {
+  void operator()(Stream* stream) const;
+};
+
+using StreamPtr = std::unique_ptr<Stream, CloseStream>;
+
+StreamPtr make_tcp_stream(Reactor& reactor, Connection connection, StreamHandler& handler,
+                          ZeroCopy zero_copy = ZeroCopy::never);
+
+/// Makes fresh rings, and sends them with `hello` over a Unix socket.
+Result<StreamPtr> dial_shared_stream(Reactor& reactor, Descriptor socket, const FrameHeader& hello,
+                                     StreamHandler& handler);
+
+/// The other end of `dial_shared_stream`.
+Result<StreamPtr> accept_shared_stream(Reactor& reactor, Descriptor socket, const Descriptor& rings,
+                                       StreamHandler& handler);
+
+}  // namespace ferrule

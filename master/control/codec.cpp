@@ -1,0 +1,176 @@
+#include "master/control/codec.h"
+
+#include <protozero/pbf_reader.hpp>
+#include <protozero/pbf_writer.hpp>
+#include <set>
+
+#include "engine/base/diagnostics.h"
+#include "engine/stream/path_meter.h"
+
+namespace ferrule {
+namespace {
+
+using protozero::pbf_reader;
+using protozero::pbf_wire_type;
+using protozero::pbf_writer;
+
+template <class T>
+concept Number = std::is_integral_v<T> || std::is_enum_v<T>;
+
+template <class T>
+constexpr bool is_list = false;
+template <class T>
+constexpr bool is_list<std::vector<T>> = true;
+
+template <class T>
+std::string write_struct(const T& value);
+
+template <class T>
+void write_field(pbf_writer& writer, std::uint32_t tag, const T& value) {
+  if constexpr (Number<T>) {
+    writer.add_uint64(tag, static_cast<std::uint64_t>(value));
+  } else if constexpr (std::is_same_v<T, std::string>) {
+    writer.add_bytes(tag, value);
+  } else if constexpr (is_list<T>) {
+    for (const auto& item : value) write_field(writer, tag, item);
+  } else if constexpr (std::is_same_v<T, EpochPtr>) {
+    if (value) write_field(writer, tag, *value);
+  } else {
+    writer.add_bytes(tag, write_struct(value));
+  }
+}
+
+template <class T>
+std::string write_struct(const T& value) {
+  std::string bytes;
+  pbf_writer writer(bytes);
+  T::fields(value, [&](std::uint32_t tag, const auto& field) { write_field(writer, tag, field); });
+  return bytes;
+}
+
+// Reading reports a fault as protozero does, by an exception that `decode` catches.
+void require(bool condition, const char* fault) {
+  if (!condition) throw std::runtime_error(fault);
+}
+
+void check(const auto&) {}
+
+void check(const Member& member) {
+  require(member.id != 0 && is_valid_name(member.name) && is_valid_name(member.site) &&
+              is_valid_name(member.address) && is_valid_name(member.backup_address),
+          "a peer's id, name, site or address is not valid");
+  require(member.reactors >= 1 && member.reactors <= max_reactors &&
+              member.streams <= max_streams && member.timeout() >= min_peer_timeout &&
+              member.timeout() <= max_peer_timeout,
+          "a peer's reactors, streams or timeout are out of range");
+}
+
+// The master copies a refusal into a doom, and a peer hands a doom's code to its caller.
+void check(const CallSummary& summary) {
+  require(summary.refusal <= ErrorCode::closed, "an error code is unknown");
+}
+
+void check(const Doom& doom) {
+  require(doom.code != ErrorCode{} && doom.code <= ErrorCode::closed, "an error code is unknown");
+}
+
+void check(const Epoch& epoch) {
+  std::set<PeerId> ids;
+  for (const Member& member : epoch.members) ids.insert(member.id);
+  require(!ids.empty() && ids.size() == epoch.members.size(), "the members are not distinct");
+  require(epoch.id != 0 && is_valid_name(epoch.group), "an epoch's id or group is not valid");
+}
+
+void check(const Attach& attach) {
+  check(attach.self);
+  require(is_valid_name(attach.group), "the group's name is not valid");
+}
+
+void check(const LinkLoad& load) {
+  require(load.path <= Path::shared_memory && load.slow_percent <= 100,
+          "a link's load is out of range");
+}
+
+void check(const Heartbeat& heartbeat) {
+  require(heartbeat.links.size() <= max_reported_links && heartbeat.in_call_percent <= 100,
+          "a heartbeat's loads are out of range");
+}
+
+void check(const Inquiry& inquiry) {
+  require(inquiry.ranks.size() <= max_inquiry_peers, "an inquiry has too many ranks");
+}
+
+void check(const Verdict& verdict) { require(verdict.epoch != nullptr, "a verdict is empty"); }
+
+template <class T>
+T read_struct(pbf_reader reader);
+
+template <class T>
+void read_field(pbf_reader& reader, T& value, std::size_t max_bytes) {
+  if constexpr (is_list<T>) {
+    require(value.size() < max_peers, "a list is too long");
+    read_field(reader, value.emplace_back(), max_bytes);
+  } else if constexpr (Number<T>) {
+    require(reader.wire_type() == pbf_wire_type::varint, "a field has the wrong type");
+    value = static_cast<T>(reader.get_uint64());
+  } else {
+    require(reader.wire_type() == pbf_wire_type::length_delimited, "a field has the wrong type");
+    if constexpr (std::is_same_v<T, std::string>) {
+      value = reader.get_bytes();
+      // Prose is cut rather than refused: a long explanation is no reason to lose a peer.
+      if (value.size() > max_bytes) value.resize(max_bytes);
+    } else if constexpr (std::is_same_v<T, EpochPtr>) {
+      value = std::make_shared<const Epoch>(read_struct<Epoch>(reader.get_message()));
+    } else {
+      value = read_struct<T>(reader.get_message());
+    }
+  }
+}
+
+template <class T>
+T read_struct(pbf_reader reader) {
+  constexpr std::size_t max_bytes =
+      std::is_same_v<T, KeptResult> ? max_message_bytes : max_text_bytes;
+  T value;
+  while (reader.next()) {
+    const std::uint32_t found = reader.tag();
+    bool known = false;
+    T::fields(value, [&](std::uint32_t tag, auto& field) {
+      if (tag != found) return;
+      known = true;
+      read_field(reader, field, max_bytes);
+    });
+    if (!known) reader.skip();
+  }
+  check(value);
+  return value;
+}
+
+template <std::size_t Index = 0>
+Message read_message(std::size_t type, const pbf_reader& reader) {
+  if constexpr (Index == std::variant_size_v<Message>) {
+    throw std::runtime_error("its type is unknown");
+  } else if (type == Index) {
+    return read_struct<std::variant_alternative_t<Index, Message>>(reader);
+  } else {
+    return read_message<Index + 1>(type, reader);
+  }
+}
+
+}  // namespace
+
+std::string encode(const Message& message) {
+  return std::visit([](const auto& value) { return write_struct(value); }, message);
+}
+
+Result<Message> decode(std::size_t type, std::span<const std::byte> bytes) {
+  try {
+    return read_message(type, {reinterpret_cast<const char*>(bytes.data()), bytes.size()});
+  } catch (const std::bad_alloc&) {
+    throw;  // It is no fault of the sender's.
+  } catch (const std::exception& fault) {
+    return make_error(ErrorCode::protocol, "a message is malformed: {}", fault.what());
+  }
+}
+
+}  // namespace ferrule

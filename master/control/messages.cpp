@@ -1,0 +1,93 @@
+#include "master/control/messages.h"
+
+#include <algorithm>
+#include <list>
+#include <unordered_map>
+
+#include "engine/base/diagnostics.h"
+
+namespace ferrule {
+
+int Epoch::rank_of(PeerId peer) const {
+  const auto found = std::find_if(members.begin(), members.end(),
+                                  [&](const Member& member) { return member.id == peer; });
+  return found == members.end() ? -1 : static_cast<int>(found - members.begin());
+}
+
+std::string Epoch::describe(int rank) const {
+  return fmt::format("rank {} ({})", rank, members[rank].name);
+}
+
+std::vector<int> Epoch::ring() const {
+  std::list<int> order;
+  std::unordered_map<std::uint64_t, std::list<int>::iterator> last_of_host;
+  std::unordered_map<std::string_view, std::list<int>::iterator> last_of_site;
+  std::unordered_map<PeerId, int> unplaced;
+  for (int rank = 0; rank < std::ssize(members); ++rank) unplaced.emplace(members[rank].id, rank);
+
+  for (const PeerId peer : measured_ring) {
+    const auto entry = unplaced.extract(peer);
+    if (!entry) continue;
+    const Member& member = members[entry.mapped()];
+    last_of_host[member.host] = last_of_site[member.site] =
+        order.insert(order.end(), entry.mapped());
+  }
+  for (int rank = 0; rank < std::ssize(members); ++rank) {
+    const Member& member = members[rank];
+    if (!unplaced.contains(member.id)) continue;
+    const auto host = last_of_host.find(member.host);
+    const auto site = last_of_site.find(member.site);
+    const auto place = order.insert(host != last_of_host.end()   ? std::next(host->second)
+                                    : site != last_of_site.end() ? std::next(site->second)
+                                                                 : order.end(),
+                                    rank);
+    if (site == last_of_site.end() || std::next(site->second) == place)
+      last_of_site[member.site] = place;
+    last_of_host[member.host] = place;
+  }
+  return {order.begin(), order.end()};
+}
+
+std::size_t Epoch::max_in_flight_bytes() const {
+  std::uint64_t least = UINT64_MAX;
+  for (const Member& member : members) least = std::min(least, member.max_in_flight_bytes);
+  return std::max<std::uint64_t>(least, 1 << 20);
+}
+
+Way Epoch::way_between(int one, int other) const {
+  for (const Bypass& bypass : bypasses) {
+    if (!bypass.joins(members[one].id, members[other].id)) continue;
+    const int relay = rank_of(bypass.relay);
+    return bypass.dialler == members[one].id ? Way{one, other, relay, true}
+                                             : Way{other, one, relay, true};
+  }
+  return {std::min(one, other), std::max(one, other)};
+}
+
+std::vector<int> Epoch::third_parties(std::span<const int> parties, std::size_t count) const {
+  std::vector<int> taken(parties.begin(), parties.end());
+  const std::size_t first = (id >> 1) % members.size() + taken.front() + taken.back();
+  const auto take = [&](auto trait) {
+    for (std::size_t step = 0; step < members.size(); ++step) {
+      if (taken.size() == parties.size() + count) return;
+      const std::size_t rank = (first + step) % members.size();
+      const auto is_alike = [&](int other) {
+        return members[other].*trait == members[rank].*trait;
+      };
+      if (std::none_of(taken.begin(), taken.end(), is_alike)) {
+        taken.push_back(static_cast<int>(rank));
+      }
+    }
+  };
+  take(&Member::site);
+  take(&Member::machine);
+  take(&Member::host);
+  take(&Member::id);
+  return {taken.begin() + std::ssize(parties), taken.end()};
+}
+
+bool is_valid_name(std::string_view name) {
+  return name.size() <= max_name_bytes && printable(name) == name;
+}
+
+}  // namespace ferrule

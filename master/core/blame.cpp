@@ -1,0 +1,230 @@
+#include "master/core/blame.h"
+
+#include <algorithm>
+
+#include "engine/base/diagnostics.h"
+
+namespace ferrule {
+namespace {
+
+/// In units of `peer_timeout`. A link that has lasted this long has nothing to do with the last
+/// failure, since a stall shows in well under half of it. Calls also outlast an outage this long.
+constexpr int memory_timeouts = 4;
+/// Fruitless epochs that it takes to give up on a link that fails its check too.
+constexpr int confirmed_failures = 3;
+/// And on one that passes. Each check carries 16 times as much as the one before.
+constexpr int unexplained_failures = 6;
+constexpr std::size_t max_examined_links = 2;
+/// Doubles with each further fruitless epoch, so that a link that fails at once makes no busy loop.
+constexpr Duration first_pause = std::chrono::milliseconds(50);
+
+}  // namespace
+
+std::optional<Inquiry> Blame::hear(const Epoch& epoch, std::span<const Witness> witnesses,
+                                   std::uint64_t first_call, TimePoint frozen_at, TimePoint now) {
+  Hearing& hearing = hearing_.emplace(Hearing{.timeout = max_peer_timeout,
+                                              .uninitiated = first_call == epoch.first_call,
+                                              .founding = first_call == 0});
+  bool calls_succeeded = true;
+  bool messages_arrived = true;
+  for (const auto& [rank, testimony] : witnesses) {
+    hearing.timeout = std::min<Duration>(hearing.timeout, epoch.members[rank].timeout());
+    calls_succeeded = calls_succeeded && testimony->fruitful;
+    if (testimony->cause != Testimony::Cause::link_failed) continue;
+    const auto accused = static_cast<int>(testimony->subject);
+    messages_arrived = messages_arrived && testimony->delivered;
+    hearing.links.push_back({rank, accused,
+                             fmt::format("{} at {} cannot reach {} at {}: {}", epoch.describe(rank),
+                                         epoch.members[rank].address, epoch.describe(accused),
+                                         epoch.members[accused].address, testimony->detail)});
+  }
+  const bool repeated =
+      last_ruling_ && frozen_at - *last_ruling_ < memory_timeouts * hearing.timeout;
+  const bool fruitful = calls_succeeded || (messages_arrived && !hearing.links.empty());
+  if (fruitful || !repeated) streak_ = {};
+  if (hearing.links.empty()) return std::nullopt;
+
+  if (!fruitful && streak_.epochs++ == 0) streak_.since = frozen_at;
+  bool untried = hearing.founding;
+  for (const FailedLink& link : hearing.links) {
+    if (!fruitful) {
+      streak_.links.emplace(epoch.members[link.accuser].id, epoch.members[link.accused].id);
+    }
+    untried = untried || is_newcomer(epoch, link.accuser) || is_newcomer(epoch, link.accused);
+  }
+  if (streak_.epochs > confirmed_failures) {
+    const int doublings = std::min(streak_.epochs - confirmed_failures - 1, 20);
+    hearing.paused_until =
+        frozen_at + std::min(first_pause * (1 << doublings), hearing.timeout / 2);
+  }
+  // A call gives a verdict one timeout, and the inquiry needs three quarters of that.
+  if (!(repeated || untried) || now > frozen_at + hearing.timeout / 4) return std::nullopt;
+  return open_inquiry(epoch, now);
+}
+
+Inquiry Blame::open_inquiry(const Epoch& epoch, TimePoint now) {
+  Hearing& hearing = *hearing_;
+  std::vector<int> ranks;
+  for (const FailedLink& link : hearing.links) {
+    if (ranks.size() + 2 > 2 * max_examined_links) break;
+    for (const int end : {link.accuser, link.accused}) {
+      if (std::count(ranks.begin(), ranks.end(), end) == 0) ranks.push_back(end);
+    }
+  }
+  const std::vector<int> others = epoch.third_parties(ranks, max_inquiry_peers - ranks.size());
+  hearing.ranks.assign(ranks.begin(), ranks.end());
+  hearing.ranks.insert(hearing.ranks.end(), others.begin(), others.end());
+  hearing.findings_due = now + 3 * hearing.timeout / 4;
+  return {
+      .epoch = epoch.id,
+      .ranks = hearing.ranks,
+      .bytes = least_check_bytes << 4 * std::min(streak_.inquiries++, 4),
+      .patience_ms = static_cast<std::uint32_t>(hearing.timeout / std::chrono::milliseconds(2))};
+}
+
+void Blame::on_findings(int rank, Findings findings) {
+  if (!hearing_ || std::count(hearing_->ranks.begin(), hearing_->ranks.end(), rank) == 0) return;
+  hearing_->findings.emplace(rank, std::move(findings));
+}
+
+TimePoint Blame::ready_at() const {
+  const bool complete = hearing_->findings.size() == hearing_->ranks.size();
+  return std::max(hearing_->paused_until, complete ? TimePoint{} : hearing_->findings_due);
+}
+
+/// Findings that are late prove nothing against their author: the master may have been slow.
+std::optional<Evidence> Blame::evidence(const Epoch& epoch) const {
+  const Hearing& hearing = *hearing_;
+  if (hearing.ranks.empty() || hearing.findings.size() < hearing.ranks.size()) return std::nullopt;
+  std::vector<Findings> findings;
+  for (const std::uint32_t rank : hearing.ranks) {
+    findings.push_back(hearing.findings.at(static_cast<int>(rank)));
+  }
+  return Evidence(epoch, hearing.ranks, findings);
+}
+
+bool Blame::is_newcomer(const Epoch& epoch, int rank) const {
+  return hearing_->uninitiated && epoch.members[rank].newcomer;
+}
+
+void Blame::rule(const Epoch& epoch, const Evict& evict, Epoch& next, TimePoint now) {
+  Hearing& hearing = *hearing_;
+  if (hearing.links.empty()) return;
+  last_ruling_ = now;
+  const std::optional<Evidence> found = evidence(epoch);
+  const FailedLink* worst = &hearing.links.front();
+  for (FailedLink& link : hearing.links) {
+    link.confirmed = found && found->covers(link.accuser) && found->covers(link.accused) &&
+                     !found->passed(epoch.way_between(link.accuser, link.accused));
+    if (link.confirmed && !worst->confirmed) worst = &link;
+  }
+
+  const auto evicts = [&](const Departures& departures) {
+    return !departures.empty() && evict(departures);
+  };
+  if ((found && evicts(culprits(*found))) || evicts(newcomers(epoch, found)) ||
+      (streak_.epochs >= unexplained_failures && evicts(common_end(epoch)))) {
+    streak_ = {};
+    return;
+  }
+  if (found && lay_bypasses(epoch, *found, worst->confirmed, next)) return;
+  if (streak_.epochs >= (worst->confirmed ? confirmed_failures : unexplained_failures) &&
+      (hearing.founding || now - streak_.since >= memory_timeouts * hearing.timeout)) {
+    next.impasse = {epoch.members[worst->accuser].id, epoch.members[worst->accused].id,
+                    fmt::format("{}; no member could be blamed for that", worst->story)};
+    streak_ = {};
+  }
+}
+
+/// A member that fails its checks stays for as long as the links that it needs work.
+Departures Blame::culprits(const Evidence& evidence) const {
+  Departures departures;
+  for (const FailedLink& link : hearing_->links) {
+    if (!link.confirmed) continue;
+    for (const int end : {link.accuser, link.accused}) {
+      for (const int rank : evidence.culprits_around(end)) {
+        departures.emplace(rank, fmt::format("was evicted: {}; it failed the checks of its links, "
+                                             "which other members passed",
+                                             link.story));
+      }
+    }
+  }
+  return departures;
+}
+
+/// A newcomer has no place to lose yet, so a doubt goes against it.
+Departures Blame::newcomers(const Epoch& epoch, const std::optional<Evidence>& evidence) const {
+  Departures departures;
+  for (const FailedLink& link : hearing_->links) {
+    // Newcomers have the highest ranks.
+    const int younger = std::max(link.accuser, link.accused);
+    const bool cut_off = link.confirmed && !evidence->in_one_circle(link.accuser, link.accused);
+    if (is_newcomer(epoch, younger) && (cut_off || streak_.epochs >= confirmed_failures)) {
+      departures.emplace(younger, fmt::format("was evicted: {}", link.story));
+    }
+  }
+  return departures;
+}
+
+/// For a fault that no check brings out: the member that every failed link led to, unless one other
+/// host would explain them as well.
+Departures Blame::common_end(const Epoch& epoch) const {
+  const FailedLink& last = hearing_->links.front();
+  for (const int rank : {last.accuser, last.accused}) {
+    const Member& suspect = epoch.members[rank];
+    std::set<PeerId> partners;
+    std::set<std::uint64_t> places;
+    const bool is_common =
+        std::all_of(streak_.links.begin(), streak_.links.end(), [&](const auto& link) {
+          const int partner = epoch.rank_of(link.first == suspect.id ? link.second : link.first);
+          if (partner < 0) return true;
+          partners.insert(epoch.members[partner].id);
+          const Member& other = epoch.members[partner];
+          places.insert(other.machine == suspect.machine ? other.host : other.machine);
+          return link.first == suspect.id || link.second == suspect.id;
+        });
+    if (is_common && partners.size() > 1 && (places.size() > 1 || places.contains(suspect.host))) {
+      return {{rank, fmt::format("was evicted: {}; its links to {} members kept failing, and no "
+                                 "other link did",
+                                 last.story, partners.size())}};
+    }
+  }
+  return {};
+}
+
+/// For the links that failed, or `for_all` that would. Returns whether one that failed has a new
+/// way.
+bool Blame::lay_bypasses(const Epoch& epoch, const Evidence& evidence, bool for_all,
+                         Epoch& next) const {
+  // A bypass needs no knock, and the usual way does.
+  const auto works = [&](const Way& way) {
+    return evidence.passed(way) && (way.is_bypass || evidence.passed({way.listener, way.dialler}));
+  };
+  bool helped = false;
+  for (const std::uint32_t one : hearing_->ranks) {
+    for (const std::uint32_t other : hearing_->ranks) {
+      const int lower = static_cast<int>(one);
+      const int higher = static_cast<int>(other);
+      const bool failed =
+          std::any_of(hearing_->links.begin(), hearing_->links.end(), [&](const FailedLink& link) {
+            return std::minmax(link.accuser, link.accused) == std::minmax(lower, higher);
+          });
+      // Within a host the checks go over TCP, while the link may well work in shared memory.
+      const bool is_due =
+          failed || (for_all && epoch.members[lower].host != epoch.members[higher].host);
+      if (lower >= higher || !is_due || works(epoch.way_between(lower, higher))) continue;
+      const std::optional<Way> way = evidence.way_between(lower, higher);
+      if (!way) continue;
+      const Bypass bypass{epoch.members[way->dialler].id, epoch.members[way->listener].id,
+                          way->relay < 0 ? 0 : epoch.members[way->relay].id};
+      std::erase_if(next.bypasses,
+                    [&](const Bypass& old) { return old.joins(bypass.dialler, bypass.listener); });
+      if (next.bypasses.size() >= max_peers) next.bypasses.erase(next.bypasses.begin());
+      if (!works({lower, higher})) next.bypasses.push_back(bypass);
+      helped = helped || failed;
+    }
+  }
+  return helped;
+}
+
+}  // namespace ferrule

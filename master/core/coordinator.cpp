@@ -1,0 +1,300 @@
+#include "master/core/coordinator.h"
+
+#include <algorithm>
+
+#include "engine/base/diagnostics.h"
+
+namespace ferrule {
+namespace {
+
+/// For `ferrule status`, and for a peer that wakes up and asks why it is out.
+constexpr std::size_t departures_remembered = 256;
+
+}  // namespace
+
+Coordinator::Coordinator(CoordinatorPort& port, const MasterOptions& options, std::uint64_t seed,
+                         TimePoint now)
+    : port_(port), options_(options), random_(seed), founding_from_(now + options.founding_delay) {}
+
+void Coordinator::on_message(ConnectionId connection, Message message, TimePoint now) {
+  const auto found = sessions_.find(connection);
+  if (found == sessions_.end()) {
+    if (auto* attach = std::get_if<Attach>(&message)) {
+      on_attach(connection, std::move(*attach), now);
+    } else if (std::holds_alternative<StatusRequest>(message)) {
+      port_.send(connection, status(now));
+    } else {
+      port_.close(connection);
+    }
+    return;
+  }
+  Session& session = found->second;
+  session.heard = now;
+  const PeerId peer = session.attach.self.id;
+  if (const auto* heartbeat = std::get_if<Heartbeat>(&message)) {
+    if (session.group == nullptr) return port_.send(connection, Outlook{});
+    session.group->on_heartbeat(peer, *heartbeat, now);
+  } else if (auto* testimony = std::get_if<Testimony>(&message); testimony && session.group) {
+    session.group->on_testimony(peer, std::move(*testimony), now);
+  } else if (auto* survey = std::get_if<Survey>(&message); survey && session.group) {
+    session.group->on_survey(peer, std::move(*survey));
+  } else if (auto* findings = std::get_if<Findings>(&message); findings && session.group) {
+    session.group->on_findings(peer, std::move(*findings));
+  } else {
+    disconnect(connection, true, now);
+  }
+}
+
+void Coordinator::on_closed(ConnectionId connection, TimePoint now) {
+  if (is_attached(connection)) disconnect(connection, false, now);
+}
+
+std::optional<RingProblem> Coordinator::take_ring_problem() {
+  for (const auto& [lineage, group] : groups_) {
+    if (auto problem = group->survey().take_problem()) return problem;
+  }
+  return std::nullopt;
+}
+
+void Coordinator::on_ring_solved(const RingProblem& problem, const std::vector<int>& ring) {
+  const auto group = groups_.find(problem.lineage);
+  if (group != groups_.end()) group->second->survey().on_solved(problem, ring);
+}
+
+void Coordinator::on_attach(ConnectionId connection, Attach attach, TimePoint now) {
+  const PeerId peer = attach.self.id;
+  // A peer that reconnects leaves a connection behind whose end we may not have seen, and its
+  // attaches can overtake one another.
+  const auto previous = std::find_if(sessions_.begin(), sessions_.end(), [&](const auto& entry) {
+    return entry.second.attach.self.id == peer;
+  });
+  if (previous != sessions_.end()) {
+    if (previous->second.attach.attempt > attach.attempt) return port_.close(connection);
+    disconnect(previous->first, true, now);
+  }
+  if (sessions_.size() >= max_peers) {
+    return refuse(connection, fmt::format("was refused: a run has at most {} peers", max_peers));
+  }
+  // A group outlasts its connections by its members' timeouts, so it needs a limit of its own. The
+  // peer is not dismissed, and tries again.
+  if (groups_.size() >= max_peers && !(attach.epoch && groups_.contains(attach.epoch->lineage))) {
+    return port_.close(connection);
+  }
+  if (!attach.epoch) {
+    waiting_[attach.group].insert(connection);
+    sessions_[connection] = {std::move(attach), nullptr, now};
+    return port_.send(connection, Outlook{});
+  }
+  for (const auto& [departed, lineage, row] : departures_) {
+    if (departed == peer && lineage == attach.epoch->lineage && row.epoch >= attach.epoch->number) {
+      return refuse(connection, row.detail);
+    }
+  }
+  Group* group = place_member(attach, now);
+  if (group == nullptr) return refuse(connection, "was evicted: the group went on without it");
+  sessions_[connection] = {std::move(attach), nullptr, now};
+  seat(connection, *group, now);
+}
+
+Group* Coordinator::place_member(const Attach& attach, TimePoint now) {
+  const Epoch& theirs = *attach.epoch;
+  const int rank = theirs.rank_of(attach.self.id);
+  if (rank < 0) return nullptr;
+  if (const auto known = groups_.find(theirs.lineage); known != groups_.end()) {
+    Group& group = *known->second;
+    if (group.expects(attach)) return &group;
+    // Of two verdicts on one epoch, at most one is ever confirmed or finds a quorum. Until ours
+    // does, it may be the one that lost, but a newcomer's word is not enough to give it up.
+    const bool ours_stands =
+        group.confirmed() ||
+        (!attach.confirmed && (theirs.members[rank].newcomer || group.lively_quorum(now)));
+    if (theirs.number < group.epoch().number ||
+        (theirs.number == group.epoch().number && ours_stands)) {
+      return nullptr;
+    }
+    // Those whom we seated by the outdated epoch attach again, and are placed by this one.
+    for (const ConnectionId connection : group.dissolve()) drop(connection);
+  }
+  std::unique_ptr<Group>& group = groups_[theirs.lineage];
+  group = std::make_unique<Group>(static_cast<GroupHost&>(*this), attach.epoch, true,
+                                  options_.allow_minority, now);
+  return group.get();
+}
+
+void Coordinator::seat(ConnectionId connection, Group& group, TimePoint now) {
+  Session& session = sessions_.at(connection);
+  session.group = &group;
+  group.attach(connection, session.attach, now);
+  session.attach.epoch.reset();
+}
+
+void Coordinator::refuse(ConnectionId connection, const std::string& reason) {
+  port_.send(connection, Dismissal{reason});
+  drop(connection);
+}
+
+void Coordinator::disconnect(ConnectionId connection, bool detached, TimePoint now) {
+  const Session& session = sessions_.at(connection);
+  if (session.group != nullptr) session.group->on_disconnect(session.attach.self.id, detached, now);
+  drop(connection);
+}
+
+void Coordinator::drop(ConnectionId connection) {
+  port_.close(connection);
+  const auto session = sessions_.extract(connection);
+  if (!session || session.mapped().group != nullptr) return;
+  const auto queue = waiting_.find(session.mapped().attach.group);
+  if (queue != waiting_.end()) queue->second.erase(connection);
+}
+
+TimePoint Coordinator::advance(TimePoint now) {
+  // Groups first, since an admission seats those who wait.
+  TimePoint next = advance_groups(now);
+  next = std::min(next, advance_waiting(now));
+  publish();
+  return next;
+}
+
+TimePoint Coordinator::advance_groups(TimePoint now) {
+  TimePoint next = never;
+  for (auto entry = groups_.begin(); entry != groups_.end();) {
+    Group& group = *entry->second;
+    if (!group.deserted(now)) {
+      next = std::min(next, group.advance(now));
+      ++entry;
+      continue;
+    }
+    // Nobody is evicted: members that are alive after all bring the group back.
+    if (!group.finished()) founding_from_ = now + options_.founding_delay;
+    for (const ConnectionId connection : group.dissolve()) drop(connection);
+    entry = groups_.erase(entry);
+  }
+  return next;
+}
+
+TimePoint Coordinator::advance_waiting(TimePoint now) {
+  TimePoint next = never;
+  std::erase_if(waiting_, [](const auto& entry) { return entry.second.empty(); });
+  for (auto& [name, queue] : waiting_) {
+    std::uint64_t min_peers = 1;
+    for (const ConnectionId connection : std::vector(queue.begin(), queue.end())) {
+      const Session& session = sessions_.at(connection);
+      const TimePoint overdue_at = session.heard + session.attach.self.timeout();
+      if (overdue_at <= now) {
+        drop(connection);
+      } else {
+        next = std::min(next, overdue_at);
+        min_peers = std::max(min_peers, session.attach.min_peers);
+      }
+    }
+    const auto is_namesake = [&name = name](const auto& entry) {
+      return entry.second->epoch().group == name;
+    };
+    if (queue.size() >= min_peers && std::none_of(groups_.begin(), groups_.end(), is_namesake)) {
+      const Attach& founder = sessions_.at(*queue.begin()).attach;
+      if (now >= founding_from_ || founder.derived) {
+        found(founder, min_peers, now);
+      } else {
+        next = std::min(next, founding_from_);
+      }
+    }
+    for (const auto& entry : groups_) {
+      if (!is_namesake(entry)) continue;
+      std::erase_if(queue, [&](ConnectionId connection) {
+        if (!entry.second->expects(sessions_.at(connection).attach)) return false;
+        seat(connection, *entry.second, now);
+        return true;
+      });
+    }
+  }
+  return next;
+}
+
+void Coordinator::found(const Attach& founder, std::uint64_t min_peers, TimePoint now) {
+  Epoch epoch{.group = founder.group,
+              .derived = founder.derived,
+              .lineage = draw_id(),
+              .id = draw_id(),
+              .number = 1,
+              .roster = 1,
+              .change = "it was founded",
+              .members = newcomers(founder.group),
+              .min_peers = min_peers};
+  if (epoch.members.empty()) return;
+  Electorate& founders = epoch.electorates.emplace_back();
+  for (Member& member : epoch.members) {
+    member.newcomer = false;
+    founders.peers.push_back(member.id);
+  }
+  const std::uint64_t lineage = epoch.lineage;
+  groups_[lineage] = std::make_unique<Group>(static_cast<GroupHost&>(*this),
+                                             std::make_shared<const Epoch>(std::move(epoch)), false,
+                                             options_.allow_minority, now);
+}
+
+std::vector<Member> Coordinator::newcomers(const std::string& group) {
+  std::vector<const Attach*> queue;
+  for (const ConnectionId connection : waiting_[group]) {
+    const Attach& attach = sessions_.at(connection).attach;
+    // One that has a seat, and is only about to take it, must not get a second.
+    if (std::none_of(groups_.begin(), groups_.end(),
+                     [&](const auto& entry) { return entry.second->has_seat(attach.self.id); })) {
+      queue.push_back(&attach);
+    }
+  }
+  std::stable_sort(queue.begin(), queue.end(),
+                   [](const Attach* a, const Attach* b) { return a->rank_key < b->rank_key; });
+  std::vector<Member> members;
+  for (const Attach* attach : queue) members.emplace_back(attach->self).newcomer = true;
+  return members;
+}
+
+void Coordinator::publish() {
+  Outlook run;
+  for (const auto& [lineage, group] : groups_) {
+    if (group->epoch().derived) continue;
+    const std::uint64_t size = group->epoch().members.size();
+    run.peers_in_run += size;
+    run.largest_group = std::max(run.largest_group, size);
+    ++run.groups;
+  }
+  for (const auto& [lineage, group] : groups_) {
+    const auto queue = waiting_.find(group->epoch().group);
+    run.waiting = queue == waiting_.end() ? 0 : queue->second.size();
+    run.peers_in_group = group->epoch().members.size();
+    run.confirmed = group->confirmed() ? group->epoch().id : 0;
+    run.solved_survey = group->survey().solved();
+    group->publish(run);
+  }
+}
+
+Status Coordinator::status(TimePoint now) const {
+  Status status;
+  for (const auto& [lineage, group] : groups_) group->describe(status, now);
+  for (const auto& [name, queue] : waiting_) {
+    for (const ConnectionId connection : queue) {
+      const Member& peer = sessions_.at(connection).attach.self;
+      status.peers.push_back({name, 0, -1, peer.name, peer.site, "waiting", ""});
+    }
+  }
+  for (const Departure& departure : departures_) status.departures.push_back(departure.row);
+  return status;
+}
+
+void Coordinator::send(ConnectionId connection, const Message& message) {
+  port_.send(connection, message);
+}
+
+void Coordinator::dismiss(const Epoch& epoch, int rank, ConnectionId connection,
+                          const std::string& reason) {
+  log_debug("group {}: {} {}", epoch.group, epoch.describe(rank), reason);
+  const Member& member = epoch.members[rank];
+  if (departures_.size() == departures_remembered) departures_.pop_front();
+  departures_.push_back(
+      {member.id,
+       epoch.lineage,
+       {epoch.group, epoch.number, rank, member.name, member.site, "gone", reason}});
+  if (connection != 0) refuse(connection, reason);
+}
+
+}  // namespace ferrule

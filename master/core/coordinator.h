@@ -1,0 +1,87 @@
+// The master as a state machine: messages and time in, messages out. It keeps the groups of a run
+// and the peers that wait to enter them, and rebuilds both from what peers tell it.
+#pragma once
+
+#include <ferrule/master.h>
+
+#include <deque>
+#include <map>
+#include <memory>
+#include <random>
+
+#include "master/core/group.h"
+
+namespace ferrule {
+
+/// Neither may call back into the coordinator.
+class CoordinatorPort {
+ public:
+  virtual void send(ConnectionId connection, const Message& message) = 0;
+  virtual void close(ConnectionId connection) = 0;
+
+ protected:
+  ~CoordinatorPort() = default;
+};
+
+class Coordinator final : GroupHost {
+ public:
+  Coordinator(CoordinatorPort& port, const MasterOptions& options, std::uint64_t seed,
+              TimePoint now);
+
+  /// Connections are numbered upward from 1.
+  void on_message(ConnectionId connection, Message message, TimePoint now);
+  void on_closed(ConnectionId connection, TimePoint now);
+  /// To be called after any of the above, and at the time that it returns.
+  TimePoint advance(TimePoint now);
+
+  /// A survey that is complete. Solving takes too long to be done in here.
+  std::optional<RingProblem> take_ring_problem();
+  void on_ring_solved(const RingProblem& problem, const std::vector<int>& ring);
+
+  [[nodiscard]] bool is_attached(ConnectionId connection) const {
+    return sessions_.contains(connection);
+  }
+
+ private:
+  struct Session {
+    Attach attach;
+    Group* group = nullptr;  ///< Null while it waits.
+    TimePoint heard;
+  };
+
+  struct Departure {
+    PeerId peer = 0;
+    std::uint64_t lineage = 0;
+    StatusRow row;
+  };
+
+  void on_attach(ConnectionId connection, Attach attach, TimePoint now);
+  Group* place_member(const Attach& attach, TimePoint now);
+  void seat(ConnectionId connection, Group& group, TimePoint now);
+  void refuse(ConnectionId connection, const std::string& reason);
+  void disconnect(ConnectionId connection, bool detached, TimePoint now);
+  void drop(ConnectionId connection);
+  TimePoint advance_groups(TimePoint now);
+  TimePoint advance_waiting(TimePoint now);
+  void found(const Attach& founder, std::uint64_t min_peers, TimePoint now);
+  void publish();
+  [[nodiscard]] Status status(TimePoint now) const;
+
+  void send(ConnectionId connection, const Message& message) override;
+  void dismiss(const Epoch& epoch, int rank, ConnectionId connection,
+               const std::string& reason) override;
+  std::vector<Member> newcomers(const std::string& group) override;
+  std::uint64_t draw_id() override { return random_() | 1; }
+
+  CoordinatorPort& port_;
+  MasterOptions options_;
+  std::mt19937_64 random_;
+  TimePoint founding_from_;
+  std::map<ConnectionId, Session> sessions_;
+  /// By lineage. Two have one name only if a newcomer founded it while its members were away.
+  std::map<std::uint64_t, std::unique_ptr<Group>> groups_;
+  std::map<std::string, std::set<ConnectionId>> waiting_;
+  std::deque<Departure> departures_;
+};
+
+}  // namespace ferrule

@@ -1,0 +1,95 @@
+#include "master/core/evidence.h"
+
+#include <algorithm>
+#include <set>
+
+namespace ferrule {
+
+Evidence::Evidence(const Epoch& epoch, std::vector<std::uint32_t> ranks,
+                   const std::vector<Findings>& findings)
+    : epoch_(epoch), ranks_(std::move(ranks)), reached_(ranks_.size()), circles_(ranks_.size()) {
+  const std::size_t count = ranks_.size();
+  for (std::size_t from = 0; from < count; ++from) {
+    const std::vector<std::uint32_t>& passed = findings[from].passed;
+    for (std::size_t to = 0; to < count; ++to) {
+      reached_[from][to] = from == to || std::count(passed.begin(), passed.end(), ranks_[to]) > 0;
+    }
+  }
+  std::vector<Circle> reachable = reached_;
+  for (std::size_t middle = 0; middle < count; ++middle) {
+    for (Circle& row : reachable) {
+      if (row[middle]) row |= reachable[middle];
+    }
+  }
+  for (std::size_t from = 0; from < count; ++from) {
+    for (std::size_t to = 0; to < count; ++to) {
+      circles_[from][to] = reachable[from][to] && reachable[to][from];
+    }
+  }
+}
+
+std::size_t Evidence::index_of(int rank) const {
+  return std::find(ranks_.begin(), ranks_.end(), static_cast<std::uint32_t>(rank)) - ranks_.begin();
+}
+
+bool Evidence::reaches(int from, int to) const {
+  return covers(from) && covers(to) && reached_[index_of(from)][index_of(to)];
+}
+
+bool Evidence::passed(const Way& way) const {
+  if (way.relay < 0) return reaches(way.dialler, way.listener);
+  return reaches(way.dialler, way.relay) && reaches(way.relay, way.listener);
+}
+
+std::optional<Way> Evidence::way_between(int lower, int higher) const {
+  std::vector<Way> ways{{lower, higher}, {higher, lower}};
+  for (const int relay : ranks_in(circles_[index_of(lower)])) {
+    if (relay != lower && relay != higher) {
+      ways.insert(ways.end(), {{lower, higher, relay}, {higher, lower, relay}});
+    }
+  }
+  const auto way = std::find_if(ways.begin(), ways.end(), [&](const Way& w) { return passed(w); });
+  return way == ways.end() ? std::nullopt : std::optional(*way);
+}
+
+std::vector<int> Evidence::ranks_in(Circle circle) const {
+  std::vector<int> ranks;
+  for (std::size_t index = 0; index < ranks_.size(); ++index) {
+    if (circle[index]) ranks.push_back(static_cast<int>(ranks_[index]));
+  }
+  return ranks;
+}
+
+std::size_t Evidence::count_in(Circle circle, std::uint64_t Member::*place) const {
+  std::set<std::uint64_t> places;
+  for (const int rank : ranks_in(circle)) places.insert(epoch_.members[rank].*place);
+  return places.size();
+}
+
+/// Whether the one circle shows that the other is at fault.
+bool Evidence::proves_fault(Circle sound, Circle suspect) const {
+  const bool on_one_machine = count_in(sound | suspect, &Member::machine) == 1;
+  const auto hosts_in = [&](Circle circle) {
+    return count_in(circle, on_one_machine ? &Member::host : &Member::machine);
+  };
+  if (hosts_in(sound) == 1) {
+    // Peers that only reach each other say nothing for their host's network. But they do show
+    // that a third peer of the same host has a fault of its own.
+    return sound.count() > 1 && suspect.count() == 1 && hosts_in(sound | suspect) == 1;
+  }
+  if (hosts_in(suspect) == 1) return true;
+  // The network is split, and the larger side goes on. A sample does not show which that is.
+  return ranks_.size() == epoch_.members.size() &&
+         std::pair(sound.count(), sound.to_ulong()) >
+             std::pair(suspect.count(), suspect.to_ulong());
+}
+
+std::vector<int> Evidence::culprits_around(int rank) const {
+  const Circle suspect = circles_[index_of(rank)];
+  const bool proven = std::any_of(circles_.begin(), circles_.end(), [&](Circle other) {
+    return other != suspect && proves_fault(other, suspect);
+  });
+  return proven ? ranks_in(suspect) : std::vector<int>{};
+}
+
+}  // namespace ferrule

@@ -1,0 +1,130 @@
+#include "master/status/status_layout.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <bit>
+
+namespace ferrule {
+namespace {
+
+/// The length of the character that `text` starts with, or 0 if it is not valid UTF-8.
+std::size_t read_character(std::string_view text, std::uint32_t& code) {
+  code = static_cast<unsigned char>(text[0]);
+  const std::size_t length = std::countl_one(static_cast<unsigned char>(code));
+  if (length == 0) return 1;
+  if (length == 1 || length > 4 || length > text.size()) return 0;
+  code &= 0x7fU >> length;
+  for (const char byte : text.substr(1, length - 1)) {
+    if (starts_character(byte)) return 0;
+    code = code << 6 | (byte & 0x3f);
+  }
+  const std::uint32_t least = length == 2 ? 0x80 : length == 3 ? 0x800 : 0x10000;
+  return code < least || code > 0x10ffff || (code >= 0xd800 && code <= 0xdfff) ? 0 : length;
+}
+
+bool is_control(std::uint32_t code) {
+  return code < 0x20 || (code >= 0x7f && code <= 0x9f) || (code >= 0x2028 && code <= 0x202e) ||
+         (code >= 0x2066 && code <= 0x2069);
+}
+
+/// To three digits, in the largest of `units` that fits. Each is 1000 times the one before.
+std::string scaled(std::uint64_t count, std::initializer_list<const char*> units) {
+  auto value = static_cast<double>(count);
+  const auto* unit = units.begin();
+  for (; value >= 999.5 && unit + 1 != units.end(); ++unit) value /= 1000;
+  return fmt::format("{:.3g} {}", value, *unit);
+}
+
+}  // namespace
+
+std::string_view GroupLayout::name_of(std::int64_t rank) const {
+  const auto found = by_rank.find(rank);
+  return found == by_rank.end() ? std::string_view() : found->second->name;
+}
+
+std::string GroupLayout::describe(std::int64_t rank) const {
+  const std::string_view name = name_of(rank);
+  return name.empty() ? std::to_string(rank) : fmt::format("{} ({})", rank, name);
+}
+
+std::map<std::string_view, GroupLayout> lay_out(const Status& status) {
+  std::map<std::string_view, GroupLayout> groups;
+  for (const StatusRow& row : status.peers) {
+    GroupLayout& group = groups[row.group];
+    (row.rank < 0 ? group.waiting : group.members).push_back(&row);
+    if (row.rank >= 0) group.by_rank.emplace(row.rank, &row);
+  }
+  for (const StatusLink& link : status.links) groups[link.group].links.push_back(&link);
+  for (auto& entry : groups) {
+    GroupLayout& group = entry.second;
+    // As unsigned, a missing position sorts last.
+    const auto place = [&](std::int64_t rank) -> std::uint64_t {
+      const auto found = group.by_rank.find(rank);
+      return found == group.by_rank.end() ? -1 : found->second->ring_position;
+    };
+    std::stable_sort(group.members.begin(), group.members.end(),
+                     [&](auto* one, auto* other) { return place(one->rank) < place(other->rank); });
+    std::stable_sort(group.links.begin(), group.links.end(),
+                     [&](auto* one, auto* other) { return place(one->from) < place(other->from); });
+  }
+  return groups;
+}
+
+Grid peer_heading() {
+  return {{"GROUP", "EPOCH", "RING", "RANK", "NAME", "SITE", "STATE", "IN CALL",
+           "LAST CALL OR REASON"}};
+}
+
+std::vector<std::string> peer_cells(const StatusRow& row) {
+  const bool ranked = row.rank >= 0;
+  const bool on_ring = row.ring_position >= 0;
+  return {row.group,
+          ranked ? std::to_string(row.epoch) : "-",
+          on_ring ? std::to_string(row.ring_position) : "-",
+          ranked ? std::to_string(row.rank) : "-",
+          row.name,
+          row.site.empty() ? "-" : row.site,
+          row.straggler ? row.state + ", straggler" : row.state,
+          on_ring ? fmt::format("{}%", row.in_call_percent) : "-",
+          row.detail};
+}
+
+Grid link_heading() {
+  return {
+      {"GROUP", "FROM", "TO", "RATE", "ROUND TRIP", "STREAMS", "RESENT", "SLOW", "PATH", "NOTE"}};
+}
+
+std::vector<std::string> link_cells(const GroupLayout& group, const StatusLink& link) {
+  const LinkLoad& load = link.load;
+  const bool networked = load.path != Path::shared_memory;
+  std::string note = link.bottleneck ? "bottleneck" : "";
+  if (load.congested) note += note.empty() ? "congested" : ", congested";
+  return {link.group,
+          group.describe(link.from),
+          group.describe(load.to),
+          rate_text(load.bytes_per_second),
+          networked ? scaled(load.round_trip_us, {"us", "ms", "s"}) : "-",
+          std::to_string(load.streams),
+          networked ? std::to_string(load.retransmissions) : "-",
+          fmt::format("{}%", load.slow_percent),
+          std::string(name_of(load.path)),
+          note};
+}
+
+std::string legible(std::string_view text) {
+  std::string result;
+  while (!text.empty()) {
+    std::uint32_t code = 0;
+    const std::size_t length = read_character(text, code);
+    result += length == 0 || is_control(code) ? "?" : text.substr(0, length);
+    text.remove_prefix(std::max<std::size_t>(length, 1));
+  }
+  return result;
+}
+
+std::string rate_text(std::uint64_t bytes_per_second) {
+  return scaled(bytes_per_second, {"B/s", "kB/s", "MB/s", "GB/s", "TB/s"});
+}
+
+}  // namespace ferrule
