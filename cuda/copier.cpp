@@ -83,7 +83,7 @@ void Copier::run() {
     }
   }
   watches_.clear();
-  channels_.clear();
+  queues_.clear();
   pins_.clear();
 }
 
@@ -110,25 +110,25 @@ bool Copier::take_orders() {
 
 void Copier::begin_copy(Order order) {
   const int device = order.lease->device_;
-  Channel* channel = nullptr;
+  CopyQueue* queue = nullptr;
   Result<Event> event = out_of_memory(ErrorCode::system);
   attempt([&] {
     if (auto entered = enter(device); !entered) return void(event = std::move(entered.error()));
-    channel = &channels_[{device, order.copy.direction}];
-    channel->copies.reserve(max_copies_in_flight);
-    event = start_on(*channel, order.copy);
+    queue = &queues_[{device, order.copy.direction}];
+    queue->copies.reserve(max_copies_in_flight);
+    event = start_on(*queue, order.copy);
   });
   if (!event) return end_copy(std::move(order), std::move(event.error()));
   order.event = std::move(*event);
-  channel->copies.push(std::move(order));
+  queue->copies.push(std::move(order));
   ++copies_in_flight_;
 }
 
-Result<Event> Copier::start_on(Channel& channel, const Copy& copy) {
-  if (!channel.stream) {
+Result<Event> Copier::start_on(CopyQueue& queue, const Copy& copy) {
+  if (!queue.stream) {
     auto stream = make_stream();
     if (!stream) return stream.error();
-    channel.stream = std::move(*stream);
+    queue.stream = std::move(*stream);
   }
   const std::byte* host = copy.direction == Direction::to_host ? copy.target : copy.source;
   const std::byte* page = host - reinterpret_cast<std::uintptr_t>(host) % huge_page_bytes;
@@ -138,17 +138,17 @@ Result<Event> Copier::start_on(Channel& channel, const Copy& copy) {
     pins_.emplace(page, std::move(*pinned));
     pinned_bytes_ += huge_page_bytes;
   }
-  return start(copy, channel.stream);
+  return start(copy, queue.stream);
 }
 
 bool Copier::end_copies() {
   const std::size_t before = copies_in_flight_;
-  for (auto& [key, channel] : channels_) {
-    while (!channel.copies.empty()) {
-      const auto passed = has_passed(channel.copies.front().event);
+  for (auto& [key, queue] : queues_) {
+    while (!queue.copies.empty()) {
+      const auto passed = has_passed(queue.copies.front().event);
       if (passed && !*passed) break;
       --copies_in_flight_;
-      end_copy(channel.copies.pop(), passed ? Result<void>() : passed.error());
+      end_copy(queue.copies.pop(), passed ? Result<void>() : passed.error());
     }
   }
   return copies_in_flight_ < before;

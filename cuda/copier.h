@@ -58,7 +58,7 @@ class Copier {
   };
 
   /// One direction of one device. Its copies end in order.
-  struct Channel {
+  struct CopyQueue {
     Stream stream;
     Fifo<Order> copies;
   };
@@ -71,7 +71,7 @@ class Copier {
   void run();
   bool take_orders();
   void begin_copy(Order order);
-  Result<Event> start_on(Channel& channel, const Copy& copy);
+  Result<Event> start_on(CopyQueue& queue, const Copy& copy);
   bool end_copies();
   void end_copy(Order order, const Result<void>& outcome);
   bool end_watches();
@@ -90,7 +90,7 @@ class Copier {
   // The thread's own.
   Fifo<Order> orders_;
   std::vector<Order> watches_;
-  std::map<std::pair<int, Direction>, Channel> channels_;
+  std::map<std::pair<int, Direction>, CopyQueue> queues_;
   std::size_t copies_in_flight_ = 0;
   std::map<const std::byte*, Pin> pins_;
   bool failed_ = false;

@@ -9,7 +9,7 @@
 #include "engine/base/random.h"
 #include "engine/loop/reactor.h"
 #include "engine/net/acceptor.h"
-#include "master/control/channel.h"
+#include "master/control/message_stream.h"
 #include "master/core/coordinator.h"
 
 namespace ferrule {
@@ -40,13 +40,13 @@ Result<Descriptor> listen_at(std::string_view text, bool may_be_public) {
   return listen_on(addresses->front());
 }
 
-class Service final : CoordinatorPort {
+class Service final : CoordinatorIo {
  public:
   Service(Reactor& reactor, Descriptor listener, SecretPtr secret, const MasterOptions& options)
       : reactor_(reactor),
         address_(local_address(listener)),
         options_(options),
-        coordinator_(std::make_unique<Coordinator>(static_cast<CoordinatorPort&>(*this), options,
+        coordinator_(std::make_unique<Coordinator>(static_cast<CoordinatorIo&>(*this), options,
                                                    random_id(), Clock::now())),
         advance_(reactor, [this] { advance(); }),
         timer_(reactor, [this] { advance(); }),
@@ -63,13 +63,13 @@ class Service final : CoordinatorPort {
     if (solver_.joinable()) solver_.join();
   }
 
-  [[nodiscard]] std::size_t peers() const { return channels_.size() - unattached_.size(); }
+  [[nodiscard]] std::size_t peers() const { return streams_.size() - unattached_.size(); }
 
  private:
   /// An exception may have left the coordinator half changed. A master stores nothing, so this one
   /// becomes its own successor, and the peers tell it again what it needs.
   void forget_all() noexcept {
-    channels_.clear();
+    streams_.clear();
     unattached_.clear();
     coordinator_.reset();
     timer_.fire_by(Clock::now() + restart_pause);
@@ -79,9 +79,9 @@ class Service final : CoordinatorPort {
     if (greeting.hello.kind != FrameKind::master_hello || !coordinator_) return;
     if (unattached_.size() == max_unattached_connections) close(unattached_.begin()->first);
     const ConnectionId connection = ++last_connection_;
-    channels_[connection] = std::make_unique<Channel>(
+    streams_[connection] = std::make_unique<MessageStream>(
         reactor_, std::move(greeting.connection),
-        Channel::Callbacks{
+        MessageStream::Callbacks{
             nullptr,
             [this, connection](Message message) { on_message(connection, std::move(message)); },
             [this, connection](const Error&) { on_closed(connection); }},
@@ -91,7 +91,7 @@ class Service final : CoordinatorPort {
   }
 
   void on_message(ConnectionId connection, Message message) {
-    if (channels_.at(connection)->clogged()) return on_closed(connection);
+    if (streams_.at(connection)->clogged()) return on_closed(connection);
     coordinator_->on_message(connection, std::move(message), Clock::now());
     if (coordinator_->is_attached(connection)) unattached_.erase(connection);
     advance_.schedule();
@@ -106,7 +106,7 @@ class Service final : CoordinatorPort {
   void advance() {
     const TimePoint now = Clock::now();
     if (!coordinator_) {
-      coordinator_ = std::make_unique<Coordinator>(static_cast<CoordinatorPort&>(*this), options_,
+      coordinator_ = std::make_unique<Coordinator>(static_cast<CoordinatorIo&>(*this), options_,
                                                    random_id(), now);
     }
     timer_.fire_by(coordinator_->advance(now));
@@ -140,17 +140,17 @@ class Service final : CoordinatorPort {
 
   void send(ConnectionId connection, const Message& message) override {
     const auto* verdict = std::get_if<Verdict>(&message);
-    if (verdict == nullptr) return channels_.at(connection)->send(message);
+    if (verdict == nullptr) return streams_.at(connection)->send(message);
     // A verdict lists all members and goes to each in turn, so copies would cost their square.
     if (verdict->epoch != encoded_epoch_.lock()) {
       encoded_verdict_ = EncodedMessage(message);
       encoded_epoch_ = verdict->epoch;
     }
-    channels_.at(connection)->send(encoded_verdict_);
+    streams_.at(connection)->send(encoded_verdict_);
   }
 
   void close(ConnectionId connection) override {
-    channels_.erase(connection);
+    streams_.erase(connection);
     unattached_.erase(connection);
   }
 
@@ -161,7 +161,7 @@ class Service final : CoordinatorPort {
   Deferred advance_;
   Timer timer_;
   ConnectionId last_connection_ = 0;
-  std::map<ConnectionId, std::unique_ptr<Channel>> channels_;
+  std::map<ConnectionId, std::unique_ptr<MessageStream>> streams_;
   std::map<ConnectionId, TimePoint> unattached_;
   std::weak_ptr<const Epoch> encoded_epoch_;
   EncodedMessage encoded_verdict_;
@@ -196,7 +196,7 @@ class Master::Server {
     return count;
   }
   /// Whether this is the copy in a forked child, which has no thread.
-  [[nodiscard]] bool inherited() const { return birthplace_.is_parent_process(); }
+  [[nodiscard]] bool inherited() const { return birthplace_.is_in_forked_child(); }
 
   const std::string address;
 

@@ -3,7 +3,7 @@ include(GoogleTest)
 
 find_package(Python3 3.11 REQUIRED COMPONENTS Interpreter)
 
-add_library(ferrule_test_support STATIC support/cluster.cpp support/relay.cpp support/trial.cpp)
+add_library(ferrule_test_support STATIC support/cluster.cpp support/middlebox.cpp support/trial.cpp)
 target_link_libraries(ferrule_test_support
   PUBLIC ferrule::ferrule ferrule_bench_harness GTest::gtest_main)
 set_target_properties(ferrule_test_support PROPERTIES UNITY_BUILD ON)

@@ -27,7 +27,7 @@ namespace ferrule::bench {
 namespace {
 
 using Context = std::shared_ptr<gloo::Context>;
-using Run = std::function<void()>;
+using Action = std::function<void()>;
 using Kernel = void (*)(void*, const void*, const void*, std::size_t);
 
 template <class T>
@@ -40,13 +40,13 @@ Kernel kernel_of(Op op) {
 }
 
 template <class Settings>
-Run repeat(const std::shared_ptr<Settings>& settings, auto collective) {
+Action repeat(const std::shared_ptr<Settings>& settings, auto collective) {
   return [settings, collective] { collective(*settings); };
 }
 
 // The algorithms that are classes, which bind their buffers once and work only in place.
 template <class Algorithm, class... Extra>
-Run repeat_class(const Context& context, const Call& call, const Extra&... extra) {
+Action repeat_class(const Context& context, const Call& call, const Extra&... extra) {
   const std::vector<float*> data = {reinterpret_cast<float*>(call.input)};
   const auto count = static_cast<int>(call.input_count());
   return [algorithm = std::make_shared<Algorithm>(context, data, count, extra...)] {
@@ -108,7 +108,7 @@ class GlooBackend final : public Backend {
 
   // Gloo's functions have no reduce-scatter. In place, an all-reduce leaves the same result.
   template <class T>
-  Run prepare_reduction(const Call& call) {
+  Action prepare_reduction(const Call& call) {
     const auto with_buffers = [&](auto settings) {
       if (!call.in_place) settings->setInput(reinterpret_cast<T*>(call.input), call.count);
       std::byte* output = call.in_place ? call.input : call.output;
@@ -128,7 +128,7 @@ class GlooBackend final : public Backend {
     return repeat(settings, gloo::allreduce);
   }
 
-  Run prepare_movement(const Call& call) {
+  Action prepare_movement(const Call& call) {
     const std::size_t part = call.part_bytes();
     const bool is_root = rank == call.root;
     switch (call.collective) {

@@ -34,10 +34,10 @@ class Children {
   void wait();
 
   template <class T>
-  T receive(const Channel<T>& channel) {
+  T receive(const Pipe<T>& pipe) {
     const auto deadline = std::chrono::steady_clock::now() + options_.timeout;
     while (std::chrono::steady_clock::now() < deadline) {
-      if (const auto value = channel.receive(std::chrono::milliseconds(100))) return *value;
+      if (const auto value = pipe.receive(std::chrono::milliseconds(100))) return *value;
       while (reap(false)) {
       }
     }
@@ -58,7 +58,7 @@ class Children {
   bool reap(bool block);
 
   const Options& options_;
-  Channel<Text> errors_;
+  Pipe<Text> errors_;
   std::vector<Child> children_;  ///< Those not yet reaped, so that each pid is still ours.
 };
 

@@ -22,7 +22,7 @@ Status checked(Status status, const char* what) {
   return status;
 }
 
-/// A line of text that fits in a Channel.
+/// A line of text that fits in a Pipe.
 using Text = std::array<char, 1024>;
 
 inline Text to_text(const std::string& string) {
@@ -33,15 +33,15 @@ inline Text to_text(const std::string& string) {
 
 /// Carries values to a parent from the children that it forks afterwards.
 template <class T>
-class Channel {
+class Pipe {
   // So that the writes of several children cannot interleave.
   static_assert(std::is_trivially_copyable_v<T> && sizeof(T) <= PIPE_BUF);
 
  public:
-  Channel() { checked(pipe2(ends_, O_CLOEXEC), "pipe"); }
-  Channel(const Channel&) = delete;
-  Channel& operator=(const Channel&) = delete;
-  ~Channel() {
+  Pipe() { checked(pipe2(ends_, O_CLOEXEC), "pipe"); }
+  Pipe(const Pipe&) = delete;
+  Pipe& operator=(const Pipe&) = delete;
+  ~Pipe() {
     close(ends_[0]);
     close(ends_[1]);
   }

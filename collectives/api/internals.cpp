@@ -1,18 +1,18 @@
 #include "collectives/api/internals.h"
 
-#include "collectives/api/caller.h"
-#include "collectives/runtime/node.h"
+#include "collectives/api/communicator_impl.h"
+#include "collectives/runtime/local_peer.h"
 
 namespace ferrule::detail {
 
 void Internals::expire(const Pending& pending) {
   const auto& operation = pending.operation_;
-  if (!operation || !operation->caller) return;
-  operation->caller->in_node([&](Node& node) { node.expire(*operation); });
+  if (!operation || !operation->impl) return;
+  operation->impl->in_local_peer([&](LocalPeer& local_peer) { local_peer.expire(*operation); });
 }
 
 bool Internals::lacked_verdict(const Communicator& communicator) {
-  return communicator.caller_->lacked_verdict();
+  return communicator.impl_->lacked_verdict();
 }
 
 }  // namespace ferrule::detail

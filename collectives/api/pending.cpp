@@ -1,6 +1,6 @@
 #include <ferrule/pending.h>
 
-#include "collectives/api/caller.h"
+#include "collectives/api/communicator_impl.h"
 
 namespace ferrule {
 
@@ -22,15 +22,15 @@ bool Pending::ready() const {
 }
 
 bool Pending::ready_within(std::chrono::milliseconds timeout) const {
-  if (!operation_ || !operation_->caller) return true;
-  return operation_->caller->await(*operation_, Clock::now() + std::min(timeout, longest_wait));
+  if (!operation_ || !operation_->impl) return true;
+  return operation_->impl->await(*operation_, Clock::now() + std::min(timeout, longest_wait));
 }
 
 Result<Report> Pending::wait() && {
   const auto operation = std::move(operation_);
   if (!operation) return Error{ErrorCode::invalid_argument, "this operation has been waited for"};
-  const std::shared_ptr<detail::Caller> caller = operation->caller;
-  return caller ? caller->wait(*operation) : operation->outcome.error();
+  const std::shared_ptr<detail::CommunicatorImpl> impl = operation->impl;
+  return impl ? impl->wait(*operation) : operation->outcome.error();
 }
 
 }  // namespace ferrule

@@ -2,7 +2,7 @@
 // tell each other how that went, so that it succeeds on all survivors or on none.
 #include <algorithm>
 
-#include "collectives/api/caller.h"
+#include "collectives/api/communicator_impl.h"
 #include "collectives/calls/digest.h"
 #include "engine/base/diagnostics.h"
 #include "engine/net/address.h"
@@ -10,7 +10,7 @@
 namespace ferrule {
 namespace {
 
-using detail::Caller;
+using detail::CommunicatorImpl;
 
 struct Wish {
   int color;
@@ -19,20 +19,20 @@ struct Wish {
 
 /// Fails with `peer_lost` unless the members are those that the caller believes in.
 template <class T>
-Result<std::uint64_t> tell_all(Caller& caller, const T& own, std::vector<T>& all,
+Result<std::uint64_t> tell_all(CommunicatorImpl& impl, const T& own, std::vector<T>& all,
                                std::chrono::milliseconds timeout) {
-  all.resize(caller.view()->size());
-  const auto call = caller.submit({.collective = Collective::all_gather,
-                                   .input = {&own, sizeof(T)},
-                                   .output = {all.data(), all.size() * sizeof(T)},
-                                   .options = {.timeout = timeout},
-                                   .purpose = Purpose::split});
-  if (const auto gathered = caller.wait(*call); !gathered) return gathered.error();
+  all.resize(impl.view()->size());
+  const auto call = impl.submit({.collective = Collective::all_gather,
+                                 .input = {&own, sizeof(T)},
+                                 .output = {all.data(), all.size() * sizeof(T)},
+                                 .options = {.timeout = timeout},
+                                 .purpose = Purpose::split});
+  if (const auto gathered = impl.wait(*call); !gathered) return gathered.error();
   return call->number;
 }
 
-JoinOptions options_for(const Caller& parent, const View& view, std::span<const Wish> wishes,
-                        std::uint64_t call) {
+JoinOptions options_for(const CommunicatorImpl& parent, const View& view,
+                        std::span<const Wish> wishes, std::uint64_t call) {
   const auto [color, key] = wishes[view.rank];
   JoinOptions options = parent.options();
   options.group = fmt::format("{}/{:016x}/{}", options.group.substr(0, 48),
@@ -71,23 +71,22 @@ Result<void> verdict_on(std::span<const ErrorCode> codes, const View& view, cons
 }  // namespace
 
 Result<Communicator> Communicator::split(int color, int key) {
-  return caller_->guarded([&]() -> Result<Communicator> {
-    const auto view = caller_->view();
+  return impl_->guarded([&]() -> Result<Communicator> {
+    const auto view = impl_->view();
     std::vector<Wish> wishes;
-    const auto timeout = caller_->options().call_timeout;
-    const auto call = tell_all(*caller_, Wish{color, key}, wishes, timeout);
+    const auto timeout = impl_->options().call_timeout;
+    const auto call = tell_all(*impl_, Wish{color, key}, wishes, timeout);
     if (!call) return call.error();
 
-    const JoinOptions options = options_for(*caller_, *view, wishes, *call);
+    const JoinOptions options = options_for(*impl_, *view, wishes, *call);
     // Once a member is lost, the second call is sure to fail, so nobody need wait any longer.
-    auto child = Caller::join(options, true, [&] { return caller_->is_outdated(*view); });
+    auto child = CommunicatorImpl::join(options, true, [&] { return impl_->is_outdated(*view); });
     const ErrorCode own = child ? ErrorCode{} : child.error().code;
     Result<Communicator> part =
         child ? Result<Communicator>(Communicator(std::move(*child))) : std::move(child.error());
     std::vector<ErrorCode> codes;
     // A member that still waits for its colour is not late.
-    if (const auto agreed = tell_all(*caller_, own, codes, timeout + options.join_timeout);
-        !agreed) {
+    if (const auto agreed = tell_all(*impl_, own, codes, timeout + options.join_timeout); !agreed) {
       if (part) part->abort();
       return agreed.error();
     }

@@ -29,7 +29,7 @@ struct View {
 
 namespace detail {
 
-class Caller;
+class CommunicatorImpl;
 
 class Operation : public Borrower {
  public:
@@ -58,10 +58,10 @@ class Operation : public Borrower {
 
   // Only the caller's thread touches these, and it clears them when it has waited. So the reactor
   // never drops the last reference to the communicator that owns it.
-  std::shared_ptr<Caller> caller;
-  std::shared_ptr<void> device_use;  ///< A `Caller::DeviceUse`, if it has a lease.
+  std::shared_ptr<CommunicatorImpl> impl;
+  std::shared_ptr<void> device_use;  ///< A `CommunicatorImpl::DeviceUse`, if it has a lease.
   std::array<Loan, 3> loans;
-  bool brief = false;  ///< Worth turning the reactor for on the caller's thread.
+  bool runs_inline = false;  ///< Worth turning the reactor for on the caller's thread.
 
  private:
   void on_returned() noexcept override;

@@ -9,11 +9,11 @@ namespace ferrule {
 namespace {
 
 /// The depth of the pipeline on a LAN: of one job in waves, and of all collectives in bytes.
-constexpr std::size_t max_waves_per_run = 4;
+constexpr std::size_t max_waves_per_job = 4;
 constexpr std::size_t max_wave_bytes_in_flight = 8 * mib;
 /// Within one host there is no wire to keep full, and more than this only pushes slices out of the
 /// cache. Two waves run all the same, so that one's reduction overlaps the other's copies.
-constexpr std::size_t run_bytes_on_one_host = 2 * mib;
+constexpr std::size_t job_bytes_on_one_host = 2 * mib;
 /// Well above what members can send ahead within the call window.
 constexpr std::size_t max_held_back_bytes = 64 * mib;
 /// Waves that need no peer would otherwise keep the reactor from its heartbeats.
@@ -28,9 +28,9 @@ std::uint64_t extent_of(const FrameHeader& header) {
 
 }  // namespace
 
-Executor::Executor(ExecutorPort& port, SlotPool& slots, SlotPool& undo_pages, Share share,
+Executor::Executor(ExecutorIo& io, SlotPool& slots, SlotPool& undo_pages, Share share,
                    Budget budget, bool on_one_host)
-    : port_(port),
+    : io_(io),
       slots_(slots),
       undo_pages_(undo_pages),
       share_(share),
@@ -46,51 +46,55 @@ void Executor::deepen(std::size_t extra_bytes) {
 void Executor::start(Job job) {
   const std::uint64_t key = job.key;
   const Plan& plan = *job.plan;
-  const std::uint32_t stride = (key & transfer_bit) != 0 ? 1 : share_.lanes;
-  Run& run =
-      runs_.emplace(key, Run{std::move(job), {undo_pages_, plan.undo_bytes}, share_.lane, stride})
+  const std::uint32_t stride = (key & transfer_bit) != 0 ? 1 : share_.channels;
+  Execution& execution =
+      executions_
+          .emplace(
+              key,
+              Execution{std::move(job), {undo_pages_, plan.undo_bytes}, share_.channel, stride})
           .first->second;
-  run.credits.resize(plan.partners.size());
-  if (plan.compare_extents && share_.lane == 0) {
-    run.extents_due = plan.partners.size();
+  execution.credits.resize(plan.partners.size());
+  if (plan.compare_extents && share_.channel == 0) {
+    execution.extents_due = plan.partners.size();
     for (const Plan::Partner& partner : plan.partners) {
-      port_.send(partner.rank,
-                 {.kind = FrameKind::extent,
-                  .call = key,
-                  .digest = run.job.digest,
-                  .wave = static_cast<std::uint32_t>(partner.bytes_sent >> 32),
-                  .tag = static_cast<std::uint32_t>(partner.bytes_sent)},
-                 nullptr, 0);
+      io_.send(partner.rank,
+               {.kind = FrameKind::extent,
+                .call = key,
+                .digest = execution.job.digest,
+                .wave = static_cast<std::uint32_t>(partner.bytes_sent >> 32),
+                .tag = static_cast<std::uint32_t>(partner.bytes_sent)},
+               nullptr, 0);
     }
   }
   const auto await = [&](const std::shared_ptr<cuda::Lease>& lease) {
-    ++run.streams_due;
-    port_.await_stream(*lease, key);
+    ++execution.streams_due;
+    io_.await_stream(*lease, key);
   };
-  if (run.job.load_lease) await(run.job.load_lease);
-  if (run.job.store_lease && run.job.store_lease != run.job.load_lease) await(run.job.store_lease);
+  if (execution.job.load_lease) await(execution.job.load_lease);
+  if (execution.job.store_lease && execution.job.store_lease != execution.job.load_lease)
+    await(execution.job.store_lease);
   replay(key);
-  run.is_transfer() ? begin_waves(run) : beginning_.push(&run);
+  execution.is_transfer() ? begin_waves(execution) : beginning_.push(&execution);
 }
 
 void Executor::on_stream_ready(std::uint64_t key) {
-  const auto found = runs_.find(key);
-  if (found == runs_.end()) return;
-  Run& run = found->second;
-  --run.streams_due;
-  if (run.is_transfer()) begin_waves(run);
+  const auto found = executions_.find(key);
+  if (found == executions_.end()) return;
+  Execution& execution = found->second;
+  --execution.streams_due;
+  if (execution.is_transfer()) begin_waves(execution);
 }
 
 void Executor::release(std::uint64_t key) {
-  const auto found = runs_.find(key);
-  if (found == runs_.end()) return;
+  const auto found = executions_.find(key);
+  if (found == executions_.end()) return;
   for (ActiveWave* active : found->second.waves) {
     bytes_in_flight(found->second) -= wave_cost(found->second);
     active->wave.clear();
-    active->run = nullptr;
+    active->execution = nullptr;
     idle_waves_.push_back(active);
   }
-  runs_.erase(found);
+  executions_.erase(found);
 }
 
 // Waves.
@@ -98,7 +102,7 @@ void Executor::release(std::uint64_t key) {
 bool Executor::pump() {
   for (int turns = 0;; ++turns) {
     if (!done_.empty()) {
-      port_.on_done(done_.pop());
+      io_.on_done(done_.pop());
       continue;
     }
     // Strictly in order: the oldest wave that is unfinished anywhere has then begun everywhere.
@@ -108,10 +112,10 @@ bool Executor::pump() {
       beginning_.pop();
     }
     while (!unfunded_.empty()) {
-      const auto found = runs_.find(unfunded_.front());
-      if (found != runs_.end() && !can_afford_wave(found->second)) break;
+      const auto found = executions_.find(unfunded_.front());
+      if (found != executions_.end() && !can_afford_wave(found->second)) break;
       unfunded_.pop();
-      if (found == runs_.end()) continue;
+      if (found == executions_.end()) continue;
       found->second.unfunded = false;
       begin_waves(found->second);
     }
@@ -119,7 +123,7 @@ bool Executor::pump() {
     if (turns >= max_waves_per_pump) return true;
     ActiveWave& active = *woken_.pop();
     active.queued = false;
-    if (active.run != nullptr) advance(active);
+    if (active.execution != nullptr) advance(active);
   }
 }
 
@@ -128,73 +132,74 @@ std::size_t Executor::max_waves_of(const Job& job) const {
   // Copies to and from a device are two more stages to keep full.
   const bool staged = job.load_lease || job.store_lease;
   const std::size_t usual = on_one_host_ && !staged
-                                ? std::max<std::size_t>(run_bytes_on_one_host / wave_bytes, 2)
-                                : max_waves_per_run;
+                                ? std::max<std::size_t>(job_bytes_on_one_host / wave_bytes, 2)
+                                : max_waves_per_job;
   return usual + extra_bytes_ / wave_bytes;
 }
 
 /// A message counts where it is received, since that credit lets it move. If senders had to wait as
 /// well, two peers could each spend all on a message that the other cannot afford to take.
-std::size_t Executor::wave_cost(const Run& run) {
-  const Plan& plan = *run.job.plan;
-  const bool counts =
-      !run.is_transfer() || (!plan.partners.empty() && plan.partners.front().credited_waves > 0);
+std::size_t Executor::wave_cost(const Execution& execution) {
+  const Plan& plan = *execution.job.plan;
+  const bool counts = !execution.is_transfer() ||
+                      (!plan.partners.empty() && plan.partners.front().credited_waves > 0);
   return counts ? plan.wave_bytes : 0;
 }
 
 /// One wave always runs, however large.
-bool Executor::can_afford_wave(const Run& run) const {
+bool Executor::can_afford_wave(const Execution& execution) const {
   const auto [used, limit] =
-      run.is_transfer()
+      execution.is_transfer()
           ? std::pair(message_bytes_in_flight_, budget_.message_bytes)
           : std::pair(wave_bytes_in_flight_,
                       std::min(max_wave_bytes_in_flight + extra_bytes_, budget_.collective_bytes));
-  const std::size_t cost = wave_cost(run);
+  const std::size_t cost = wave_cost(execution);
   return cost == 0 || used == 0 || used + cost <= limit;
 }
 
-void Executor::begin_waves(Run& run) {
-  if (run.streams_due > 0) return;
-  const Plan& plan = *run.job.plan;
-  const std::uint32_t first = run.next_wave;
-  const std::size_t max_waves = max_waves_of(run.job);
-  while (run.has_waves_to_begin() && run.waves.size() < max_waves && can_afford_wave(run)) {
+void Executor::begin_waves(Execution& execution) {
+  if (execution.streams_due > 0) return;
+  const Plan& plan = *execution.job.plan;
+  const std::uint32_t first = execution.next_wave;
+  const std::size_t max_waves = max_waves_of(execution.job);
+  while (execution.has_waves_to_begin() && execution.waves.size() < max_waves &&
+         can_afford_wave(execution)) {
     if (idle_waves_.empty()) {
       const auto id = static_cast<std::uint32_t>(waves_.size());
       idle_waves_.push_back(
           waves_.emplace_back(std::unique_ptr<ActiveWave>(new ActiveWave{Wave(slots_), id})).get());
     }
-    ActiveWave& active = *run.waves.emplace_back(idle_waves_.back());
+    ActiveWave& active = *execution.waves.emplace_back(idle_waves_.back());
     idle_waves_.pop_back();
-    active.run = &run;
-    active.wave.begin(run.job, run.undo, run.next_wave);
-    run.next_wave += run.stride;
-    bytes_in_flight(run) += wave_cost(run);
+    active.execution = &execution;
+    active.wave.begin(execution.job, execution.undo, execution.next_wave);
+    execution.next_wave += execution.stride;
+    bytes_in_flight(execution) += wave_cost(execution);
     unblock_sends(active);
   }
-  if (run.is_transfer() && run.has_waves_to_begin() && run.waves.empty() &&
-      !std::exchange(run.unfunded, true)) {
-    unfunded_.push(run.job.key);
+  if (execution.is_transfer() && execution.has_waves_to_begin() && execution.waves.empty() &&
+      !std::exchange(execution.unfunded, true)) {
+    unfunded_.push(execution.job.key);
   }
-  if (run.next_wave == first) return;
+  if (execution.next_wave == first) return;
   for (const Plan::Partner& partner : plan.partners) {
     if (first >= partner.credited_waves) continue;
-    port_.send(partner.rank,
-               {.kind = FrameKind::credit,
-                .call = run.job.key,
-                .digest = run.job.digest,
-                .wave = run.next_wave,
-                .tag = static_cast<std::uint32_t>(extra_bytes_ / kib)},
-               nullptr, 0);
+    io_.send(partner.rank,
+             {.kind = FrameKind::credit,
+              .call = execution.job.key,
+              .digest = execution.job.digest,
+              .wave = execution.next_wave,
+              .tag = static_cast<std::uint32_t>(extra_bytes_ / kib)},
+             nullptr, 0);
   }
-  if (first == 0) replay(run.job.key);
+  if (first == 0) replay(execution.job.key);
 }
 
 void Executor::unblock_sends(ActiveWave& active) {
-  const auto& nodes = active.run->job.plan->nodes;
+  const auto& nodes = active.execution->job.plan->nodes;
   for (std::uint32_t node = 0; node < nodes.size(); ++node) {
     if (nodes[node].step.kind == Step::Kind::send && active.wave.blocked(node) &&
-        active.wave.index() < active.run->credits[nodes[node].partner]) {
+        active.wave.index() < active.execution->credits[nodes[node].partner]) {
       active.wave.unblock(node);
     }
   }
@@ -210,17 +215,17 @@ void Executor::advance(ActiveWave& active) {
   while (!wave.due.empty() && !wave.starved()) {
     const std::uint32_t node = wave.due.pop();
     if (!wave.perform(node)) break;
-    const Step::Kind kind = active.run->job.plan->nodes[node].step.kind;
+    const Step::Kind kind = active.execution->job.plan->nodes[node].step.kind;
     if (kind == Step::Kind::send) send_slice(active, node);
     if (kind == Step::Kind::load || kind == Step::Kind::store) copy_slice(active, node);
   }
-  if (wave.starved()) return port_.on_out_of_memory();
+  if (wave.starved()) return io_.on_out_of_memory();
   if (wave.finished()) end_wave(active);
 }
 
 void Executor::send_slice(ActiveWave& active, std::uint32_t node) {
   Wave& wave = active.wave;
-  const Job& job = active.run->job;
+  const Job& job = active.execution->job;
   const Plan::Node& planned = job.plan->nodes[node];
   FrameHeader header{.kind = FrameKind::slice,
                      .call = job.key,
@@ -230,7 +235,7 @@ void Executor::send_slice(ActiveWave& active, std::uint32_t node) {
   header.length = wave.bytes_of(planned.step.left);
   const std::byte* payload = header.length > 0 ? wave.address_of(planned.step.left) : nullptr;
   if (!wave.takes_part(planned.step) ||
-      port_.send(planned.step.rank, header, payload, std::uint64_t{active.id} << 32 | node)) {
+      io_.send(planned.step.rank, header, payload, std::uint64_t{active.id} << 32 | node)) {
     wave.complete(node);
   }
 }
@@ -243,15 +248,15 @@ void Executor::on_sent(std::uint64_t token) {
 
 void Executor::copy_slice(ActiveWave& active, std::uint32_t node) {
   Wave& wave = active.wave;
-  const Job& job = active.run->job;
+  const Job& job = active.execution->job;
   const Step& step = job.plan->nodes[node].step;
   const std::size_t bytes = wave.bytes_of(step.target);
   if (bytes == 0) return wave.complete(node);
   const bool loads = step.kind == Step::Kind::load;
-  port_.copy((loads ? job.load_lease : job.store_lease).get(),
-             {loads ? cuda::Direction::to_host : cuda::Direction::to_device,
-              wave.address_of(step.target), wave.address_of(step.left), bytes, true},
-             std::uint64_t{active.id} << 32 | node);
+  io_.copy((loads ? job.load_lease : job.store_lease).get(),
+           {loads ? cuda::Direction::to_host : cuda::Direction::to_device,
+            wave.address_of(step.target), wave.address_of(step.left), bytes, true},
+           std::uint64_t{active.id} << 32 | node);
 }
 
 void Executor::on_copied(std::uint64_t token) {
@@ -261,57 +266,58 @@ void Executor::on_copied(std::uint64_t token) {
 }
 
 void Executor::end_wave(ActiveWave& active) {
-  Run& run = *std::exchange(active.run, nullptr);
+  Execution& execution = *std::exchange(active.execution, nullptr);
   active.wave.clear();
   idle_waves_.push_back(&active);
-  std::erase(run.waves, &active);
-  bytes_in_flight(run) -= wave_cost(run);
-  if (run.is_transfer()) begin_waves(run);
-  note_if_done(run);
+  std::erase(execution.waves, &active);
+  bytes_in_flight(execution) -= wave_cost(execution);
+  if (execution.is_transfer()) begin_waves(execution);
+  note_if_done(execution);
 }
 
-void Executor::note_if_done(Run& run) {
-  if (run.has_waves_to_begin() || !run.waves.empty() || run.extents_due > 0) return;
-  if (!std::exchange(run.reported, true)) done_.push(run.job.key);
+void Executor::note_if_done(Execution& execution) {
+  if (execution.has_waves_to_begin() || !execution.waves.empty() || execution.extents_due > 0)
+    return;
+  if (!std::exchange(execution.reported, true)) done_.push(execution.job.key);
 }
 
 // Arrivals.
 
 Executor::Destination Executor::find_destination(int rank, const FrameHeader& header) {
-  const auto found = runs_.find(header.call);
-  if (found == runs_.end()) return {Destination::State::not_yet};
-  const Run& run = found->second;
-  if (run.job.digest != header.digest) {
-    port_.on_mismatch(header.call, rank, {});
+  const auto found = executions_.find(header.call);
+  if (found == executions_.end()) return {Destination::State::not_yet};
+  const Execution& execution = found->second;
+  if (execution.job.digest != header.digest) {
+    io_.on_mismatch(header.call, rank, {});
     return {Destination::State::refused};
   }
-  if (run.next_wave == 0) return {Destination::State::not_yet};
-  const Plan::Partner* partner = run.job.plan->partner_of(rank);
-  for (ActiveWave* active : run.waves) {
+  if (execution.next_wave == 0) return {Destination::State::not_yet};
+  const Plan::Partner* partner = execution.job.plan->partner_of(rank);
+  for (ActiveWave* active : execution.waves) {
     if (active->wave.index() != header.wave || partner == nullptr ||
         header.tag >= partner->receives.size()) {
       continue;
     }
     const std::uint32_t node = partner->receives[header.tag];
     if (active->wave.blocked(node) &&
-        active->wave.bytes_of(run.job.plan->nodes[node].step.target) == header.length) {
+        active->wave.bytes_of(execution.job.plan->nodes[node].step.target) == header.length) {
       return {Destination::State::found, active, node};
     }
   }
-  port_.on_mismatch(header.call, rank, "a slice of another size than was expected");
+  io_.on_mismatch(header.call, rank, "a slice of another size than was expected");
   return {Destination::State::refused};
 }
 
 Slot Executor::take_slot(std::size_t bytes) {
   Slot slot = slots_.take(bytes);
-  if (!slot) port_.on_out_of_memory();
+  if (!slot) io_.on_out_of_memory();
   return slot;
 }
 
 void Executor::on_frame(int rank, const FrameHeader& header, std::span<const std::byte> payload) {
   if (payload.empty()) return accept({rank, header, nullptr});
   if (header.kind != FrameKind::slice || payload.size() > max_slot_bytes) {
-    return port_.on_violation(rank, "it sent a frame that cannot be");
+    return io_.on_violation(rank, "it sent a frame that cannot be");
   }
   const auto [state, active, node] = find_destination(rank, header);
   if (state == Destination::State::refused) return;
@@ -326,22 +332,22 @@ void Executor::on_frame(int rank, const FrameHeader& header, std::span<const std
 
 std::byte* Executor::place(int rank, const FrameHeader& header) {
   if (header.kind != FrameKind::slice || header.length > max_slot_bytes) return nullptr;
-  Placement& placement = placements_[rank];
-  placement.direct = find_destination(rank, header);
-  if (placement.direct.state == Destination::State::found) {
-    if (std::byte* output = placement.direct.active->wave.claim_output(placement.direct.node)) {
+  IncomingSlice& incoming = incoming_[rank];
+  incoming.direct = find_destination(rank, header);
+  if (incoming.direct.state == Destination::State::found) {
+    if (std::byte* output = incoming.direct.active->wave.claim_output(incoming.direct.node)) {
       return output;
     }
   }
-  placement.slot = take_slot(header.length);
-  return placement.slot.get();
+  incoming.slot = take_slot(header.length);
+  return incoming.slot.get();
 }
 
 void Executor::on_placed(int rank, const FrameHeader& header) {
-  Placement& placement = placements_[rank];
-  if (placement.slot) return accept({rank, header, std::move(placement.slot)});
-  placement.direct.active->wave.complete(placement.direct.node);
-  wake(*placement.direct.active);
+  IncomingSlice& incoming = incoming_[rank];
+  if (incoming.slot) return accept({rank, header, std::move(incoming.slot)});
+  incoming.direct.active->wave.complete(incoming.direct.node);
+  wake(*incoming.direct.active);
 }
 
 void Executor::accept(Arrival arrival) {
@@ -353,49 +359,51 @@ void Executor::accept(Arrival arrival) {
     active->wave.deliver(node, std::move(arrival.payload));
     return wake(*active);
   }
-  const auto found = runs_.find(header.call);
-  if (found == runs_.end()) return hold_back(std::move(arrival));
-  Run& run = found->second;
-  const Plan::Partner* partner = run.job.plan->partner_of(arrival.rank);
-  if (run.job.digest != header.digest || partner == nullptr) {
-    port_.on_mismatch(header.call, arrival.rank, {});
+  const auto found = executions_.find(header.call);
+  if (found == executions_.end()) return hold_back(std::move(arrival));
+  Execution& execution = found->second;
+  const Plan::Partner* partner = execution.job.plan->partner_of(arrival.rank);
+  if (execution.job.digest != header.digest || partner == nullptr) {
+    io_.on_mismatch(header.call, arrival.rank, {});
   } else if (header.kind == FrameKind::credit) {
     deepen(header.tag * kib);
-    on_credit(run, *partner, header.wave);
+    on_credit(execution, *partner, header.wave);
   } else {
-    on_extent(run, *partner, header);
+    on_extent(execution, *partner, header);
   }
 }
 
-void Executor::on_credit(Run& run, const Plan::Partner& partner, std::uint32_t waves) {
+void Executor::on_credit(Execution& execution, const Plan::Partner& partner, std::uint32_t waves) {
   const std::uint32_t before =
-      std::exchange(run.credits[&partner - run.job.plan->partners.data()], waves);
-  for (ActiveWave* active : run.waves) {
+      std::exchange(execution.credits[&partner - execution.job.plan->partners.data()], waves);
+  for (ActiveWave* active : execution.waves) {
     if (active->wave.index() >= before) unblock_sends(*active);
   }
 }
 
-void Executor::on_extent(Run& run, const Plan::Partner& partner, const FrameHeader& header) {
-  if (run.extents_due == 0) return port_.on_violation(partner.rank, "it sent an extent too many");
+void Executor::on_extent(Execution& execution, const Plan::Partner& partner,
+                         const FrameHeader& header) {
+  if (execution.extents_due == 0)
+    return io_.on_violation(partner.rank, "it sent an extent too many");
   if (extent_of(header) != partner.bytes_received) {
-    const std::size_t element_bytes = size_of(run.job.plan->type);
-    return port_.on_mismatch(
+    const std::size_t element_bytes = size_of(execution.job.plan->type);
+    return io_.on_mismatch(
         header.call, partner.rank,
         fmt::format("{} elements where {} were expected", extent_of(header) / element_bytes,
                     partner.bytes_received / element_bytes));
   }
-  --run.extents_due;
-  note_if_done(run);
+  --execution.extents_due;
+  note_if_done(execution);
 }
 
 void Executor::hold_back(Arrival arrival) {
   const std::uint64_t key = arrival.header.call;
   // The one eager slice of a message that we accepted is not ahead, however late our stream is.
   const bool invited =
-      (key & transfer_bit) != 0 && runs_.contains(key) && !held_back_.contains(key);
+      (key & transfer_bit) != 0 && executions_.contains(key) && !held_back_.contains(key);
   arrival.weight = invited ? 0 : weight_of(arrival.header);
   if (held_back_bytes_ + arrival.weight > max_held_back_bytes) {
-    return port_.on_violation(arrival.rank, "it sent too much ahead of our calls");
+    return io_.on_violation(arrival.rank, "it sent too much ahead of our calls");
   }
   held_back_bytes_ += arrival.weight;
   held_back_.emplace(key, std::move(arrival));

@@ -17,7 +17,7 @@
 
 namespace ferrule {
 
-class ExecutorPort {
+class ExecutorIo {
  public:
   /// As `Stream::send`. It must not call back.
   virtual bool send(int rank, const FrameHeader& header, const std::byte* payload,
@@ -35,19 +35,19 @@ class ExecutorPort {
   virtual void on_out_of_memory() = 0;
 
  protected:
-  ~ExecutorPort() = default;
+  ~ExecutorIo() = default;
 };
 
 class Executor {
  public:
-  /// This one takes the waves whose index is `lane` modulo `lanes`.
+  /// This one takes the waves whose index is `channel` modulo `channels`.
   struct Share {
-    std::uint32_t lane = 0;
-    std::uint32_t lanes = 1;
+    std::uint32_t channel = 0;
+    std::uint32_t channels = 1;
   };
 
-  Executor(ExecutorPort& port, SlotPool& slots, SlotPool& undo_pages, Share share,
-           Budget budget = {}, bool on_one_host = false);
+  Executor(ExecutorIo& io, SlotPool& slots, SlotPool& undo_pages, Share share, Budget budget = {},
+           bool on_one_host = false);
 
   /// Collectives start in the order of their keys.
   void start(Job job);
@@ -65,7 +65,7 @@ class Executor {
   /// Lets so many more bytes be in flight than a LAN needs. Credits carry that to the other peers,
   /// since a long link is only as full as the shallowest pipeline on its ring.
   void deepen(std::size_t extra_bytes);
-  [[nodiscard]] bool busy() const { return !runs_.empty(); }
+  [[nodiscard]] bool busy() const { return !executions_.empty(); }
 
   // As `LinkHandler`, for slices, credits and extents.
   void on_frame(int rank, const FrameHeader& header, std::span<const std::byte> payload);
@@ -80,16 +80,16 @@ class Executor {
   [[nodiscard]] bool pump();
 
  private:
-  struct Run;
+  struct Execution;
 
   struct ActiveWave {
     Wave wave;
     std::uint32_t id;
-    Run* run = nullptr;
+    Execution* execution = nullptr;
     bool queued = false;
   };
 
-  struct Run {
+  struct Execution {
     Job job;
     UndoLog undo;
     std::uint32_t next_wave;
@@ -121,7 +121,7 @@ class Executor {
     std::uint32_t node = 0;
   };
 
-  struct Placement {
+  struct IncomingSlice {
     Slot slot;  ///< Empty where the slice goes straight to `direct`.
     Destination direct;
   };
@@ -130,33 +130,33 @@ class Executor {
   void accept(Arrival arrival);
   void hold_back(Arrival arrival);
   void replay(std::uint64_t key);
-  void on_credit(Run& run, const Plan::Partner& partner, std::uint32_t waves);
-  void on_extent(Run& run, const Plan::Partner& partner, const FrameHeader& header);
+  void on_credit(Execution& execution, const Plan::Partner& partner, std::uint32_t waves);
+  void on_extent(Execution& execution, const Plan::Partner& partner, const FrameHeader& header);
   Slot take_slot(std::size_t bytes);
-  void begin_waves(Run& run);
-  [[nodiscard]] static std::size_t wave_cost(const Run& run);
-  std::size_t& bytes_in_flight(const Run& run) {
-    return run.is_transfer() ? message_bytes_in_flight_ : wave_bytes_in_flight_;
+  void begin_waves(Execution& execution);
+  [[nodiscard]] static std::size_t wave_cost(const Execution& execution);
+  std::size_t& bytes_in_flight(const Execution& execution) {
+    return execution.is_transfer() ? message_bytes_in_flight_ : wave_bytes_in_flight_;
   }
-  [[nodiscard]] bool can_afford_wave(const Run& run) const;
+  [[nodiscard]] bool can_afford_wave(const Execution& execution) const;
   [[nodiscard]] std::size_t max_waves_of(const Job& job) const;
   void unblock_sends(ActiveWave& active);
   void advance(ActiveWave& active);
   void send_slice(ActiveWave& active, std::uint32_t node);
   void copy_slice(ActiveWave& active, std::uint32_t node);
   void end_wave(ActiveWave& active);
-  void note_if_done(Run& run);
+  void note_if_done(Execution& execution);
   void wake(ActiveWave& active);
 
-  ExecutorPort& port_;
+  ExecutorIo& io_;
   SlotPool& slots_;
   SlotPool& undo_pages_;
   Share share_;
   bool on_one_host_;
   Budget budget_;
   std::size_t extra_bytes_ = 0;
-  std::map<std::uint64_t, Run> runs_;
-  Fifo<Run*> beginning_;          // Collectives with waves that have not begun.
+  std::map<std::uint64_t, Execution> executions_;
+  Fifo<Execution*> beginning_;    // Collectives with waves that have not begun.
   Fifo<std::uint64_t> unfunded_;  // Receives whose next wave waits for the budget.
   std::size_t wave_bytes_in_flight_ = 0;
   std::size_t message_bytes_in_flight_ = 0;
@@ -166,7 +166,7 @@ class Executor {
   Fifo<std::uint64_t> done_;
   std::multimap<std::uint64_t, Arrival> held_back_;
   std::size_t held_back_bytes_ = 0;
-  std::map<int, Placement> placements_;
+  std::map<int, IncomingSlice> incoming_;
 };
 
 }  // namespace ferrule

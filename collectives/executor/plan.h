@@ -41,12 +41,12 @@ struct Layout {
 /// How `max_in_flight_bytes` is shared out. Collectives can wait for a peer that first waits for a
 /// message, so neither may use up the other's part.
 struct Budget {
-  static Budget of(std::size_t max_in_flight_bytes, std::uint32_t lanes) {
-    return {max_in_flight_bytes / 4 * 3 / lanes, max_in_flight_bytes / 4};
+  static Budget of(std::size_t max_in_flight_bytes, std::uint32_t channels) {
+    return {max_in_flight_bytes / 4 * 3 / channels, max_in_flight_bytes / 4};
   }
 
-  std::size_t collective_bytes = SIZE_MAX;  ///< For each lane.
-  std::size_t message_bytes = SIZE_MAX;     ///< Of those being received, all on the first lane.
+  std::size_t collective_bytes = SIZE_MAX;  ///< For each channel.
+  std::size_t message_bytes = SIZE_MAX;     ///< Of those being received, all on the first channel.
 };
 
 struct Plan {

@@ -47,7 +47,7 @@ class Call {
   bool retry = false;        ///< It may run among other members than those.
   bool repeatable = true;    ///< An attempt that failed leaves its inputs as they were.
   /// It runs alone, and ends the epoch for this cause: to admit newcomers, or for a new ring.
-  std::optional<Testimony::Cause> ends_epoch;
+  std::optional<EpochReport::Cause> ends_epoch;
   TimePoint deadline = never;
   std::optional<Error> refusal;  ///< Its arguments are wrong.
 };

@@ -8,7 +8,7 @@
 namespace ferrule {
 namespace {
 
-using Cause = Testimony::Cause;
+using Cause = EpochReport::Cause;
 
 /// Peers that disagree on a call may each wait for the other to speak first. So a call that takes
 /// this long is announced to the next rank, and somewhere two neighbours differ.
@@ -34,12 +34,12 @@ void Ledger::submit(std::shared_ptr<Call> call, TimePoint now) {
 /// Makes the call void if it is known that it must not run.
 void Ledger::screen(std::size_t index) {
   const Call* call = entries_[index].call.get();
-  const auto doom = dooms_.extract(first_ + index);
+  const auto failed = failed_calls_.extract(first_ + index);
   if (call == nullptr) return;
   if (call->refusal) {
     make_void(index, *call->refusal, nullptr);
-  } else if (doom) {
-    make_void(index, doom.mapped().first, doom.mapped().second);
+  } else if (failed) {
+    make_void(index, failed.mapped().first, failed.mapped().second);
   } else if (!call->retry && call->roster != epoch_->roster) {
     make_void(index, {ErrorCode::peer_lost, epoch_->change}, epoch_);
   }
@@ -121,7 +121,7 @@ bool Ledger::start_next(TimePoint now) {
     entry.rounds_heard = heard.mapped().rounds;
     if (heard.mapped().digest != entry.terms.digest) freeze(Cause::mismatch, first_ + index);
   }
-  if (entry.call && !frozen_) host_.start(*entry.call);
+  if (entry.call && !frozen_) io_.start(*entry.call);
   return true;
 }
 
@@ -136,11 +136,11 @@ void Ledger::vote(std::size_t index) {
 }
 
 void Ledger::send_ahead(int distance, FrameKind kind, std::size_t index, std::uint32_t round) {
-  host_.send((rank_ + distance) % static_cast<int>(epoch_->members.size()),
-             {.kind = kind,
-              .call = first_ + index,
-              .digest = entries_[index].terms.digest,
-              .wave = round});
+  io_.send((rank_ + distance) % static_cast<int>(epoch_->members.size()),
+           {.kind = kind,
+            .call = first_ + index,
+            .digest = entries_[index].terms.digest,
+            .wave = round});
 }
 
 bool Ledger::commit_next() {
@@ -168,7 +168,7 @@ bool Ledger::commit_next() {
   --held_;
   fruitful_ = fruitful_ || succeeded;
   // Last, since it may throw, and a call without its undo data must count as committed by then.
-  if (succeeded) host_.release(first_ - 1);
+  if (succeeded) io_.release(first_ - 1);
   return true;
 }
 
@@ -207,25 +207,25 @@ void Ledger::freeze(Cause cause, std::uint64_t subject, std::string detail) {
   grounds_ = {.cause = cause, .subject = subject, .detail = std::move(detail)};
 }
 
-Testimony Ledger::testify() const {
-  Testimony testimony = grounds_;
-  testimony.epoch = epoch_->id;
-  testimony.held = first_ + held_;
-  testimony.made = first_ + entries_.size();
-  testimony.last_call = last_call();
-  testimony.fruitful = fruitful_;
+EpochReport Ledger::epoch_report() const {
+  EpochReport report = grounds_;
+  report.epoch = epoch_->id;
+  report.held = first_ + held_;
+  report.made = first_ + entries_.size();
+  report.last_call = last_call();
+  report.fruitful = fruitful_;
   for (std::size_t index = 0; index < started_; ++index) {
     const Entry& entry = entries_[index];
-    testimony.started.push_back(
+    report.started.push_back(
         {first_ + index, entry.terms.digest,
          entry.call ? entry.call->describe()
                     : fmt::format("gave up {} ({})", entry.name, entry.failure.message),
          entry.call ? ErrorCode{} : entry.failure.code});
   }
   for (const std::optional<KeptResult>& kept : kept_) {
-    if (kept) testimony.results.push_back(*kept);
+    if (kept) report.results.push_back(*kept);
   }
-  return testimony;
+  return report;
 }
 
 std::string Ledger::last_call() const {
@@ -266,8 +266,9 @@ void Ledger::adopt(EpochPtr epoch, int rank, TimePoint now) {
   epoch_ = std::move(epoch);
   rank_ = rank;
   rounds_ = std::bit_width(epoch_->members.size() - 1);
-  for (const Doom& doom : epoch_->dooms) {
-    if (doom.call >= first_) dooms_.try_emplace(doom.call, Error{doom.code, doom.reason}, epoch_);
+  for (const FailedCall& failed : epoch_->failed_calls) {
+    if (failed.call >= first_)
+      failed_calls_.try_emplace(failed.call, Error{failed.code, failed.reason}, epoch_);
   }
   for (std::size_t index = 0; index < entries_.size(); ++index) {
     screen(index);

@@ -19,7 +19,7 @@
 namespace ferrule {
 
 /// None of these may call back into the ledger before it returns.
-class LedgerHost {
+class LedgerIo {
  public:
   /// Runs the call's schedule, and reports the end to `on_held`.
   virtual void start(Call& call) = 0;
@@ -28,12 +28,12 @@ class LedgerHost {
   virtual void send(int rank, const FrameHeader& header) = 0;
 
  protected:
-  ~LedgerHost() = default;
+  ~LedgerIo() = default;
 };
 
 class Ledger {
  public:
-  explicit Ledger(LedgerHost& host) : host_(host) {}
+  explicit Ledger(LedgerIo& io) : io_(io) {}
 
   void submit(std::shared_ptr<Call> call, TimePoint now);
   void on_held(std::uint64_t call, TimePoint now);
@@ -43,15 +43,15 @@ class Ledger {
   [[nodiscard]] TimePoint next_tick() const;
 
   /// Nothing starts or commits from here until the next epoch. The first cause stands.
-  void freeze(Testimony::Cause cause, std::uint64_t subject = 0, std::string detail = {});
+  void freeze(EpochReport::Cause cause, std::uint64_t subject = 0, std::string detail = {});
   [[nodiscard]] bool frozen() const { return frozen_; }
-  [[nodiscard]] Testimony testify() const;
+  [[nodiscard]] EpochReport epoch_report() const;
 
   /// Whether the verdict agrees with what this peer knows.
   [[nodiscard]] bool can_adopt(const Epoch& epoch) const;
   /// Finishes the calls that the verdict commits. It allocates nothing, and `adopt` includes it.
   void commit_by(const Epoch& verdict);
-  /// The host must have ended the previous epoch.
+  /// The jobs of the previous epoch must have been stopped.
   void adopt(EpochPtr epoch, int rank, TimePoint now);
   /// Likewise, for all calls. Later ones fail in the same way.
   void fail_all(const Error& error);
@@ -97,13 +97,13 @@ class Ledger {
   void send_ahead(int distance, FrameKind kind, std::size_t index, std::uint32_t round);
   [[nodiscard]] Error in_context(std::size_t index, const Error& cause) const;
 
-  LedgerHost& host_;
+  LedgerIo& io_;
   EpochPtr epoch_;
   int rank_ = 0;
   unsigned rounds_ = 0;
   bool frozen_ = true;
   bool fruitful_ = false;
-  Testimony grounds_;
+  EpochReport grounds_;
   std::optional<Error> failed_;
 
   Fifo<Entry> entries_;  // The front one has the number `first_`.
@@ -113,7 +113,7 @@ class Ledger {
   std::size_t unfinished_ = 0;
   std::string_view last_name_;
   std::map<std::uint64_t, Heard> heard_;
-  std::map<std::uint64_t, std::pair<Error, EpochPtr>> dooms_;
+  std::map<std::uint64_t, std::pair<Error, EpochPtr>> failed_calls_;
   /// By number, modulo the window. Committing a call proves that all peers started it, and so that
   /// they have committed the one whose copy it replaces.
   std::array<std::optional<KeptResult>, call_window> kept_;

@@ -9,7 +9,7 @@ namespace ferrule {
 namespace {
 
 using namespace std::chrono_literals;
-using Cause = Testimony::Cause;
+using Cause = EpochReport::Cause;
 
 constexpr int heartbeats_per_timeout = 5;
 constexpr Duration reconnect_after = 100ms;
@@ -20,12 +20,12 @@ Error closed() { return {ErrorCode::closed, "the communicator is closed"}; }
 
 }  // namespace
 
-Membership::Membership(MembershipHost& host, MembershipOptions options)
-    : host_(host), options_(std::move(options)), ledger_(host) {}
+Membership::Membership(MembershipIo& io, MembershipOptions options)
+    : io_(io), options_(std::move(options)), ledger_(io) {}
 
 void Membership::join(TimePoint now) {
   joined_at_ = master_heard_ = now;
-  host_.connect_master();
+  io_.connect_master();
 }
 
 void Membership::submit(std::shared_ptr<Call> call, TimePoint now) {
@@ -59,10 +59,10 @@ void Membership::expel(const Error& error) {
   if (std::exchange(out_, true)) return;
   log_debug("out of group {}: {}", options_.request.group, error.message);
   attached_ = false;
-  host_.disconnect_master();
-  host_.end_epoch(ledger_.committed());
+  io_.disconnect_master();
+  io_.end_epoch(ledger_.committed());
   ledger_.fail_all(error);
-  host_.on_out(error);
+  io_.on_out(error);
 }
 
 /// Tells the master what the ledger's last step calls for.
@@ -73,12 +73,12 @@ void Membership::follow_up(TimePoint now) {
     // The others may still need our frames, and the master the results that we kept.
     linger_until_ = now + verdict_allowance + (attached_ ? peer_timeout() : 0s);
     ledger_.freeze(Cause::leave);
-    testified_at_ = never;
+    reported_at_ = never;
   }
-  if (ledger_.frozen() && testified_at_ == never) {
-    testified_at_ = now;
+  if (ledger_.frozen() && reported_at_ == never) {
+    reported_at_ = now;
     ledger_.recompute_deadline();
-    send_testimony();
+    send_report();
   }
 }
 
@@ -91,17 +91,17 @@ void Membership::send_heartbeat(TimePoint now) {
   acknowledged_ = can_acknowledge();
   answered_ = false;
   heartbeat_at_ = now + peer_timeout() / heartbeats_per_timeout;
-  host_.send_master(Heartbeat{acknowledged_ ? epoch_->id : 0, ledger_.last_call()});
+  io_.send_master(Heartbeat{acknowledged_ ? epoch_->id : 0, ledger_.last_call()});
 }
 
 /// A peer that cannot hear the master falls silent, so a fault in either direction looks the same.
 TimePoint Membership::next_heartbeat() const { return answered_ ? heartbeat_at_ : never; }
 
-void Membership::send_testimony() {
+void Membership::send_report() {
   if (!attached_) return;
-  Testimony testimony = ledger_.testify();
-  if (linger_until_ != never) testimony.cause = Cause::leave;
-  host_.send_master(testimony);
+  EpochReport report = ledger_.epoch_report();
+  if (linger_until_ != never) report.cause = Cause::leave;
+  io_.send_master(report);
 }
 
 void Membership::on_master_open(const Member& self, TimePoint now) {
@@ -112,17 +112,17 @@ void Membership::on_master_open(const Member& self, TimePoint now) {
   Attach attach = options_.request;
   attach.epoch = epoch_;
   attach.confirmed = confirmed_;
-  host_.send_master(attach);
+  io_.send_master(attach);
   send_heartbeat(now);
-  if (testified_at_ != never) send_testimony();
+  if (reported_at_ != never) send_report();
 }
 
 void Membership::on_master_message(const Message& message, TimePoint now) {
   master_heard_ = now;
   answered_ = true;
-  if (const auto* outlook = std::get_if<Outlook>(&message)) {
-    outlook_ = *outlook;
-    confirmed_ = confirmed_ || (epoch_ && outlook->confirmed == epoch_->id);
+  if (const auto* reply = std::get_if<HeartbeatReply>(&message)) {
+    last_reply_ = *reply;
+    confirmed_ = confirmed_ || (epoch_ && reply->confirmed == epoch_->id);
   } else if (const auto* freeze = std::get_if<Freeze>(&message)) {
     if (epoch_ && freeze->epoch == epoch_->id) ledger_.freeze(Cause::asked);
   } else if (const auto* verdict = std::get_if<Verdict>(&message)) {
@@ -147,10 +147,10 @@ void Membership::on_verdict(const EpochPtr& epoch, TimePoint now) {
   has_newcomers_ =
       std::any_of(epoch->members.begin(), epoch->members.end(), std::mem_fn(&Member::newcomer));
   confirmed_ = acknowledged_ = false;
-  testified_at_ = linger_until_ = never;
+  reported_at_ = linger_until_ = never;
   try {
-    host_.end_epoch(epoch->first_call);
-    host_.begin_epoch(epoch, rank);
+    io_.end_epoch(epoch->first_call);
+    io_.begin_epoch(epoch, rank);
   } catch (...) {
     // Their undo data is gone, so they must not fail with the rest.
     ledger_.commit_by(*epoch);
@@ -187,8 +187,8 @@ TimePoint Membership::give_up_at() const {
   if (!epoch_) {
     return std::min(joined_at_ + options_.join_timeout, master_heard_ + master_patience());
   }
-  if (testified_at_ == never) return never;
-  const TimePoint patience = std::min(linger_until_, testified_at_ + master_patience());
+  if (reported_at_ == never) return never;
+  const TimePoint patience = std::min(linger_until_, reported_at_ + master_patience());
   const TimePoint deadline = ledger_.earliest_deadline();
   if (deadline == never) return patience;
   return std::min(patience, deadline + peer_timeout() + verdict_allowance);
@@ -201,7 +201,7 @@ bool Membership::lacks_verdict(TimePoint now) const {
 Error Membership::give_up_error(TimePoint now) const {
   if (linger_until_ != never) return closed();
   if (epoch_) {
-    const Testimony grounds = ledger_.testify();
+    const EpochReport grounds = ledger_.epoch_report();
     const std::string lost =
         grounds.cause == Cause::link_failed
             ? fmt::format("the link to {} failed ({}), and ",
@@ -209,7 +209,7 @@ Error Membership::give_up_error(TimePoint now) const {
             : "";
     return make_error(ErrorCode::outcome_unknown,
                       "{}no verdict came from the master at {} in {:.1f} s: {}", lost,
-                      options_.master, to_seconds(now - testified_at_),
+                      options_.master, to_seconds(now - reported_at_),
                       attached_ ? "it cannot hear enough of the group" : master_fault_.message);
   }
   if (!attached_) {
@@ -234,15 +234,15 @@ void Membership::tick(TimePoint now) {
   if (out_) return;
   if (give_up_at() <= now) return expel(give_up_error(now));
   if (attached_ && master_heard_ + peer_timeout() <= now) {
-    host_.send_master(Detach{});
-    host_.disconnect_master();
+    io_.send_master(Detach{});
+    io_.disconnect_master();
     lose_master(
         make_error(ErrorCode::unreachable, "it was silent for {:g} s", to_seconds(peer_timeout())),
         now);
   }
   if (connect_at_ <= now) {
     connect_at_ = never;
-    host_.connect_master();
+    io_.connect_master();
   }
   if (next_heartbeat() <= now) send_heartbeat(now);
   ledger_.tick(now);

@@ -1,4 +1,4 @@
-// One peer's side of its conversation with the master: attaching, heartbeats, testimony, verdicts
+// One peer's side of its conversation with the master: attaching, heartbeats, reports, verdicts
 // and leaving. It owns the ledger, and does no I/O.
 #pragma once
 
@@ -9,7 +9,7 @@
 namespace ferrule {
 
 /// None of these may call back into the membership before it returns.
-class MembershipHost : public LedgerHost {
+class MembershipIo : public LedgerIo {
  public:
   /// Leads to `on_master_closed`, and before it to `on_master_open` if a master answers.
   virtual void connect_master() = 0;
@@ -24,7 +24,7 @@ class MembershipHost : public LedgerHost {
   virtual void on_out(const Error& error) = 0;
 
  protected:
-  ~MembershipHost() = default;
+  ~MembershipIo() = default;
 };
 
 struct MembershipOptions {
@@ -37,7 +37,7 @@ struct MembershipOptions {
 
 class Membership {
  public:
-  Membership(MembershipHost& host, MembershipOptions options);
+  Membership(MembershipIo& io, MembershipOptions options);
 
   void join(TimePoint now);
   /// Calls may come before admission: the first of them matches the members' next one.
@@ -57,7 +57,7 @@ class Membership {
   void on_held(std::uint64_t call, TimePoint now);
   void on_frame(int rank, const FrameHeader& header, TimePoint now);
   /// Asks the master to end the epoch.
-  void suspend(Testimony::Cause cause, std::uint64_t subject, std::string detail, TimePoint now);
+  void suspend(EpochReport::Cause cause, std::uint64_t subject, std::string detail, TimePoint now);
 
   void tick(TimePoint now);
   [[nodiscard]] TimePoint next_tick() const;
@@ -68,14 +68,14 @@ class Membership {
   [[nodiscard]] std::uint64_t committed() const { return ledger_.committed(); }
   [[nodiscard]] bool out() const { return out_; }
   [[nodiscard]] bool busy() const { return ledger_.busy(); }
-  [[nodiscard]] const Outlook& outlook() const { return outlook_; }
+  [[nodiscard]] const HeartbeatReply& last_reply() const { return last_reply_; }
   [[nodiscard]] bool attached() const { return attached_; }
 
  private:
   void follow_up(TimePoint now);
   void on_verdict(const EpochPtr& epoch, TimePoint now);
   void send_heartbeat(TimePoint now);
-  void send_testimony();
+  void send_report();
   void lose_master(const Error& cause, TimePoint now);
   [[nodiscard]] bool can_acknowledge() const;
   [[nodiscard]] Duration peer_timeout() const { return options_.request.self.timeout(); }
@@ -84,7 +84,7 @@ class Membership {
   [[nodiscard]] TimePoint give_up_at() const;
   [[nodiscard]] Error give_up_error(TimePoint now) const;
 
-  MembershipHost& host_;
+  MembershipIo& io_;
   MembershipOptions options_;
   Ledger ledger_;
   bool out_ = false;
@@ -96,13 +96,13 @@ class Membership {
   TimePoint heartbeat_at_ = never;
   bool answered_ = false;  // The master has been heard since the last heartbeat.
   TimePoint master_heard_;
-  Outlook outlook_;
+  HeartbeatReply last_reply_;
 
   EpochPtr epoch_;
   bool has_newcomers_ = false;
   bool confirmed_ = false;
   bool acknowledged_ = false;
-  TimePoint testified_at_ = never;
+  TimePoint reported_at_ = never;
   bool wants_to_leave_ = false;
   TimePoint linger_until_ = never;  // Set once it is leaving.
 };

@@ -11,15 +11,15 @@
 
 namespace ferrule {
 
-class SurveyorHost {
+class SurveyorIo {
  public:
   /// A probe frame of that many zeros.
   virtual void send_probe(int rank, std::size_t bytes) = 0;
-  [[nodiscard]] virtual bool is_detoured(int rank) const = 0;
+  [[nodiscard]] virtual bool is_relayed(int rank) const = 0;
   virtual void send_survey(const Survey& survey) = 0;
 
  protected:
-  ~SurveyorHost() = default;
+  ~SurveyorIo() = default;
 };
 
 class Surveyor {
@@ -27,7 +27,7 @@ class Surveyor {
   /// Comes exactly once, and in bounded time.
   using Done = std::function<void(bool succeeded)>;
 
-  Surveyor(Reactor& reactor, SurveyorHost& host, Duration patience);
+  Surveyor(Reactor& reactor, SurveyorIo& io, Duration patience);
 
   /// Null once this peer is out.
   void begin_epoch(EpochPtr epoch, int rank);
@@ -43,7 +43,7 @@ class Surveyor {
   /// Live traffic refreshes the figure toward the next peer of the ring.
   void on_loads(std::span<const LinkLoad> loads);
   void on_master_open();
-  void on_outlook(const Outlook& outlook);
+  void on_heartbeat_reply(const HeartbeatReply& reply);
 
  private:
   struct Figure {
@@ -54,7 +54,7 @@ class Surveyor {
   void send_due_frames();
   void finish(bool succeeded);
 
-  SurveyorHost& host_;
+  SurveyorIo& io_;
   Duration patience_;
   Timer timer_;
   EpochPtr epoch_;

@@ -1,4 +1,5 @@
-// A lane's executors: that of the current epoch, and those of past ones that still have work to do.
+// A channel's executors: that of the current epoch, and those of past ones that still have work to
+// do.
 //
 // An epoch ends at once, so that heartbeats and the next epoch go on. But its calls' inputs are
 // restored a few megabytes at a time, and its memory may still be read by a zero-copy packet in a

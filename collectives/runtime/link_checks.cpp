@@ -35,7 +35,7 @@ void LinkChecks::start(const Epoch& epoch, int rank, const Inquiry& inquiry) {
   for (const std::uint32_t other : inquiry.ranks) {
     if (other >= epoch.members.size() || std::cmp_equal(other, rank)) continue;
     const Member& member = epoch.members[other];
-    // No detours: the master wants to know about this pair alone.
+    // No relays: the master wants to know about this pair alone.
     Routes routes{{member.address},
                   epoch.members[rank].backup_address.empty() ? "" : member.backup_address,
                   {},
@@ -88,14 +88,14 @@ LinkChecks::Check::Check(LinkChecks& owner, std::uint32_t other, Routes routes,
                          const FrameHeader& hello)
     : rank(other),
       owner_(owner),
-      approach_(owner.reactor_, std::move(routes),
-                {[this, hello](Connection connection, Path) {
-                   connection.write(bytes_of(hello));
-                   stream_ = make_tcp_stream(owner_.reactor_, std::move(connection), *this);
-                   send_more();
-                 },
-                 [this](const Error& cause) { end(cause); }}) {
-  approach_.open(true);
+      racer_(owner.reactor_, std::move(routes),
+             {[this, hello](Connection connection, Path) {
+                connection.write(bytes_of(hello));
+                stream_ = make_tcp_stream(owner_.reactor_, std::move(connection), *this);
+                send_more();
+              },
+              [this](const Error& cause) { end(cause); }}) {
+  racer_.open(true);
 }
 
 bool LinkChecks::Check::passed() const {

@@ -6,7 +6,7 @@
 #include <functional>
 #include <list>
 
-#include "engine/link/approach.h"
+#include "engine/link/route_racer.h"
 #include "engine/stream/stream.h"
 #include "master/control/messages.h"
 
@@ -62,7 +62,7 @@ class LinkChecks {
     void on_closed(const Error& cause) override { end(cause); }
 
     LinkChecks& owner_;
-    Approach approach_;
+    RouteRacer racer_;
     StreamPtr stream_;
     std::uint64_t sent_bytes_ = 0;
     std::uint64_t echoed_bytes_ = 0;

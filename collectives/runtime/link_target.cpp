@@ -11,11 +11,11 @@ namespace {
 /// Where the direct route is known to fail at times, the others wait no longer than this.
 constexpr Duration short_head_start = std::chrono::milliseconds(500);
 
-constexpr std::size_t max_detours = 4;
+constexpr std::size_t max_relays = 4;
 
 Route through(const Epoch& epoch, int relay, int other) {
   const Member& middle = epoch.members[relay];
-  return {middle.address, with_check({.kind = FrameKind::detour,
+  return {middle.address, with_check({.kind = FrameKind::relay,
                                       .call = epoch.id,
                                       .digest = middle.id,
                                       .tag = static_cast<std::uint32_t>(other)})};
@@ -41,8 +41,8 @@ EpochPtr as_seen_from_here(const EpochPtr& epoch, const Address& master) {
   return seen;
 }
 
-LinkTarget link_target(const Epoch& epoch, int self, int other, std::uint32_t lane,
-                       bool was_detoured) {
+LinkTarget link_target(const Epoch& epoch, int self, int other, std::uint32_t channel,
+                       bool was_relayed) {
   const Member& ours = epoch.members[self];
   const Member& theirs = epoch.members[other];
   const Way way = epoch.way_between(self, other);
@@ -52,7 +52,7 @@ LinkTarget link_target(const Epoch& epoch, int self, int other, std::uint32_t la
                     .hello = {.kind = FrameKind::peer_hello,
                               .call = epoch.id,
                               .digest = theirs.id,
-                              .wave = lane,
+                              .wave = channel,
                               .tag = static_cast<std::uint32_t>(self)},
                     .timeout = std::min(ours.timeout(), theirs.timeout()),
                     .allows_clear_data = ours.allows_clear_data && theirs.allows_clear_data,
@@ -68,11 +68,11 @@ LinkTarget link_target(const Epoch& epoch, int self, int other, std::uint32_t la
   }
   if (!ours.backup_address.empty()) routes.backup = theirs.backup_address;
   if (routes.backup.empty()) {
-    for (const int relay : epoch.third_parties(std::array{self, other}, max_detours)) {
-      routes.detours.push_back(through(epoch, relay, other));
+    for (const int relay : epoch.third_parties(std::array{self, other}, max_relays)) {
+      routes.relayed.push_back(through(epoch, relay, other));
     }
   }
-  if (was_detoured || !routes.backup.empty())
+  if (was_relayed || !routes.backup.empty())
     routes.head_start = std::min(routes.head_start, short_head_start);
   return target;
 }

@@ -12,8 +12,8 @@ Address local_address_of(PeerId peer);
 /// The epoch with the addresses that this peer must dial, which reaches its master at `master`.
 EpochPtr as_seen_from_here(const EpochPtr& epoch, const Address& master);
 
-/// From `self` to `other`. `was_detoured` says that their last link needed a third member.
-LinkTarget link_target(const Epoch& epoch, int self, int other, std::uint32_t lane,
-                       bool was_detoured);
+/// From `self` to `other`. `was_relayed` says that their last link needed a third member.
+LinkTarget link_target(const Epoch& epoch, int self, int other, std::uint32_t channel,
+                       bool was_relayed);
 
 }  // namespace ferrule

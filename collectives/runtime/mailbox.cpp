@@ -65,11 +65,11 @@ void Mailbox::offer(std::uint64_t number, const Transmission& send) {
   if (send.peer == self()) {
     on_offer({{self(), number}, send.tag, shape_of(send.data)});
   } else {
-    host_.send(rank_of(send.peer), {.kind = FrameKind::offer,
-                                    .call = number,
-                                    .digest = shape_of(send.data),
-                                    .wave = static_cast<std::uint32_t>(send.tag >> 32),
-                                    .tag = static_cast<std::uint32_t>(send.tag)});
+    io_.send(rank_of(send.peer), {.kind = FrameKind::offer,
+                                  .call = number,
+                                  .digest = shape_of(send.data),
+                                  .wave = static_cast<std::uint32_t>(send.tag >> 32),
+                                  .tag = static_cast<std::uint32_t>(send.tag)});
   }
 }
 
@@ -132,8 +132,8 @@ void Mailbox::start_receiving(const MessageId& id, Transmission& call) {
 void Mailbox::answer(const MessageId& id, Answer word, std::uint64_t shape) {
   if (id.first == self()) return finish_send(id.second, word, shape);
   if (word != accepted) answers_[id] = {word, shape};
-  host_.send(rank_of(id.first),
-             {.kind = FrameKind::receipt, .call = id.second, .digest = shape, .wave = word});
+  io_.send(rank_of(id.first),
+           {.kind = FrameKind::receipt, .call = id.second, .digest = shape, .wave = word});
 }
 
 void Mailbox::finish_receive(const MessageId& id) {
@@ -155,7 +155,7 @@ void Mailbox::on_settled(const MessageId& id) {
   matcher_.remove_offer(id);
   const auto matched = receive_of_.extract(id);
   if (!matched) return;
-  host_.release_transfer(key_of(rank_of(id.first), id.second));
+  io_.release_transfer(key_of(rank_of(id.first), id.second));
   Incoming& receive = receives_.at(matched.mapped());
   receive.matched.reset();
   if (matcher_.overtaken(receive.ticket)) {
@@ -178,7 +178,7 @@ void Mailbox::end_receive(Incoming& receive, const Result<void>& outcome) {
 void Mailbox::on_receipt(int rank, const FrameHeader& header) {
   const auto found = sends_.find(header.call);
   if (found == sends_.end() || found->second.call->peer != epoch_->members[rank].id) {
-    return host_.send(rank, {.kind = FrameKind::settled, .call = header.call});
+    return io_.send(rank, {.kind = FrameKind::settled, .call = header.call});
   }
   Outgoing& send = found->second;
   if (send.moving) {
@@ -195,7 +195,7 @@ void Mailbox::on_receipt(int rank, const FrameHeader& header) {
 void Mailbox::finish_send(std::uint64_t number, Answer word, std::uint64_t their_shape) {
   const Transmission& call = *sends_.at(number).call;
   if (call.peer != self()) {
-    host_.send(rank_of(call.peer), {.kind = FrameKind::settled, .call = number});
+    io_.send(rank_of(call.peer), {.kind = FrameKind::settled, .call = number});
   }
   if (word == refused) {
     end_send(number, mismatch_of(shape_of(call.data), their_shape));
@@ -253,11 +253,11 @@ void Mailbox::start_job(int sender, std::uint64_t number, Transmission* send,
     call->report.bytes_sent = job.plan->bytes_sent;
     call->report.bytes_received = job.plan->bytes_received;
   }
-  host_.start_transfer(std::move(job));
+  io_.start_transfer(std::move(job));
 }
 
 void Mailbox::on_done(std::uint64_t key) {
-  host_.release_transfer(key);
+  io_.release_transfer(key);
   const auto sender = static_cast<int>((key & ~transfer_bit) >> number_bits);
   const std::uint64_t number = key & number_mask;
   if (sender != rank_ || sends_.at(number).call->peer == self()) {
@@ -359,7 +359,7 @@ bool Mailbox::time_out(std::uint64_t number) {
   if (send.call->peer == self()) {
     on_settled({self(), number});
   } else {
-    host_.send(rank_of(send.call->peer), {.kind = FrameKind::settled, .call = number});
+    io_.send(rank_of(send.call->peer), {.kind = FrameKind::settled, .call = number});
   }
   end_send(number, timed_out("no matching receive came in time"));
   return true;

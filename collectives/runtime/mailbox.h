@@ -22,20 +22,20 @@ namespace ferrule {
 inline constexpr std::size_t max_pending_sends = 4096;
 
 /// None of these may call back into the mailbox before it returns.
-class MailboxHost {
+class MailboxIo {
  public:
   virtual void send(int rank, const FrameHeader& header) = 0;
   virtual void start_transfer(Job job) = 0;
   virtual void release_transfer(std::uint64_t key) = 0;
 
  protected:
-  ~MailboxHost() = default;
+  ~MailboxIo() = default;
 };
 
 class Mailbox {
  public:
-  explicit Mailbox(MailboxHost& host, std::size_t slice_limit = max_slot_bytes)
-      : host_(host), slice_limit_(slice_limit) {}
+  explicit Mailbox(MailboxIo& io, std::size_t slice_limit = max_slot_bytes)
+      : io_(io), slice_limit_(slice_limit) {}
 
   void submit(const std::shared_ptr<Transmission>& transmission);
   /// False if no member that follows the protocol sends it.
@@ -109,7 +109,7 @@ class Mailbox {
   [[nodiscard]] PeerId self() const { return epoch_->members[rank_].id; }
   int rank_of(PeerId peer) { return ranks_.find(*epoch_, peer); }
 
-  MailboxHost& host_;
+  MailboxIo& io_;
   std::size_t slice_limit_;
   std::size_t slice_budget_ = 0;  // Of this epoch.
   std::set<PeerId> partners_;

@@ -9,12 +9,13 @@ namespace {
 
 int elect(std::span<const Claim> claims) {
   const auto party_of = [](const Claim& claim) {
-    return std::tuple(claim.rank(), claim.revision, claim.layout_digest, claim.hash);
+    return std::tuple(claim.effective_standing(), claim.revision, claim.layout_digest, claim.hash);
   };
   std::map<decltype(party_of({})), int> votes;
   for (const Claim& claim : claims) votes[party_of(claim)] += claim.electable();
   const auto strength = [&](const Claim& claim) {
-    return std::tuple(claim.electable(), claim.rank(), claim.revision, votes[party_of(claim)]);
+    return std::tuple(claim.electable(), claim.effective_standing(), claim.revision,
+                      votes[party_of(claim)]);
   };
   // The first of equals wins, which is the one that has been a member longest.
   const auto best = std::max_element(
@@ -74,7 +75,8 @@ std::vector<Download> plan_downloads(std::span<const Claim> claims, const Claim&
     const Claim& claim = claims[needy[index]];
     downloads.push_back(
         {.receiver = needy[index],
-         .with_own_tensors = claim.standing == Standing::joiner || claim.standing < winner.rank() ||
+         .with_own_tensors = claim.standing == Standing::joiner ||
+                             claim.standing < winner.effective_standing() ||
                              (claim.valid == 0 && claim.standing != Standing::synced),
          .staged = donors.size() == 1 && needy.size() == 1 && claim.electable() &&
                    !is_new_to(claim, winner)});
@@ -90,7 +92,8 @@ std::vector<Download> plan_downloads(std::span<const Claim> claims, const Claim&
 
 bool is_current(const Claim& claim, const Claim& winner) {
   return claim.valid != 0 && claim.layout_digest == winner.layout_digest &&
-         claim.hash == winner.hash && (claim.has_own_tensors == 0 || claim.rank() >= winner.rank());
+         claim.hash == winner.hash &&
+         (claim.has_own_tensors == 0 || claim.effective_standing() >= winner.effective_standing());
 }
 
 Decision decide(std::span<const Claim> claims) {

@@ -35,7 +35,7 @@ struct Claim {
   std::uint8_t reserved[2] = {};
 
   /// How it ranks in the election.
-  [[nodiscard]] Standing rank() const {
+  [[nodiscard]] Standing effective_standing() const {
     return strategy == SyncStrategy::send_only ? Standing::synced : standing;
   }
   [[nodiscard]] bool electable() const {

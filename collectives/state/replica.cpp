@@ -24,19 +24,19 @@ Error corrupt(const std::string& donor) {
 class BorrowGuard {
  public:
   /// If that happens, `whole` becomes false: it says that no receive has torn the tensors.
-  BorrowGuard(SyncPort& port, const ChunkAccess& access, bool* whole = nullptr)
-      : port_(port), access_(access), whole_(whole) {}
+  BorrowGuard(SyncIo& io, const ChunkAccess& access, bool* whole = nullptr)
+      : io_(io), access_(access), whole_(whole) {}
   BorrowGuard(const BorrowGuard&) = delete;
   BorrowGuard& operator=(const BorrowGuard&) = delete;
   ~BorrowGuard() {
     if (std::uncaught_exceptions() == exceptions_) return;
-    port_.abandon();
+    io_.abandon();
     std::ignore = access_.finish();
     if (whole_ != nullptr) *whole_ = false;
   }
 
  private:
-  SyncPort& port_;
+  SyncIo& io_;
   const ChunkAccess& access_;
   bool* whole_;
   int exceptions_ = std::uncaught_exceptions();
@@ -44,8 +44,8 @@ class BorrowGuard {
 
 }  // namespace
 
-Replica::Replica(SyncPort& port, Tensors& tensors, ChunkAccess access)
-    : port_(port), tensors_(tensors), access_(access), overwritten_(tensors.list.size()) {
+Replica::Replica(SyncIo& io, Tensors& tensors, ChunkAccess access)
+    : io_(io), tensors_(tensors), access_(access), overwritten_(tensors.list.size()) {
   hash_chunks(tensors.shared_chunks);
 }
 
@@ -90,16 +90,16 @@ Result<std::span<std::byte>> Replica::make_room(Parcel& parcel, bool staged) con
 
 void Replica::serve(const Download& download, TimePoint deadline) {
   Wishes wishes(chunks_in(download));
-  if (download.donors.front() == port_.rank()) {
+  if (download.donors.front() == io_.rank()) {
     hash_chunks(wishes.size());
-    port_.send(std::as_bytes(std::span(hashes_).first(wishes.size())), download.receiver, deadline);
-    if (!port_.finish_oldest()) return;
+    io_.send(std::as_bytes(std::span(hashes_).first(wishes.size())), download.receiver, deadline);
+    if (!io_.finish_oldest()) return;
   }
-  port_.receive(wishes, download.receiver, deadline);
-  if (!port_.finish_oldest()) return;
+  io_.receive(wishes, download.receiver, deadline);
+  if (!io_.finish_oldest()) return;
 
   std::vector<Parcel> parcels = pack(wishes, download.receiver);
-  const BorrowGuard guard(port_, access_);
+  const BorrowGuard guard(io_, access_);
   std::size_t started = 0;
   bool failed = false;
   for (std::size_t finished = 0; finished < parcels.size(); ++finished) {
@@ -113,10 +113,10 @@ void Replica::serve(const Download& download, TimePoint deadline) {
       }
       std::ignore = access_.finish();
       // An empty message fails the receive at once, where silence would last until the deadline.
-      port_.send(room.value_or(std::span<std::byte>()), download.receiver, deadline);
+      io_.send(room.value_or(std::span<std::byte>()), download.receiver, deadline);
     }
     if (finished == started) return;
-    if (const auto sent = port_.finish_oldest()) {
+    if (const auto sent = io_.finish_oldest()) {
       bytes_sent_ += parcels[finished].size;
     } else if (sent.error().code != ErrorCode::mismatch) {
       failed = true;
@@ -150,25 +150,25 @@ Result<void> Replica::fetch(const Download& download, Hash winner, TimePoint dea
   std::vector<Hash> manifest(chunks_in(download));
   std::vector<Wishes> wishes;
   std::vector<Parcel> parcels;
-  const BorrowGuard guard(port_, access_);
-  port_.receive(std::as_writable_bytes(std::span(manifest)), download.donors.front(), deadline);
+  const BorrowGuard guard(io_, access_);
+  io_.receive(std::as_writable_bytes(std::span(manifest)), download.donors.front(), deadline);
   hash_chunks(manifest.size());
-  Result<void> outcome = port_.finish_oldest();
+  Result<void> outcome = io_.finish_oldest();
   if (outcome && hash_of_hashes(std::span(manifest).first(tensors_.shared_chunks)) != winner) {
-    outcome = corrupt(port_.describe(download.donors.front()));
+    outcome = corrupt(io_.describe(download.donors.front()));
   }
   // The other donors wait for an answer even so, and this makes it "nothing".
   if (!outcome) std::copy_n(hashes_.begin(), manifest.size(), manifest.begin());
 
   wishes = share_out(manifest, download.donors.size());
   for (std::size_t index = 0; index < wishes.size(); ++index) {
-    port_.send(wishes[index], download.donors[index], deadline);
+    io_.send(wishes[index], download.donors[index], deadline);
     for (Parcel& parcel : pack(wishes[index], download.donors[index])) {
       parcels.push_back(std::move(parcel));
     }
   }
   // A donor that did not get its wishes is gone or out of time, which its parcels will show.
-  for (std::size_t index = 0; index < wishes.size(); ++index) std::ignore = port_.finish_oldest();
+  for (std::size_t index = 0; index < wishes.size(); ++index) std::ignore = io_.finish_oldest();
   if (!outcome) return outcome;
 
   std::sort(parcels.begin(), parcels.end(),
@@ -188,20 +188,20 @@ Result<void> Replica::receive_all(std::vector<Parcel>& parcels, std::span<const 
   Result<void> outcome;
   std::vector<int> failed_donors;
   std::deque<Parcel*> in_flight;
-  const BorrowGuard guard(port_, access_, staged ? nullptr : &tensors_.valid);
+  const BorrowGuard guard(io_, access_, staged ? nullptr : &tensors_.valid);
   for (auto next = parcels.begin();;) {
     for (; next != parcels.end() && in_flight.size() < parcels_in_flight; ++next) {
       if (std::count(failed_donors.begin(), failed_donors.end(), next->partner) > 0) continue;
       const auto room = make_room(*next, staged);
       if (!room) outcome = room.error();
-      port_.receive(room.value_or(std::span<std::byte>()), next->partner, deadline);
+      io_.receive(room.value_or(std::span<std::byte>()), next->partner, deadline);
       in_flight.push_back(&*next);
     }
     if (in_flight.empty()) return outcome;
     Parcel& parcel = *in_flight.front();
     in_flight.pop_front();
 
-    Result<void> arrival = port_.finish_oldest();
+    Result<void> arrival = io_.finish_oldest();
     if (arrival) {
       bytes_received_ += parcel.size;
     } else if (arrival.error().code != ErrorCode::mismatch) {
@@ -211,7 +211,7 @@ Result<void> Replica::receive_all(std::vector<Parcel>& parcels, std::span<const 
     if (parcel.in_place) {
       note_hash(parcel.chunks[0], simd::hash_of(tensors_.chunks[parcel.chunks[0]].bytes));
     }
-    if (arrival && !is_intact(parcel, manifest)) arrival = corrupt(port_.describe(parcel.partner));
+    if (arrival && !is_intact(parcel, manifest)) arrival = corrupt(io_.describe(parcel.partner));
     if (!arrival) parcel.memory = {};
     if (!staged) unpack(parcel, manifest);
     if (outcome) outcome = arrival;
@@ -231,7 +231,7 @@ void Replica::unpack(Parcel& parcel, std::span<const Hash> manifest) {
   const Memory memory = std::move(parcel.memory);
   if (memory.data() == nullptr) return;
   const std::byte* packed = memory.data();
-  const BorrowGuard guard(port_, access_, &tensors_.valid);
+  const BorrowGuard guard(io_, access_, &tensors_.valid);
   for (const std::size_t chunk : parcel.chunks) {
     access_.write(tensors_.chunks[chunk], packed);
     packed += tensors_.chunks[chunk].bytes.size();

@@ -11,7 +11,7 @@
 #include <vector>
 
 #include "collectives/state/chunk_access.h"
-#include "collectives/state/sync_port.h"
+#include "collectives/state/sync_io.h"
 #include "collectives/state/tensors.h"
 
 namespace ferrule {
@@ -19,7 +19,7 @@ namespace ferrule {
 class Replica {
  public:
   /// Hashes the tensors that may not differ.
-  Replica(SyncPort& port, Tensors& tensors, ChunkAccess access);
+  Replica(SyncIo& io, Tensors& tensors, ChunkAccess access);
 
   [[nodiscard]] Hash hash() const;
 
@@ -55,7 +55,7 @@ class Replica {
   void unpack(Parcel& parcel, std::span<const Hash> manifest);
   void note_hash(std::size_t chunk, Hash hash);
 
-  SyncPort& port_;
+  SyncIo& io_;
   Tensors& tensors_;
   ChunkAccess access_;
   std::vector<Hash> hashes_;

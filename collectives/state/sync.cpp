@@ -15,14 +15,14 @@ constexpr int max_failed_downloads = 2;
 
 class Sync {
  public:
-  Sync(SyncPort& port, Tensors& tensors, SyncHistory& history, const SyncSettings& settings)
-      : port_(port),
+  Sync(SyncIo& io, Tensors& tensors, SyncHistory& history, const SyncSettings& settings)
+      : io_(io),
         tensors_(tensors),
         history_(history),
         settings_(settings),
-        began_(port.now()),
-        replica_(port, tensors, ChunkAccess(settings.lease)),
-        hashing_time_(port.now() - began_) {
+        began_(io.now()),
+        replica_(io, tensors, ChunkAccess(settings.lease)),
+        hashing_time_(io.now() - began_) {
     const bool has_synced = std::any_of(history.begin(), history.end(), [](const auto& entry) {
       return entry.second.standing == Standing::synced;
     });
@@ -42,7 +42,7 @@ class Sync {
     const Hash hash = replica_.hash();
     SyncReport report{.revision = tensors_.revision,
                       .hash = hash.low + hash.high,
-                      .duration = port_.now() - began_};
+                      .duration = io_.now() - began_};
     if (newest_seen_ > tensors_.revision) report.lost_revision = newest_seen_;
     replica_.report(report);
     return report;
@@ -61,27 +61,26 @@ class Sync {
             .strategy = settings_.strategy,
             .valid = tensors_.valid,
             .has_own_tensors = tensors_.shared_chunks < tensors_.chunks.size(),
-            .out_of_time = port_.now() >= deadline_,
+            .out_of_time = io_.now() >= deadline_,
             .gave_up = failed_downloads_ >= max_failed_downloads};
   }
 
   /// How long a collective waits for the others, who may be downloading or hashing.
   [[nodiscard]] Duration patience() const {
     if (deadline_ == never) return settings_.timeout;
-    return std::max(deadline_ - port_.now(), Duration()) + settings_.grace + hashing_time_;
+    return std::max(deadline_ - io_.now(), Duration()) + settings_.grace + hashing_time_;
   }
 
   /// True once all members have the state.
   Result<bool> round() {
-    const auto claims = port_.gather(claim(), patience());
+    const auto claims = io_.gather(claim(), patience());
     if (!claims) return claims.error();
     const bool first_round = deadline_ == never;
     for (const Claim& other : *claims) {
       if (other.layout_digest == tensors_.layout_digest) {
         newest_seen_ = std::max(newest_seen_, other.newest_seen);
       }
-      if (first_round)
-        deadline_ = std::min(deadline_, port_.now() + milliseconds(other.timeout_ms));
+      if (first_round) deadline_ = std::min(deadline_, io_.now() + milliseconds(other.timeout_ms));
     }
     const Decision decision = decide(*claims);
     if (decision.winner < 0) {
@@ -91,11 +90,11 @@ class Sync {
 
     const Claim& winner = (*claims)[decision.winner];
     newest_seen_ = std::max(newest_seen_, winner.revision);
-    if (is_current((*claims)[port_.rank()], winner)) adopt(winner);
+    if (is_current((*claims)[io_.rank()], winner)) adopt(winner);
     for (const Download& download : decision.downloads) {
-      if (download.receiver == port_.rank()) {
+      if (download.receiver == io_.rank()) {
         fetch(download, winner);
-      } else if (std::count(download.donors.begin(), download.donors.end(), port_.rank()) > 0) {
+      } else if (std::count(download.donors.begin(), download.donors.end(), io_.rank()) > 0) {
         replica_.serve(download, deadline_);
       }
     }
@@ -105,7 +104,7 @@ class Sync {
   /// From here on this peer speaks for the winner, also if that dies.
   void adopt(const Claim& winner) {
     tensors_.revision = winner.revision;
-    standing_ = std::max(standing_, winner.rank());
+    standing_ = std::max(standing_, winner.effective_standing());
   }
 
   void fetch(const Download& download, const Claim& winner) {
@@ -119,10 +118,10 @@ class Sync {
 
   Result<bool> refuse(const Decision& decision, std::span<const Claim> claims) {
     const auto& [cause, ranks, fails_for_all] = decision.refusal;
-    const bool refused = std::count(ranks.begin(), ranks.end(), port_.rank()) > 0;
-    const int subject = refused && !fails_for_all ? port_.rank() : ranks.front();
-    const std::string who = port_.describe(subject);
-    const std::string winner = port_.describe(decision.winner);
+    const bool refused = std::count(ranks.begin(), ranks.end(), io_.rank()) > 0;
+    const int subject = refused && !fails_for_all ? io_.rank() : ranks.front();
+    const std::string who = io_.describe(subject);
+    const std::string winner = io_.describe(decision.winner);
     Error error{ErrorCode::mismatch};
     if (cause == Refusal::Cause::layout) {
       const auto wanted = layout_of(decision.winner, claims);
@@ -135,14 +134,14 @@ class Sync {
                                   claims[decision.winner].revision, winner);
     } else if (cause == Refusal::Cause::gave_up) {
       error.message = fmt::format("the downloads of {} keep failing{}{}", who,
-                                  subject == port_.rank() ? ": " : "",
-                                  subject == port_.rank() ? last_failure_ : "");
+                                  subject == io_.rank() ? ": " : "",
+                                  subject == io_.rank() ? last_failure_ : "");
     } else {
       error = make_error(ErrorCode::timeout, "{} did not get the state in time", who);
     }
     if (fails_for_all) return make_error(error.code, "sync: {}", error.message);
     if (!refused) return false;
-    port_.leave();
+    io_.leave();
     return make_error(error.code, "sync: {}; this peer has left the group", error.message);
   }
 
@@ -150,12 +149,12 @@ class Sync {
   Result<std::string> layout_of(int rank, std::span<const Claim> claims) {
     std::string layout = tensors_.layout;
     layout.resize(std::min<std::size_t>(claims[rank].layout_bytes, max_layout_bytes));
-    const auto sent = port_.broadcast(std::as_writable_bytes(std::span(layout)), rank, patience());
+    const auto sent = io_.broadcast(std::as_writable_bytes(std::span(layout)), rank, patience());
     if (!sent) return sent.error();
     return layout;
   }
 
-  SyncPort& port_;
+  SyncIo& io_;
   Tensors& tensors_;
   SyncHistory& history_;
   const SyncSettings& settings_;
@@ -171,9 +170,9 @@ class Sync {
 
 }  // namespace
 
-Result<SyncReport> sync_state(SyncPort& port, Tensors& tensors, SyncHistory& history,
+Result<SyncReport> sync_state(SyncIo& io, Tensors& tensors, SyncHistory& history,
                               const SyncSettings& settings) {
-  return Sync(port, tensors, history, settings).run();
+  return Sync(io, tensors, history, settings).run();
 }
 
 }  // namespace ferrule

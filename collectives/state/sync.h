@@ -5,7 +5,7 @@
 #include <unordered_map>
 
 #include "collectives/state/chunk_access.h"
-#include "collectives/state/sync_port.h"
+#include "collectives/state/sync_io.h"
 #include "collectives/state/tensors.h"
 
 namespace ferrule {
@@ -29,7 +29,7 @@ struct SyncSettings {
 };
 
 /// Leaves `SyncReport::members` to the caller.
-Result<SyncReport> sync_state(SyncPort& port, Tensors& tensors, SyncHistory& history,
+Result<SyncReport> sync_state(SyncIo& io, Tensors& tensors, SyncHistory& history,
                               const SyncSettings& settings);
 
 }  // namespace ferrule

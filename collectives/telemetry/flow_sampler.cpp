@@ -2,11 +2,11 @@
 
 namespace ferrule {
 
-FlowSampler::FlowSampler(Reactor& reactor, std::uint32_t lane, const std::map<int, Link>& links,
+FlowSampler::FlowSampler(Reactor& reactor, std::uint32_t channel, const std::map<int, Link>& links,
                          Callbacks callbacks)
     : links_(links),
       callbacks_(std::move(callbacks)),
-      log_(lane),
+      log_(channel),
       timer_(reactor, [this] { on_timer(); }) {}
 
 void FlowSampler::end_epoch() {

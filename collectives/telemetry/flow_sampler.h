@@ -1,4 +1,4 @@
-// Reads the gauges of a lane's links into its log, for as long as the lane has work.
+// Reads the gauges of a channel's links into its log, for as long as the channel has work.
 #pragma once
 
 #include <functional>
@@ -18,7 +18,7 @@ class FlowSampler {
   };
 
   /// `links` are by rank.
-  FlowSampler(Reactor& reactor, std::uint32_t lane, const std::map<int, Link>& links,
+  FlowSampler(Reactor& reactor, std::uint32_t channel, const std::map<int, Link>& links,
               Callbacks callbacks);
 
   void begin_epoch(const EpochPtr& epoch) { log_.begin_epoch(epoch); }

@@ -49,7 +49,7 @@ Closing& closing() {
 
 Birthplace::Birthplace() : forks_(forks) { closing(); }
 
-bool Birthplace::is_parent_process() const { return forks_ != forks; }
+bool Birthplace::is_in_forked_child() const { return forks_ != forks; }
 
 ForkBarrier::ForkBarrier() : closing_(closing()) { closing_.mutex.lock(); }
 

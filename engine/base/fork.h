@@ -9,7 +9,7 @@ namespace ferrule {
 class Birthplace {
  public:
   Birthplace();
-  [[nodiscard]] bool is_parent_process() const;
+  [[nodiscard]] bool is_in_forked_child() const;
 
  private:
   std::uint64_t forks_;

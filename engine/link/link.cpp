@@ -34,7 +34,7 @@ Link::Link(Reactor& reactor, SlotPool& slots, LinkTarget target, LinkHandler& ha
       slots_(slots),
       target_(std::move(target)),
       handler_(handler),
-      approach_(
+      racer_(
           reactor, target_.routes,
           {[this](Connection connection, Path path) { on_connection(std::move(connection), path); },
            // A knock that fails is no error: the other peer usually dials of its own accord.
@@ -50,7 +50,7 @@ void Link::open(bool expect_direct) {
               shared ? "shared memory" : "TCP: " + shared.error().message);
     if (shared) return begin(std::move(*shared));
   }
-  approach_.open(expect_direct);
+  racer_.open(expect_direct);
 }
 
 Result<StreamPtr> Link::dial_locally() {
@@ -68,11 +68,11 @@ void Link::on_connection(Connection connection, Path path) {
   const bool is_long = target_.streams == 0 && !local_address(connection.socket()).is_loopback() &&
                        read_gauge(connection.socket()).least_round_trip >= long_round_trip;
   terms.bundled = bundle_ != nullptr || is_long || target_.streams > 1 || target_.checksums ||
-                  approach_.has_backup();
+                  racer_.has_backup();
   terms.backup = path == Path::backup;
-  terms.detoured = approach_.detoured();
-  // The member in the middle of a detour does not look at what it passes on.
-  terms.clear = target_.allows_clear_data && !terms.detoured;
+  terms.relayed = racer_.relayed();
+  // A relay does not look at what it passes on.
+  terms.clear = target_.allows_clear_data && !terms.relayed;
   FrameHeader hello = target_.hello;
   hello.wave = std::bit_cast<std::uint32_t>(terms);
   // It fits a fresh connection, and a failure shows at the next read.
@@ -82,11 +82,11 @@ void Link::on_connection(Connection connection, Path path) {
 
 void Link::accept(Greeting greeting) {
   const HelloTerms terms = HelloTerms::of(greeting.hello);
-  if (target_.we_dial) return open(!terms.detoured && !terms.backup);
+  if (target_.we_dial) return open(!terms.relayed && !terms.backup);
   if (failed_ || (stream_ && !(bundle_ != nullptr && terms.bundled))) return;
   if (terms.clear && !target_.allows_clear_data) return;
   opened_ = true;
-  approach_.stop();
+  racer_.stop();
   if (!greeting.attached) return adopt(std::move(greeting.connection), terms);
   auto shared =
       accept_shared_stream(reactor_, greeting.connection.release(), greeting.attached, *this);
@@ -97,14 +97,14 @@ void Link::adopt(Connection connection, HelloTerms terms) {
   keep_alive(connection.socket(), target_.timeout);
   if (terms.clear) connection.go_clear();
   if (bundle_ != nullptr) return bundle_->add(std::move(connection), terms.path());
-  detoured_ = terms.detoured;
-  if (detoured_) log_debug("the link to rank {} takes a detour", target_.rank);
+  relayed_ = terms.relayed;
+  if (relayed_) log_debug("the link to rank {} goes through a relay", target_.rank);
   if (!terms.bundled)
     return begin(make_tcp_stream(reactor_, std::move(connection), *this, target_.zero_copy));
   BundleOptions options{target_.rank, target_.checksums, target_.streams,
-                        target_.affordable_streams, approach_.has_backup()};
+                        target_.affordable_streams, racer_.has_backup()};
   if (target_.we_dial)
-    options.dial = [this](Path path, std::size_t count) { approach_.dial(path, count); };
+    options.dial = [this](Path path, std::size_t count) { racer_.dial(path, count); };
   bundle_ =
       new Bundle(reactor_, slots_, std::move(options), std::move(connection), terms.path(), *this);
   begin(StreamPtr(bundle_));
@@ -144,7 +144,7 @@ void Link::check_alive(int patience, Duration interval) {
                                 to_seconds(patience * interval)));
   }
   // Nothing answers a knock but the call back, so a lost one shows only here.
-  if (!target_.we_dial && !stream_ && !approach_.is_dialling()) approach_.open(true);
+  if (!target_.we_dial && !stream_ && !racer_.is_dialling()) racer_.open(true);
   send({.kind = FrameKind::ping});
 }
 
@@ -165,7 +165,7 @@ void Link::on_sent(std::uint64_t token) { handler_.on_sent(token); }
 
 void Link::on_closed(const Error& cause) {
   failed_ = true;
-  approach_.stop();
+  racer_.stop();
   bundle_ = nullptr;
   stream_.reset();
   handler_.on_link_failed(target_.rank, cause);

@@ -12,8 +12,8 @@
 #include <string>
 #include <vector>
 
-#include "engine/link/approach.h"
 #include "engine/link/link_hello.h"
+#include "engine/link/route_racer.h"
 #include "engine/net/acceptor.h"
 #include "engine/stream/bundle.h"
 
@@ -74,7 +74,7 @@ class Link final : StreamHandler {
     return bundle_ != nullptr ? bundle_->bytes_on_the_way() : 0;
   }
   /// Its bytes pass through a third member.
-  [[nodiscard]] bool detoured() const { return detoured_; }
+  [[nodiscard]] bool relayed() const { return relayed_; }
 
  private:
   struct Queued {
@@ -100,8 +100,8 @@ class Link final : StreamHandler {
   LinkHandler& handler_;
   bool opened_ = false;
   bool failed_ = false;
-  bool detoured_ = false;
-  Approach approach_;
+  bool relayed_ = false;
+  RouteRacer racer_;
   StreamPtr stream_;
   Bundle* bundle_ = nullptr;  // `stream_`, if it is one.
   std::vector<Queued> queued_;

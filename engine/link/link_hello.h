@@ -11,10 +11,10 @@ namespace ferrule {
 struct HelloTerms {
   static constexpr int check_bits = 20;
 
-  std::uint32_t lane : 8 = 0;
+  std::uint32_t channel : 8 = 0;
   std::uint32_t bundled : 1 = 0;
   std::uint32_t backup : 1 = 0;
-  std::uint32_t detoured : 1 = 0;
+  std::uint32_t relayed : 1 = 0;
   std::uint32_t clear : 1 = 0;  ///< TLS ends after this frame.
   std::uint32_t check : check_bits = 0;
 
@@ -23,7 +23,7 @@ struct HelloTerms {
 };
 
 /// The hello with its `check` filled in. A corrupt one could tie a stream to the wrong peer or
-/// lane, which no checksum of a later frame would show.
+/// channel, which no checksum of a later frame would show.
 FrameHeader with_check(FrameHeader hello);
 inline bool is_intact(const FrameHeader& hello) { return with_check(hello).wave == hello.wave; }
 

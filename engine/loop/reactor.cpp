@@ -14,7 +14,7 @@ namespace {
 using namespace std::chrono_literals;
 
 /// Also the longest that an event can wait when a guest has walked away.
-constexpr Duration lease = 1ms;
+constexpr Duration guest_grace = 1ms;
 /// How long a guest spins without an event before it goes to sleep.
 constexpr Duration guest_patience = 500us;
 /// How long the thread keeps polling shared memory after it last found work there, and how long
@@ -95,7 +95,7 @@ void Reactor::stop() {
 /// Under the inbox's lock, since what is in the inbox may lead to the reactor's destruction.
 void Reactor::ring_inbox() {
   inbox_filled_ = true;
-  lease_end_ = TimePoint();
+  parked_until_ = TimePoint();
   unparked_.notify_one();
   wake();
 }
@@ -161,7 +161,7 @@ void Reactor::run() {
   for (run_inbox(); !close_inbox(); run_inbox()) {
     run_timers();
     const bool offloading = offload() != nullptr && offload()->busy();
-    if (!offloading && Clock::now() < lease_end_.load()) {
+    if (!offloading && Clock::now() < parked_until_.load()) {
       park(lock);
     } else {
       attempt([&] { sleep_in_backend(lock); });
@@ -219,10 +219,10 @@ void Reactor::park(std::unique_lock<std::mutex>& lock) {
   while (true) {
     {
       std::unique_lock inbox_lock(inbox_mutex_);
-      const auto over = [&] { return inbox_filled_ || Clock::now() >= lease_end_.load(); };
-      if (unparked_.wait_for(inbox_lock, lease, over)) break;
+      const auto over = [&] { return inbox_filled_ || Clock::now() >= parked_until_.load(); };
+      if (unparked_.wait_for(inbox_lock, guest_grace, over)) break;
     }
-    // Guests that only start operations keep the lease without serving heartbeats.
+    // Guests that only start operations keep the thread parked without serving heartbeats.
     if (!guest_turned_.exchange(false) && lock.try_lock()) {
       as_guest_ = true;
       attempt([this] { turn_as_guest(); });
@@ -248,7 +248,7 @@ bool Reactor::enter() {
 void Reactor::leave() {
   settle();
   as_guest_ = false;
-  lease_end_.store(Clock::now() + lease, std::memory_order_relaxed);
+  parked_until_.store(Clock::now() + guest_grace, std::memory_order_relaxed);
   // The thread sleeps on timers and watches that may be out of date now.
   if (in_backend_) wake();
   mutex_.unlock();
@@ -256,7 +256,7 @@ void Reactor::leave() {
 
 void Reactor::take_over() {
   const std::lock_guard lock(inbox_mutex_);
-  lease_end_ = TimePoint();
+  parked_until_ = TimePoint();
   unparked_.notify_one();
 }
 

@@ -4,7 +4,7 @@
 // gives the lock up while it sleeps, and a caller with a short operation may then come in as a
 // guest and turn the loop itself, which saves two thread wake-ups. Guests use plain system calls
 // and never the back end, so io_uring has no claim on an application's thread. While guests keep
-// coming the thread stays parked; it takes over when they have been away for one lease.
+// coming the thread stays parked; it takes over when they have been away for `guest_grace`.
 //
 // No exception leaves a reactor. One that a task or a callback throws, as when memory runs out,
 // goes to the failure handler, and the loop goes on.
@@ -162,7 +162,7 @@ class Reactor {
   bool stopped_ = false;
   std::atomic<bool> inbox_filled_{false};
   std::atomic<bool> wake_sent_{false};
-  std::atomic<TimePoint> lease_end_{TimePoint()};
+  std::atomic<TimePoint> parked_until_{TimePoint()};
   std::atomic<bool> guest_turned_{false};
 
   std::mutex mutex_;  // Guards all that follows.

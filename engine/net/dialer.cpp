@@ -10,7 +10,7 @@
 namespace ferrule {
 
 Dialer::Dialer(Reactor& reactor, const Route& route, SecretPtr secret, Callback callback)
-    : detour_(route.detour),
+    : relay_request_(route.relay_request),
       secret_(std::move(secret)),
       callback_(std::move(callback)),
       refuse_(reactor, [this] { finish(refusal_); }) {
@@ -39,9 +39,10 @@ Result<unsigned> Dialer::advance() {
     stage_ = Stage::shaking_hands;
   }
   if (stage_ == Stage::shaking_hands) {
-    if (auto event = connection_.shake_hands(); !event || *event != 0 || !detour_) return event;
-    connection_.write(bytes_of(*detour_));
-    stage_ = Stage::awaiting_detour;
+    if (auto event = connection_.shake_hands(); !event || *event != 0 || !relay_request_)
+      return event;
+    connection_.write(bytes_of(*relay_request_));
+    stage_ = Stage::awaiting_relay;
   }
   const ssize_t result =
       connection_.read(std::as_writable_bytes(std::span(&answer_, 1)).subspan(answered_bytes_));
@@ -49,8 +50,8 @@ Result<unsigned> Dialer::advance() {
   const bool is_whole = answered_bytes_ == sizeof(answer_);
   if (!is_whole && (result > 0 || result == -EAGAIN)) return unsigned{POLLIN};
   // A port that cannot read the request answers with a header too, of another kind.
-  if (is_whole && answer_.kind == FrameKind::detour) return 0U;
-  return Error{ErrorCode::unreachable, "the detour failed"};
+  if (is_whole && answer_.kind == FrameKind::relay) return 0U;
+  return Error{ErrorCode::unreachable, "the relay failed"};
 }
 
 void Dialer::on_ready() {

@@ -14,7 +14,7 @@ namespace ferrule {
 struct Route {
   std::string address;  ///< `ip:port`.
   /// Asks the member at `address` to pass the connection on. It answers with a header once it has.
-  std::optional<FrameHeader> detour{};
+  std::optional<FrameHeader> relay_request{};
 };
 
 class Dialer {
@@ -26,14 +26,14 @@ class Dialer {
   Dialer(Reactor& reactor, const Route& route, SecretPtr secret, Callback callback);
 
  private:
-  enum class Stage : std::uint8_t { connecting, shaking_hands, awaiting_detour };
+  enum class Stage : std::uint8_t { connecting, shaking_hands, awaiting_relay };
 
   /// The event to wait for, or 0 once the connection is ready.
   Result<unsigned> advance();
   void on_ready();
   void finish(Result<void> outcome);
 
-  std::optional<FrameHeader> detour_;
+  std::optional<FrameHeader> relay_request_;
   SecretPtr secret_;
   Callback callback_;
   Stage stage_ = Stage::connecting;

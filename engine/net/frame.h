@@ -33,7 +33,7 @@ enum class FrameKind : std::uint8_t {
   offer,
   receipt,
   settled,
-  detour,
+  relay,
   envelope,
   delivered,
   probe,

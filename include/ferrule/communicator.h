@@ -205,9 +205,9 @@ class Communicator {
 
  private:
   friend detail::Internals;
-  explicit Communicator(std::shared_ptr<detail::Caller> caller);
+  explicit Communicator(std::shared_ptr<detail::CommunicatorImpl> impl);
 
-  std::shared_ptr<detail::Caller> caller_;
+  std::shared_ptr<detail::CommunicatorImpl> impl_;
 };
 
 }  // namespace ferrule

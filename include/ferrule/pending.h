@@ -16,7 +16,7 @@ namespace ferrule {
 class Communicator;
 
 namespace detail {
-class Caller;
+class CommunicatorImpl;
 class Operation;
 struct Internals;
 }  // namespace detail
@@ -62,7 +62,7 @@ class [[nodiscard]] Pending {
 
  private:
   friend Communicator;
-  friend detail::Caller;
+  friend detail::CommunicatorImpl;
   friend detail::Internals;
   explicit Pending(std::shared_ptr<detail::Operation> operation);
 

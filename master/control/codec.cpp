@@ -65,13 +65,14 @@ void check(const Member& member) {
           "a peer's reactors, streams or timeout are out of range");
 }
 
-// The master copies a refusal into a doom, and a peer hands a doom's code to its caller.
+// The master copies a refusal into a failed call, and a peer hands its code to its caller.
 void check(const CallSummary& summary) {
   require(summary.refusal <= ErrorCode::closed, "an error code is unknown");
 }
 
-void check(const Doom& doom) {
-  require(doom.code != ErrorCode{} && doom.code <= ErrorCode::closed, "an error code is unknown");
+void check(const FailedCall& failed) {
+  require(failed.code != ErrorCode{} && failed.code <= ErrorCode::closed,
+          "an error code is unknown");
 }
 
 void check(const Epoch& epoch) {

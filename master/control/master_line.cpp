@@ -42,15 +42,15 @@ void MasterLine::disconnect() {
   drop_lookup();
   timer_.cancel();
   attempts_.clear();
-  channel_.reset();
+  stream_.reset();
 }
 
 void MasterLine::send(const Message& message) {
-  if (channel_) channel_->send(message);
+  if (stream_) stream_->send(message);
 }
 
 std::optional<Address> MasterLine::master_wildcard() const {
-  return channel_ ? channel_->their_wildcard() : std::nullopt;
+  return stream_ ? stream_->their_wildcard() : std::nullopt;
 }
 
 Error MasterLine::obstacle() const {
@@ -156,17 +156,16 @@ void MasterLine::dial(std::size_t index) {
 void MasterLine::on_dialled(std::size_t index, Result<Connection> connection) {
   if (!connection) return on_failed(index, connection.error());
   const Address local = local_address(connection->socket());
-  attempts_[index].channel = std::make_unique<Channel>(
+  attempts_[index].stream = std::make_unique<MessageStream>(
       reactor_, std::move(*connection),
-      Channel::Callbacks{[this, index, local] { on_hello(index, local); }, callbacks_.on_message,
-                         [this, index](const Error& cause) {
-                           channel_ ? close(cause) : on_failed(index, cause);
-                         }});
+      MessageStream::Callbacks{
+          [this, index, local] { on_hello(index, local); }, callbacks_.on_message,
+          [this, index](const Error& cause) { stream_ ? close(cause) : on_failed(index, cause); }});
 }
 
 void MasterLine::on_hello(std::size_t index, const Address& local) {
   remote_ = attempts_[index].address;
-  channel_ = std::move(attempts_[index].channel);
+  stream_ = std::move(attempts_[index].stream);
   attempts_.clear();
   timer_.cancel();
   last_cause_.reset();

@@ -8,7 +8,7 @@
 #include <vector>
 
 #include "engine/net/dialer.h"
-#include "master/control/channel.h"
+#include "master/control/message_stream.h"
 
 namespace ferrule {
 
@@ -56,7 +56,7 @@ class MasterLine {
     Address address;
     TimePoint deadline = never;  ///< Set only while it runs.
     std::unique_ptr<Dialer> dialer{};
-    std::unique_ptr<Channel> channel{};
+    std::unique_ptr<MessageStream> stream{};
     std::optional<Error> failure{};
   };
 
@@ -85,7 +85,7 @@ class MasterLine {
   TimePoint connecting_since_;
   std::optional<Error> last_cause_;
   Address remote_;
-  std::unique_ptr<Channel> channel_;
+  std::unique_ptr<MessageStream> stream_;
 };
 
 }  // namespace ferrule

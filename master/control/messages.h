@@ -76,7 +76,7 @@ struct KeptResult {
 };
 
 /// A call that fails on every peer, including those that have yet to make it.
-struct Doom {
+struct FailedCall {
   std::uint64_t call = 0;
   ErrorCode code = ErrorCode::mismatch;
   std::string reason;
@@ -141,7 +141,7 @@ struct Epoch {
   std::vector<Member> members;
   std::uint64_t first_call = 0;  ///< Every earlier call has committed.
   std::vector<KeptResult> results;
-  std::vector<Doom> dooms;
+  std::vector<FailedCall> failed_calls;
   /// Those of this epoch and of its unconfirmed ancestors. They count until this one is confirmed.
   std::vector<Electorate> electorates;
   std::vector<PeerId> measured_ring{};  ///< Of those members that were there when it was solved.
@@ -168,7 +168,7 @@ struct Epoch {
     field(1, self.group), field(2, self.derived), field(3, self.lineage), field(4, self.id);
     field(5, self.parent), field(6, self.number), field(7, self.roster), field(8, self.change);
     field(9, self.members), field(10, self.first_call), field(11, self.results);
-    field(12, self.dooms), field(13, self.electorates);
+    field(12, self.failed_calls), field(13, self.electorates);
     field(14, self.measured_ring), field(15, self.bypasses), field(16, self.impasse);
     field(17, self.min_peers);
   }
@@ -251,7 +251,7 @@ struct CallSummary {
 };
 
 /// A peer's last word in an epoch: after it, nothing more commits there.
-struct Testimony {
+struct EpochReport {
   enum class Cause : std::uint8_t { asked, link_failed, mismatch, timeout, admit, leave, reorder };
 
   EpochId epoch = 0;
@@ -295,7 +295,7 @@ struct StatusRequest {
 // From the master.
 
 /// The answer to an attach or heartbeat, and sent whenever it changes.
-struct Outlook {
+struct HeartbeatReply {
   std::uint64_t waiting = 0;
   std::uint64_t peers_in_run = 0;
   std::uint64_t peers_in_group = 0;
@@ -304,7 +304,7 @@ struct Outlook {
   EpochId confirmed = 0;
   std::uint64_t solved_survey = 0;  ///< Its ring comes with the next verdict.
 
-  bool operator==(const Outlook&) const = default;
+  bool operator==(const HeartbeatReply&) const = default;
   static void fields(auto& self, auto&& field) {
     field(1, self.waiting), field(2, self.peers_in_run), field(3, self.peers_in_group);
     field(4, self.groups), field(5, self.largest_group), field(6, self.confirmed);
@@ -312,7 +312,7 @@ struct Outlook {
   }
 };
 
-/// Asks for testimony.
+/// Asks for an `EpochReport`.
 struct Freeze {
   EpochId epoch = 0;
 
@@ -385,8 +385,8 @@ struct Status {
 };
 
 /// The index is the type on the wire, so new alternatives go last.
-using Message = std::variant<Attach, Heartbeat, Testimony, Detach, StatusRequest, Outlook, Freeze,
-                             Verdict, Dismissal, Status, Survey, Inquiry, Findings>;
+using Message = std::variant<Attach, Heartbeat, EpochReport, Detach, StatusRequest, HeartbeatReply,
+                             Freeze, Verdict, Dismissal, Status, Survey, Inquiry, Findings>;
 
 /// Whether a name, site or group fits `max_name_bytes` and has no control character.
 bool is_valid_name(std::string_view name);

@@ -20,23 +20,23 @@ constexpr Duration first_pause = std::chrono::milliseconds(50);
 
 }  // namespace
 
-std::optional<Inquiry> Blame::hear(const Epoch& epoch, std::span<const Witness> witnesses,
+std::optional<Inquiry> Blame::hear(const Epoch& epoch, std::span<const Reporter> reporters,
                                    std::uint64_t first_call, TimePoint frozen_at, TimePoint now) {
   Hearing& hearing = hearing_.emplace(Hearing{.timeout = max_peer_timeout,
                                               .uninitiated = first_call == epoch.first_call,
                                               .founding = first_call == 0});
   bool calls_succeeded = true;
   bool messages_arrived = true;
-  for (const auto& [rank, testimony] : witnesses) {
+  for (const auto& [rank, report] : reporters) {
     hearing.timeout = std::min<Duration>(hearing.timeout, epoch.members[rank].timeout());
-    calls_succeeded = calls_succeeded && testimony->fruitful;
-    if (testimony->cause != Testimony::Cause::link_failed) continue;
-    const auto accused = static_cast<int>(testimony->subject);
-    messages_arrived = messages_arrived && testimony->delivered;
+    calls_succeeded = calls_succeeded && report->fruitful;
+    if (report->cause != EpochReport::Cause::link_failed) continue;
+    const auto accused = static_cast<int>(report->subject);
+    messages_arrived = messages_arrived && report->delivered;
     hearing.links.push_back({rank, accused,
                              fmt::format("{} at {} cannot reach {} at {}: {}", epoch.describe(rank),
                                          epoch.members[rank].address, epoch.describe(accused),
-                                         epoch.members[accused].address, testimony->detail)});
+                                         epoch.members[accused].address, report->detail)});
   }
   const bool repeated =
       last_ruling_ && frozen_at - *last_ruling_ < memory_timeouts * hearing.timeout;

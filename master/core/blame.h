@@ -26,9 +26,9 @@ class Blame {
   /// Carries the evictions out if a quorum remains, and says whether it did.
   using Evict = std::function<bool(const Departures&)>;
 
-  /// Takes the testimony of all members of an epoch that was frozen at `frozen_at`. The calls
+  /// Takes the reports of all members of an epoch that was frozen at `frozen_at`. The calls
   /// before `first_call` have committed. Returns the inquiry to send to its ranks, if one is due.
-  std::optional<Inquiry> hear(const Epoch& epoch, std::span<const Witness> witnesses,
+  std::optional<Inquiry> hear(const Epoch& epoch, std::span<const Reporter> reporters,
                               std::uint64_t first_call, TimePoint frozen_at, TimePoint now);
   [[nodiscard]] bool has_heard() const { return hearing_.has_value(); }
   void on_findings(int rank, Findings findings);

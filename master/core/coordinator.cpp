@@ -12,9 +12,9 @@ constexpr std::size_t departures_remembered = 256;
 
 }  // namespace
 
-Coordinator::Coordinator(CoordinatorPort& port, const MasterOptions& options, std::uint64_t seed,
+Coordinator::Coordinator(CoordinatorIo& io, const MasterOptions& options, std::uint64_t seed,
                          TimePoint now)
-    : port_(port), options_(options), random_(seed), founding_from_(now + options.founding_delay) {}
+    : io_(io), options_(options), random_(seed), founding_from_(now + options.founding_delay) {}
 
 void Coordinator::on_message(ConnectionId connection, Message message, TimePoint now) {
   const auto found = sessions_.find(connection);
@@ -22,9 +22,9 @@ void Coordinator::on_message(ConnectionId connection, Message message, TimePoint
     if (auto* attach = std::get_if<Attach>(&message)) {
       on_attach(connection, std::move(*attach), now);
     } else if (std::holds_alternative<StatusRequest>(message)) {
-      port_.send(connection, status(now));
+      io_.send(connection, status(now));
     } else {
-      port_.close(connection);
+      io_.close(connection);
     }
     return;
   }
@@ -32,10 +32,10 @@ void Coordinator::on_message(ConnectionId connection, Message message, TimePoint
   session.heard = now;
   const PeerId peer = session.attach.self.id;
   if (const auto* heartbeat = std::get_if<Heartbeat>(&message)) {
-    if (session.group == nullptr) return port_.send(connection, Outlook{});
+    if (session.group == nullptr) return io_.send(connection, HeartbeatReply{});
     session.group->on_heartbeat(peer, *heartbeat, now);
-  } else if (auto* testimony = std::get_if<Testimony>(&message); testimony && session.group) {
-    session.group->on_testimony(peer, std::move(*testimony), now);
+  } else if (auto* report = std::get_if<EpochReport>(&message); report && session.group) {
+    session.group->on_report(peer, std::move(*report), now);
   } else if (auto* survey = std::get_if<Survey>(&message); survey && session.group) {
     session.group->on_survey(peer, std::move(*survey));
   } else if (auto* findings = std::get_if<Findings>(&message); findings && session.group) {
@@ -69,7 +69,7 @@ void Coordinator::on_attach(ConnectionId connection, Attach attach, TimePoint no
     return entry.second.attach.self.id == peer;
   });
   if (previous != sessions_.end()) {
-    if (previous->second.attach.attempt > attach.attempt) return port_.close(connection);
+    if (previous->second.attach.attempt > attach.attempt) return io_.close(connection);
     disconnect(previous->first, true, now);
   }
   if (sessions_.size() >= max_peers) {
@@ -78,12 +78,12 @@ void Coordinator::on_attach(ConnectionId connection, Attach attach, TimePoint no
   // A group outlasts its connections by its members' timeouts, so it needs a limit of its own. The
   // peer is not dismissed, and tries again.
   if (groups_.size() >= max_peers && !(attach.epoch && groups_.contains(attach.epoch->lineage))) {
-    return port_.close(connection);
+    return io_.close(connection);
   }
   if (!attach.epoch) {
     waiting_[attach.group].insert(connection);
     sessions_[connection] = {std::move(attach), nullptr, now};
-    return port_.send(connection, Outlook{});
+    return io_.send(connection, HeartbeatReply{});
   }
   for (const auto& [departed, lineage, row] : departures_) {
     if (departed == peer && lineage == attach.epoch->lineage && row.epoch >= attach.epoch->number) {
@@ -116,7 +116,7 @@ Group* Coordinator::place_member(const Attach& attach, TimePoint now) {
     for (const ConnectionId connection : group.dissolve()) drop(connection);
   }
   std::unique_ptr<Group>& group = groups_[theirs.lineage];
-  group = std::make_unique<Group>(static_cast<GroupHost&>(*this), attach.epoch, true,
+  group = std::make_unique<Group>(static_cast<GroupIo&>(*this), attach.epoch, true,
                                   options_.allow_minority, now);
   return group.get();
 }
@@ -129,7 +129,7 @@ void Coordinator::seat(ConnectionId connection, Group& group, TimePoint now) {
 }
 
 void Coordinator::refuse(ConnectionId connection, const std::string& reason) {
-  port_.send(connection, Dismissal{reason});
+  io_.send(connection, Dismissal{reason});
   drop(connection);
 }
 
@@ -140,7 +140,7 @@ void Coordinator::disconnect(ConnectionId connection, bool detached, TimePoint n
 }
 
 void Coordinator::drop(ConnectionId connection) {
-  port_.close(connection);
+  io_.close(connection);
   const auto session = sessions_.extract(connection);
   if (!session || session.mapped().group != nullptr) return;
   const auto queue = waiting_.find(session.mapped().attach.group);
@@ -227,7 +227,7 @@ void Coordinator::found(const Attach& founder, std::uint64_t min_peers, TimePoin
     founders.peers.push_back(member.id);
   }
   const std::uint64_t lineage = epoch.lineage;
-  groups_[lineage] = std::make_unique<Group>(static_cast<GroupHost&>(*this),
+  groups_[lineage] = std::make_unique<Group>(static_cast<GroupIo&>(*this),
                                              std::make_shared<const Epoch>(std::move(epoch)), false,
                                              options_.allow_minority, now);
 }
@@ -250,7 +250,7 @@ std::vector<Member> Coordinator::newcomers(const std::string& group) {
 }
 
 void Coordinator::publish() {
-  Outlook run;
+  HeartbeatReply run;
   for (const auto& [lineage, group] : groups_) {
     if (group->epoch().derived) continue;
     const std::uint64_t size = group->epoch().members.size();
@@ -282,7 +282,7 @@ Status Coordinator::status(TimePoint now) const {
 }
 
 void Coordinator::send(ConnectionId connection, const Message& message) {
-  port_.send(connection, message);
+  io_.send(connection, message);
 }
 
 void Coordinator::dismiss(const Epoch& epoch, int rank, ConnectionId connection,

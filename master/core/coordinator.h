@@ -14,19 +14,18 @@
 namespace ferrule {
 
 /// Neither may call back into the coordinator.
-class CoordinatorPort {
+class CoordinatorIo {
  public:
   virtual void send(ConnectionId connection, const Message& message) = 0;
   virtual void close(ConnectionId connection) = 0;
 
  protected:
-  ~CoordinatorPort() = default;
+  ~CoordinatorIo() = default;
 };
 
-class Coordinator final : GroupHost {
+class Coordinator final : GroupIo {
  public:
-  Coordinator(CoordinatorPort& port, const MasterOptions& options, std::uint64_t seed,
-              TimePoint now);
+  Coordinator(CoordinatorIo& io, const MasterOptions& options, std::uint64_t seed, TimePoint now);
 
   /// Connections are numbered upward from 1.
   void on_message(ConnectionId connection, Message message, TimePoint now);
@@ -73,7 +72,7 @@ class Coordinator final : GroupHost {
   std::vector<Member> newcomers(const std::string& group) override;
   std::uint64_t draw_id() override { return random_() | 1; }
 
-  CoordinatorPort& port_;
+  CoordinatorIo& io_;
   MasterOptions options_;
   std::mt19937_64 random_;
   TimePoint founding_from_;

@@ -9,7 +9,7 @@
 namespace ferrule {
 namespace {
 
-using Cause = Testimony::Cause;
+using Cause = EpochReport::Cause;
 
 /// A member whose connection ended is dead, unless it is back within this time. Usually its links
 /// end too, and the others report that sooner.
@@ -17,8 +17,8 @@ constexpr std::chrono::seconds reconnect_grace{1};
 
 }  // namespace
 
-Group::Group(GroupHost& host, EpochPtr epoch, bool inherited, bool allow_minority, TimePoint now)
-    : host_(host),
+Group::Group(GroupIo& io, EpochPtr epoch, bool inherited, bool allow_minority, TimePoint now)
+    : io_(io),
       allow_minority_(allow_minority),
       survey_(epoch->measured_ring),
       contested_(inherited),
@@ -45,9 +45,9 @@ void Group::begin(EpochPtr epoch, std::vector<Seat> seats) {
             seats_.size(), epoch_->first_call, epoch_->change);
   for (Seat& seat : seats_) {
     seat.acknowledged = false;
-    seat.testimony.reset();
+    seat.report.reset();
     seat.links.clear();
-    if (seat.connection != 0) host_.send(seat.connection, Verdict{epoch_});
+    if (seat.connection != 0) io_.send(seat.connection, Verdict{epoch_});
   }
 }
 
@@ -71,34 +71,34 @@ void Group::attach(ConnectionId connection, const Attach& attach, TimePoint now)
   if (attach.epoch && attach.epoch->id == epoch_->id) {
     confirmed_ = confirmed_ || attach.confirmed;
   } else {
-    host_.send(connection, Verdict{epoch_});
+    io_.send(connection, Verdict{epoch_});
   }
-  host_.send(connection, published_);
-  if (frozen_) host_.send(connection, Freeze{epoch_->id});
+  io_.send(connection, published_);
+  if (frozen_) io_.send(connection, Freeze{epoch_->id});
 }
 
 void Group::on_heartbeat(PeerId peer, const Heartbeat& heartbeat, TimePoint now) {
   const int rank = ranks_.at(peer);
   Seat& seat = seats_[rank];
-  // Heartbeats must not put off a verdict that waits for this member's testimony.
-  if (!frozen_ || seat.testimony) hear(rank, now);
+  // Heartbeats must not put off a verdict that waits for this member's report.
+  if (!frozen_ || seat.report) hear(rank, now);
   seat.last_call = heartbeat.last_call;
   seat.in_call_percent = heartbeat.in_call_percent;
   if (heartbeat.links_epoch == epoch_->id && !heartbeat.links.empty()) seat.links = heartbeat.links;
   if (heartbeat.acknowledged == epoch_->id) acknowledge(seat);
-  host_.send(seat.connection, published_);
+  io_.send(seat.connection, published_);
 }
 
-void Group::on_testimony(PeerId peer, Testimony testimony, TimePoint now) {
+void Group::on_report(PeerId peer, EpochReport report, TimePoint now) {
   const int rank = ranks_.at(peer);
   hear(rank, now);
-  if (testimony.epoch != epoch_->id) return;
-  if (testimony.cause == Cause::link_failed &&
-      (testimony.subject >= seats_.size() || std::cmp_equal(testimony.subject, rank))) {
+  if (report.epoch != epoch_->id) return;
+  if (report.cause == Cause::link_failed &&
+      (report.subject >= seats_.size() || std::cmp_equal(report.subject, rank))) {
     return;
   }
-  seats_[rank].last_call = testimony.last_call;
-  seats_[rank].testimony = std::move(testimony);
+  seats_[rank].last_call = report.last_call;
+  seats_[rank].report = std::move(report);
   freeze(now);
 }
 
@@ -190,7 +190,7 @@ void Group::freeze(TimePoint now) {
   if (std::exchange(frozen_, true)) return;
   frozen_at_ = now;
   for (const Seat& seat : seats_) {
-    if (seat.connection != 0 && !seat.testimony) host_.send(seat.connection, Freeze{epoch_->id});
+    if (seat.connection != 0 && !seat.report) io_.send(seat.connection, Freeze{epoch_->id});
   }
 }
 
@@ -207,7 +207,7 @@ TimePoint Group::advance(TimePoint now) {
       overdue = true;
     } else {
       next = std::min(next, seat.overdue_at);
-      all_answered = all_answered && (seat.testimony || seat.dead);
+      all_answered = all_answered && (seat.report || seat.dead);
     }
   }
   // Any other master has now lost them all, and is contested by whoever goes back to it.
@@ -226,7 +226,7 @@ TimePoint Group::advance(TimePoint now) {
 /// Returns when to come again, if the verdict has to wait.
 TimePoint Group::decide(TimePoint now) {
   Departures departures;
-  std::vector<Witness> witnesses;
+  std::vector<Reporter> reporters;
   bool admit = false;
   for (int rank = 0; rank < std::ssize(seats_); ++rank) {
     const Seat& seat = seats_[rank];
@@ -239,21 +239,21 @@ TimePoint Group::decide(TimePoint now) {
                                      to_seconds(epoch_->members[rank].timeout()));
     }
     if (seat.leaving() || !departures.contains(rank)) {
-      witnesses.push_back({rank, &*seat.testimony});
-      admit = admit || seat.testimony->cause == Cause::admit;
+      reporters.push_back({rank, &*seat.report});
+      admit = admit || seat.report->cause == Cause::admit;
     }
   }
-  // Testimony alone is not enough: if its authors have since fallen silent too, the fault is ours.
+  // Reports alone are not enough: if their authors have since fallen silent too, the fault is ours.
   if (departures.size() == seats_.size() || !lively_quorum(now)) return never;
 
-  Settlement settlement = settle(*epoch_, witnesses);
+  Settlement settlement = settle(*epoch_, reporters);
   // A member that has gone explains the links that failed.
   const bool examines_links = departures.empty();
   if (examines_links && !blame_.has_heard()) {
     if (const auto inquiry =
-            blame_.hear(*epoch_, witnesses, settlement.first_call, frozen_at_, now)) {
+            blame_.hear(*epoch_, reporters, settlement.first_call, frozen_at_, now)) {
       for (const std::uint32_t rank : inquiry->ranks) {
-        if (seats_[rank].connection != 0) host_.send(seats_[rank].connection, *inquiry);
+        if (seats_[rank].connection != 0) io_.send(seats_[rank].connection, *inquiry);
       }
     }
   }
@@ -262,14 +262,14 @@ TimePoint Group::decide(TimePoint now) {
   Epoch next{.group = epoch_->group,
              .derived = epoch_->derived,
              .lineage = epoch_->lineage,
-             .id = host_.draw_id(),
+             .id = io_.draw_id(),
              .parent = epoch_->id,
              .number = epoch_->number + 1,
              .roster = epoch_->roster,
              .change = epoch_->change,
              .first_call = settlement.first_call,
              .results = std::move(settlement.results),
-             .dooms = std::move(settlement.dooms),
+             .failed_calls = std::move(settlement.failed_calls),
              .electorates = electorates(),
              .measured_ring = survey_.ring(),
              .bypasses = epoch_->bypasses,
@@ -281,7 +281,7 @@ TimePoint Group::decide(TimePoint now) {
   Departures laggards;
   for (const auto& [rank, call] : settlement.laggards) {
     laggards[rank] = fmt::format("was evicted: it never made call #{}; its last call was {}", call,
-                                 seats_[rank].testimony->last_call);
+                                 seats_[rank].report->last_call);
   }
   evict(laggards);
   replace_epoch(std::move(next), departures, admit, now);
@@ -305,7 +305,7 @@ void Group::replace_epoch(Epoch next, const Departures& departures, bool admit, 
   const bool initiated = next.first_call > epoch_->first_call || only_newcomers_remain();
   for (int rank = 0; rank < std::ssize(seats_); ++rank) {
     if (const auto departure = departures.find(rank); departure != departures.end()) {
-      host_.dismiss(*epoch_, rank, seats_[rank].connection, departure->second);
+      io_.dismiss(*epoch_, rank, seats_[rank].connection, departure->second);
       std::erase_if(next.bypasses, [gone = epoch_->members[rank].id](const Bypass& bypass) {
         return bypass.dialler == gone || bypass.listener == gone || bypass.relay == gone;
       });
@@ -321,7 +321,7 @@ void Group::replace_epoch(Epoch next, const Departures& departures, bool admit, 
   }
   std::erase(next.electorates, Electorate{});
 
-  const std::vector<Member> newcomers = admit ? host_.newcomers(next.group) : std::vector<Member>{};
+  const std::vector<Member> newcomers = admit ? io_.newcomers(next.group) : std::vector<Member>{};
   for (const Member& member : newcomers) {
     next.members.push_back(member);
     seats.push_back(empty_seat(member, now));
@@ -351,7 +351,7 @@ std::vector<ConnectionId> Group::dissolve() {
   for (int rank = 0; rank < std::ssize(seats_); ++rank) {
     const Seat& seat = seats_[rank];
     if (seat.leaving()) {
-      host_.dismiss(*epoch_, rank, seat.connection, "left");
+      io_.dismiss(*epoch_, rank, seat.connection, "left");
     } else if (seat.connection != 0) {
       connections.push_back(seat.connection);
     }
@@ -359,10 +359,10 @@ std::vector<ConnectionId> Group::dissolve() {
   return connections;
 }
 
-void Group::publish(const Outlook& outlook) {
-  if (std::exchange(published_, outlook) == outlook) return;
+void Group::publish(const HeartbeatReply& reply) {
+  if (std::exchange(published_, reply) == reply) return;
   for (const Seat& seat : seats_) {
-    if (seat.connection != 0) host_.send(seat.connection, outlook);
+    if (seat.connection != 0) io_.send(seat.connection, reply);
   }
 }
 

@@ -16,7 +16,7 @@ namespace ferrule {
 using ConnectionId = std::uint64_t;
 
 /// What a group needs from the run around it.
-class GroupHost {
+class GroupIo {
  public:
   virtual void send(ConnectionId connection, const Message& message) = 0;
   /// The member of that rank is out. `connection` is 0 if it has none.
@@ -28,13 +28,13 @@ class GroupHost {
   virtual std::uint64_t draw_id() = 0;
 
  protected:
-  ~GroupHost() = default;
+  ~GroupIo() = default;
 };
 
 class Group {
  public:
   /// `inherited` says that the epoch came from a peer, and not from this master.
-  Group(GroupHost& host, EpochPtr epoch, bool inherited, bool allow_minority, TimePoint now);
+  Group(GroupIo& io, EpochPtr epoch, bool inherited, bool allow_minority, TimePoint now);
 
   [[nodiscard]] const Epoch& epoch() const { return *epoch_; }
   [[nodiscard]] bool confirmed() const { return confirmed_; }
@@ -47,7 +47,7 @@ class Group {
 
   // These need `has_seat`.
   void on_heartbeat(PeerId peer, const Heartbeat& heartbeat, TimePoint now);
-  void on_testimony(PeerId peer, Testimony testimony, TimePoint now);
+  void on_report(PeerId peer, EpochReport report, TimePoint now);
   void on_findings(PeerId peer, Findings findings);
   void on_disconnect(PeerId peer, bool detached, TimePoint now);
   void on_survey(PeerId peer, Survey row) { survey_.add(*epoch_, ranks_.at(peer), std::move(row)); }
@@ -66,7 +66,7 @@ class Group {
   std::vector<ConnectionId> dissolve();
 
   /// Sends it to the members if it is news.
-  void publish(const Outlook& outlook);
+  void publish(const HeartbeatReply& reply);
   void describe(Status& status, TimePoint now) const;
 
  private:
@@ -77,13 +77,13 @@ class Group {
     TimePoint overdue_at;
     std::uint64_t attempt = 0;
     bool acknowledged = false;
-    std::optional<Testimony> testimony;
+    std::optional<EpochReport> report;
     std::string last_call;
     std::uint32_t in_call_percent = 0;
     std::vector<LinkLoad> links{};
 
     [[nodiscard]] bool leaving() const {
-      return testimony && testimony->cause == Testimony::Cause::leave;
+      return report && report->cause == EpochReport::Cause::leave;
     }
     [[nodiscard]] bool gone() const { return dead || leaving(); }
   };
@@ -104,7 +104,7 @@ class Group {
   bool evict_if_quorum_remains(Departures& departures, const Departures& more) const;
   void replace_epoch(Epoch next, const Departures& departures, bool admit, TimePoint now);
 
-  GroupHost& host_;
+  GroupIo& io_;
   bool allow_minority_;
   RingSurvey survey_;
   EpochPtr epoch_;
@@ -118,7 +118,7 @@ class Group {
   bool contested_;
   TimePoint unsettled_at_;
   Blame blame_;
-  Outlook published_;
+  HeartbeatReply published_;
 };
 
 }  // namespace ferrule

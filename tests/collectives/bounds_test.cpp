@@ -2,12 +2,12 @@
 #include <deque>
 #include <thread>
 
-#include "collectives/api/caller.h"
+#include "collectives/api/communicator_impl.h"
 #include "collectives/api/settings.h"
-#include "collectives/runtime/node.h"
+#include "collectives/runtime/local_peer.h"
 #include "engine/base/memory.h"
 #include "engine/loop/reactor.h"
-#include "tests/support/relay.h"
+#include "tests/support/middlebox.h"
 #include "tests/support/trial.h"
 
 namespace ferrule::test {
@@ -27,7 +27,8 @@ TEST(Bounds, ReadyWithinAndAnInterruptAreHonouredWhileThereIsAlwaysWork) {
     JoinOptions options = cluster.options_for(0);
     options.call_timeout = 1h;
     options.interrupt = [&] { return interrupted; };
-    const auto caller = detail::Caller::join(resolve_options(options).value(), false).value();
+    const auto caller =
+        detail::CommunicatorImpl::join(resolve_options(options).value(), false).value();
     std::optional<Busy> busy;
     caller->in_node([&, guest = std::this_thread::get_id()](Node& node) {
       busy.emplace(node.reactor()).guest = guest;
@@ -43,11 +44,11 @@ TEST(Bounds, ReadyWithinAndAnInterruptAreHonouredWhileThereIsAlwaysWork) {
 
 TEST(Bounds, ARollBackLeavesTheReactorFree) {
   Cluster cluster;
-  const Relay relay(cluster, 1, {Relay::Fault::stall, 48 * mib, true});
+  const Middlebox middlebox(cluster, 1, {Middlebox::Fault::stall, 48 * mib, true});
   for (const int rank : {0, 1}) {
     cluster.spawn([&] {
       const JoinOptions options = resolve_options(cluster.options_for(rank, 2)).value();
-      const auto caller = detail::Caller::join(options, false).value();
+      const auto caller = detail::CommunicatorImpl::join(options, false).value();
       std::vector<std::uint8_t> data(64 * mib, 1);
       Pending call = caller->start({.input = borrow(data), .output = borrow_mut(data)});
       if (rank == 0) {
@@ -159,7 +160,7 @@ TEST(Bounds, AnUndoCopyThatGoesUnusedIsFreedWhileSmallCallsGoOn) {
   });
 }
 
-// The relay stalls within the first slice, so all that is ever sent is in flight at once.
+// The middlebox stalls within the first slice, so all that is ever sent is in flight at once.
 TEST(Bounds, MaxInFlightBytesIsACeilingForCollectivesAndForMessages) {
   static constexpr std::size_t ceiling = 1 * mib;
   for (const bool messages : {false, true}) {
@@ -168,7 +169,7 @@ TEST(Bounds, MaxInFlightBytesIsACeilingForCollectivesAndForMessages) {
     Cluster cluster;
     cluster.options.reactors = 2;
     cluster.options.max_in_flight_bytes = ceiling;
-    const Relay relay(cluster, 1, {Relay::Fault::stall, 100 * kib, true, stalled});
+    const Middlebox middlebox(cluster, 1, {Middlebox::Fault::stall, 100 * kib, true, stalled});
     cluster.spawn_group(2, [&](Communicator& comm) {
       std::deque<Trial> trials;
       std::vector<Pending> calls;

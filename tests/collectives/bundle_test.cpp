@@ -1,5 +1,5 @@
 #include "engine/stream/path_meter.h"
-#include "tests/support/relay.h"
+#include "tests/support/middlebox.h"
 #include "tests/support/trial.h"
 
 namespace ferrule::test {
@@ -56,10 +56,10 @@ TEST(Bundle, CarriesEveryCollectiveAndMessagesInOrder) {
 }
 
 TEST(Bundle, AStreamThatFailsCostsNoAttempt) {
-  for (const Relay::Fault fault : {Relay::Fault::reset, Relay::Fault::stall_one}) {
+  for (const Middlebox::Fault fault : {Middlebox::Fault::reset, Middlebox::Fault::stall_one}) {
     Cluster cluster;
     cluster.options.streams = 4;
-    const Relay relay(cluster, 1, {fault, 5 << 20});
+    const Middlebox middlebox(cluster, 1, {fault, 5 << 20});
     cluster.spawn_group(2, [&](Communicator& comm) {
       expect_undisturbed(comm);
       EXPECT_EQ(cluster.flags[0], 1);
@@ -74,7 +74,7 @@ TEST(Bundle, CorruptionAnywhereIsCaughtAndSentAgain) {
     SCOPED_TRACE(at);
     Cluster cluster;
     cluster.options.checksums = true;
-    const Relay relay(cluster, 1, {Relay::Fault::flip, at});
+    const Middlebox middlebox(cluster, 1, {Middlebox::Fault::flip, at});
     cluster.spawn_group(2, [&](Communicator& comm) {
       expect_undisturbed(comm, {.count = 1 << 20});
       // On a stream that carried nothing of the call, the fault shows only later.
@@ -94,8 +94,8 @@ TEST(Bundle, ACorruptHelloJoinsNoLink) {
     Cluster cluster;
     cluster.options.checksums = true;
     cluster.options.reactors = 2;
-    const Relay relay(cluster, 2,
-                      {.fault = Relay::Fault::flip, .after_bytes = at, .flipped_bits = 1});
+    const Middlebox middlebox(
+        cluster, 2, {.fault = Middlebox::Fault::flip, .after_bytes = at, .flipped_bits = 1});
     cluster.spawn_group(3, [&](Communicator& comm) {
       expect_undisturbed(comm, {Collective::all_to_all, 1 << 20});
       EXPECT_EQ(group_total(comm, comm.statistics().corrupt_frames), 1U);
@@ -107,7 +107,7 @@ TEST(Bundle, ACorruptKnockIsRepeated) {
   Cluster cluster;
   cluster.options.checksums = true;
   cluster.flags[0] = 1;  // Spares the knocks of the founding.
-  const Relay relay(cluster, 0, {Relay::Fault::flip, 28});
+  const Middlebox middlebox(cluster, 0, {Middlebox::Fault::flip, 28});
   cluster.spawn_group(8, [&](Communicator& comm) {
     // Ranks 0 and 3 have no link yet, and rank 0 has no reason of its own to dial.
     int value = comm.rank();
@@ -126,7 +126,7 @@ TEST(Bundle, ACorruptKnockIsRepeated) {
 TEST(Bundle, APathThatNeverCarriesASliceEndsInAnEviction) {
   Cluster cluster;
   cluster.options.checksums = true;
-  const Relay relay(cluster, 2, {Relay::Fault::flip, 1 << 20, true});
+  const Middlebox middlebox(cluster, 2, {Middlebox::Fault::flip, 1 << 20, true});
   cluster.spawn_group(3, [](Communicator& comm) {
     const int rank = comm.rank();
     Trial trial(many_slices, comm);
@@ -138,10 +138,10 @@ TEST(Bundle, APathThatNeverCarriesASliceEndsInAnEviction) {
 }
 
 TEST(Bundle, FailsOverAndReturns) {
-  for (const Relay::Fault fault : {Relay::Fault::stall, Relay::Fault::reset}) {
+  for (const Middlebox::Fault fault : {Middlebox::Fault::stall, Middlebox::Fault::reset}) {
     Cluster cluster(with_secret);
     cluster.options.backup = "127.0.0.2";
-    const Relay relay(cluster, 1, {fault, 5 << 20});
+    const Middlebox middlebox(cluster, 1, {fault, 5 << 20});
     cluster.spawn_group(2, [](Communicator& comm) {
       expect_undisturbed(comm);
       EXPECT_GT(group_total(comm, comm.statistics().failovers), 0U);
@@ -168,7 +168,7 @@ TEST(Bundle, StartsOnTheBackupIfThePrimaryIsDown) {
 TEST(Bundle, SurvivorsOfADeathGoOn) {
   Cluster cluster(with_secret);
   cluster.options.streams = 4;
-  const Relay relay(cluster, 2, {Relay::Fault::stall, 3 << 20, true});
+  const Middlebox middlebox(cluster, 2, {Middlebox::Fault::stall, 3 << 20, true});
   const auto peers = cluster.spawn_group(3, [](Communicator& comm) {
     Trial trial(many_slices, comm);
     EXPECT_EQ(trial.submit(comm, retry).wait().value().peers(), 2U);
@@ -182,7 +182,7 @@ TEST(Bundle, OneSlowStreamOfSixteenGetsNoMoreThanItCanCarry) {
   constexpr int rate = 2 << 20;
   Cluster cluster;
   cluster.options.streams = 16;
-  const Relay relay(cluster, 1, {.bytes_per_second = rate, .slow_connection = 5});
+  const Middlebox middlebox(cluster, 1, {.bytes_per_second = rate, .slow_connection = 5});
   cluster.spawn_group(2, [&](Communicator& comm) {
     constexpr Spec spec{.collective = Collective::broadcast, .count = 32 << 20};
     expect_undisturbed(comm, spec);
@@ -199,9 +199,9 @@ TEST(Bundle, OneSlowStreamOfSixteenGetsNoMoreThanItCanCarry) {
   });
 }
 
-TEST(Detour, TwoMembersThatCannotConnectGoThroughAThird) {
+TEST(Relay, TwoMembersThatCannotConnectGoThroughAThird) {
   Cluster cluster(with_secret);
-  const Relay relay(cluster, 3, {Relay::Fault::refuse_first});
+  const Middlebox middlebox(cluster, 3, {Middlebox::Fault::refuse_first});
   cluster.spawn_group(4, [](Communicator& comm) {
     for (const Collective collective : all_collectives)
       expect_undisturbed(comm, {collective, 300'001});

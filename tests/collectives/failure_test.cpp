@@ -8,7 +8,7 @@
 
 #include "master/status/status.h"
 #include "master/status/views.h"
-#include "tests/support/relay.h"
+#include "tests/support/middlebox.h"
 #include "tests/support/trial.h"
 
 namespace ferrule::test {
@@ -35,16 +35,17 @@ struct Midway : testing::TestWithParam<Medium> {
 
   std::vector<pid_t> run_until_stalled(const std::function<void(Communicator&)>& body) {
     if (GetParam().transport != Transport::tcp) return run_in_turns(body);
-    relay.emplace(cluster, 2, Relay::Script{Relay::Fault::stall, 16 << 20, true, stalled});
+    middlebox.emplace(cluster, 2,
+                      Middlebox::Script{Middlebox::Fault::stall, 16 << 20, true, stalled});
     auto peers = cluster.spawn_group(3, body);
     cluster.await_flag(stalled);
     return peers;
   }
 
-  /// No relay can sit in shared memory, so ranks 1 and 2 take turns at being frozen. A wave needs
-  /// both, so a turn can end only the four waves or fewer that are in flight. Rank 0 sends 2 MiB in
-  /// each of 20 waves. When it has sent 16 MiB through shared memory, some waves have therefore put
-  /// their results in place of the input, and others cannot have begun.
+  /// No middlebox can sit in shared memory, so ranks 1 and 2 take turns at being frozen. A wave
+  /// needs both, so a turn can end only the four waves or fewer that are in flight. Rank 0 sends 2
+  /// MiB in each of 20 waves. When it has sent 16 MiB through shared memory, some waves have
+  /// therefore put their results in place of the input, and others cannot have begun.
   std::vector<pid_t> run_in_turns(const std::function<void(Communicator&)>& body) {
     auto peers = cluster.spawn_group(3, [&](Communicator& comm) {
       std::jthread meter;
@@ -81,7 +82,7 @@ struct Midway : testing::TestWithParam<Medium> {
   }
 
   Cluster cluster;
-  std::optional<Relay> relay;
+  std::optional<Middlebox> middlebox;
 };
 
 TEST_P(Midway, AKilledPeerFailsTheCallAndInputsAreRestored) {
@@ -206,10 +207,10 @@ TEST(Frozen, APeerThatOnlyComputesStaysAMember) {
 }
 
 TEST(BadLinks, AResetOrAStallIsRetriedUnseen) {
-  for (const Relay::Fault fault : {Relay::Fault::reset, Relay::Fault::stall}) {
+  for (const Middlebox::Fault fault : {Middlebox::Fault::reset, Middlebox::Fault::stall}) {
     Cluster cluster;
     cluster.options.peer_timeout = 2s;
-    const Relay relay(cluster, 2, {fault, 8 << 20});
+    const Middlebox middlebox(cluster, 2, {fault, 8 << 20});
     cluster.spawn_group(3, [](Communicator& comm) {
       Trial trial(large, comm);
       const Report report = trial.submit(comm).wait().value();
@@ -225,7 +226,7 @@ TEST(BadLinks, ASlowOneIsNotTakenForDead) {
     cluster.options.engine = engine;
     cluster.options.peer_timeout = 1s;
     // One slice takes two of those.
-    const Relay relay(cluster, 1, {.bytes_per_second = 250'000});
+    const Middlebox middlebox(cluster, 1, {.bytes_per_second = 250'000});
     cluster.spawn_group(2, [](Communicator& comm) {
       Trial trial({.collective = Collective::broadcast, .count = 128 << 10}, comm);
       EXPECT_EQ(trial.submit(comm).wait().value().attempts, 1U);
@@ -236,7 +237,7 @@ TEST(BadLinks, ASlowOneIsNotTakenForDead) {
 
 TEST(BadLinks, WithoutRestoreAResetFailsTheCallEverywhere) {
   Cluster cluster;
-  const Relay relay(cluster, 1, {Relay::Fault::reset, 8 << 20});
+  const Middlebox middlebox(cluster, 1, {Middlebox::Fault::reset, 8 << 20});
   cluster.spawn_group(2, [](Communicator& comm) {
     Trial trial(large, comm);
     EXPECT_TRUE(
@@ -251,7 +252,7 @@ TEST(BadLinks, WithoutRestoreAResetFailsTheCallEverywhere) {
 
 TEST(BadLinks, AnInPlaceBroadcastIsRetriedWithoutRestore) {
   Cluster cluster;
-  const Relay relay(cluster, 1, {Relay::Fault::reset, 8 << 20});
+  const Middlebox middlebox(cluster, 1, {Middlebox::Fault::reset, 8 << 20});
   cluster.spawn_group(2, [](Communicator& comm) {
     Trial trial({.collective = Collective::broadcast, .count = large.count}, comm);
     const CallOptions options{.on_peer_loss = OnPeerLoss::retry, .restore = false};
@@ -262,7 +263,7 @@ TEST(BadLinks, AnInPlaceBroadcastIsRetriedWithoutRestore) {
 
 TEST(BadLinks, APeerWhoseLinksAllFailIsEvicted) {
   Cluster cluster;
-  const Relay relay(cluster, 2, {Relay::Fault::reset, 8 << 20, true});
+  const Middlebox middlebox(cluster, 2, {Middlebox::Fault::reset, 8 << 20, true});
   cluster.spawn_group(3, [](Communicator& comm) {
     const int rank = comm.rank();
     Trial trial(large, comm);

@@ -1,6 +1,6 @@
 #include "collectives/telemetry/flow_log.h"
 #include "master/status/status.h"
-#include "tests/support/relay.h"
+#include "tests/support/middlebox.h"
 #include "tests/support/trial.h"
 
 namespace ferrule::test {

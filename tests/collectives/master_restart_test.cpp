@@ -1,7 +1,7 @@
 #include <csignal>
 
 #include "master/status/status.h"
-#include "tests/support/relay.h"
+#include "tests/support/middlebox.h"
 #include "tests/support/trial.h"
 
 namespace ferrule::test {
@@ -42,7 +42,7 @@ void lose_master_and_peer(int peers, const MasterOptions& successor,
   Cluster cluster;
   cluster.options.peer_timeout = 2s;
   cluster.options.master_timeout = peers == 2 && !successor.allow_minority ? 4s : 60s;
-  const Relay relay(cluster, peers - 1, {Relay::Fault::stall, 8 << 20, true, 0});
+  const Middlebox middlebox(cluster, peers - 1, {Middlebox::Fault::stall, 8 << 20, true, 0});
   const auto group = cluster.spawn_group(peers, [&](Communicator& comm) {
     Trial trial({.count = 8'000'000}, comm);
     check(trial.submit(comm, retry).wait(), trial);

@@ -136,12 +136,12 @@ TEST(Membership, FoundersThatFallBelowMinPeersWaitForAnother) {
     EXPECT_EQ(comm.size(), 2);
     expect_working(comm);
   };
-  const pid_t doomed = cluster.spawn([&] { found(0); });
+  const pid_t has_failed = cluster.spawn([&] { found(0); });
   cluster.await(cluster.spawn([&] { waiting(1); }));
-  Cluster::freeze(doomed);
+  Cluster::freeze(has_failed);
   cluster.spawn([&] { found(1); });
   cluster.await(cluster.spawn([&] { waiting(2); }));
-  cluster.kill(doomed);
+  cluster.kill(has_failed);
   cluster.await(cluster.spawn([&] {
     eventually([&] { return !fetch_status(cluster.options.master).value().departures.empty(); });
   }));

@@ -4,7 +4,7 @@
 #include <random>
 
 #include "bench/harness/elements.h"
-#include "tests/support/relay.h"
+#include "tests/support/middlebox.h"
 #include "tests/support/trial.h"
 
 namespace ferrule::test {
@@ -189,7 +189,7 @@ TEST(Quantized, AFailedCallRestoresTheInputAndTheResidual) {
   for (const bool gathers : {false, true}) {
     Cluster cluster;
     cluster.options.algorithm = Algorithm::ring;
-    const Relay relay(cluster, 2, {Relay::Fault::stall, 1 << 20, true});
+    const Middlebox middlebox(cluster, 2, {Middlebox::Fault::stall, 1 << 20, true});
     const auto peers = cluster.spawn_group(3, [&](Communicator& comm) {
       constexpr std::size_t part = 1'200'000;
       const std::vector<float> original = uniform_floats(3 * part, comm.rank());

@@ -88,7 +88,7 @@ class Network {
   };
   using Wires = std::map<std::pair<int, int>, std::deque<Frame>>;
 
-  struct Rank final : ExecutorPort {
+  struct Rank final : ExecutorIo {
     Rank(Network& owner, Trial own_trial, int own_rank)
         : network(owner), trial(std::move(own_trial)), rank(own_rank) {}
 

@@ -6,7 +6,7 @@
 #include "engine/net/acceptor.h"
 
 #include "master/status/status.h"
-#include "tests/support/relay.h"
+#include "tests/support/middlebox.h"
 #include "tests/support/trial.h"
 
 namespace ferrule::test {
@@ -50,7 +50,7 @@ TEST(Secret, DataGoesInTheClearOnlyIfBothEndsAllowIt) {
   for (const int allowing : {0, 1, 2}) {
     Cluster cluster(with_secret);
     const std::string marker(64, 'm');
-    const Relay relay(cluster, 1, {.flag = 0, .watch_for = marker});
+    const Middlebox middlebox(cluster, 1, {.flag = 0, .watch_for = marker});
     cluster.adjust = [&, in_front = cluster.adjust](int index, JoinOptions& options) {
       in_front(index, options);
       options.encrypt = index >= allowing;

@@ -1,7 +1,7 @@
 #include <numeric>
 
 #include "collectives/api/internals.h"
-#include "tests/support/relay.h"
+#include "tests/support/middlebox.h"
 
 namespace ferrule::test {
 namespace {
@@ -127,7 +127,7 @@ TEST(SendReceive, BadInputFailsThatMessageAlone) {
 
 TEST(SendReceive, ArrivesExactlyOnceAcrossAReset) {
   Cluster cluster;
-  const Relay relay(cluster, 1, {Relay::Fault::reset, 10 << 20});
+  const Middlebox middlebox(cluster, 1, {Middlebox::Fault::reset, 10 << 20});
   cluster.spawn_group(2, [](Communicator& comm) {
     std::uint32_t attempts = 0;
     for (int index = 0; index < 3; ++index) {
@@ -146,7 +146,7 @@ TEST(SendReceive, ArrivesExactlyOnceAcrossAReset) {
 TEST(SendReceive, FailsWhenTheOtherEndDiesMidway) {
   for (const int victim : {0, 1}) {
     Cluster cluster;
-    const Relay relay(cluster, 1, {Relay::Fault::stall, 1 << 20, true});
+    const Middlebox middlebox(cluster, 1, {Middlebox::Fault::stall, 1 << 20, true});
     const auto group = cluster.spawn_group(2, [&](Communicator& comm) {
       auto data = message(4'000'000, 0);
       for (int again = 0; again < 2; ++again) {
@@ -183,7 +183,7 @@ TEST(SendReceive, OneThatIsExpiredTimesOutAndLeavesTheOthersAlone) {
 
 TEST(SendReceive, OneThatTimesOutWhileMovingLetsGoOfItsMemory) {
   Cluster cluster;
-  const Relay relay(cluster, 1, {Relay::Fault::stall, 1 << 20});
+  const Middlebox middlebox(cluster, 1, {Middlebox::Fault::stall, 1 << 20});
   cluster.spawn_group(2, [](Communicator& comm) {
     auto data = message(4'000'000, 0);
     const CallOptions soon{.timeout = comm.rank() == 0 ? 1s : 3s};
@@ -198,7 +198,7 @@ TEST(SendReceive, ItsTimeoutHoldsWithoutAMaster) {
   Cluster cluster;
   cluster.options.peer_timeout = 1s;
   cluster.options.master_timeout = 1h;
-  const Relay relay(cluster, 1, {Relay::Fault::stall, 1 << 20, true});
+  const Middlebox middlebox(cluster, 1, {Middlebox::Fault::stall, 1 << 20, true});
   cluster.spawn_group(2, [&](Communicator& comm) {
     auto data = message(4'000'000, 0);
     ++cluster.flags[1];

@@ -3,7 +3,7 @@
 #include <numeric>
 #include <thread>
 
-#include "tests/support/relay.h"
+#include "tests/support/middlebox.h"
 
 namespace ferrule::test {
 namespace {
@@ -196,8 +196,8 @@ TEST(Sync, BadInputIsRefused) {
 
 TEST(Sync, EightJoinersShareTheLoadAndOutliveADonor) {
   Cluster cluster;
-  // Rank 1 is the second donor of the first joiner. The relay passes on a part of its data.
-  const Relay relay(cluster, 2, {Relay::Fault::stall, 1 << 20, false, sync_stalled});
+  // Rank 1 is the second donor of the first joiner. The middlebox passes on a part of its data.
+  const Middlebox middlebox(cluster, 2, {Middlebox::Fault::stall, 1 << 20, false, sync_stalled});
   const auto check = [&](Communicator& comm, Model& model) {
     const SyncReport report = comm.sync(model.state).value();
     EXPECT_TRUE(model.is(1));
@@ -226,7 +226,7 @@ TEST(Sync, WhenTheOnlyDonorDiesAnOlderRevisionIsStillWhole) {
   // With one other member, it holds the download aside. With two, the second waits.
   for (const int peers : {2, 3}) {
     Cluster cluster;
-    const Relay relay(cluster, 1, {Relay::Fault::stall, 3 << 20, false, sync_stalled});
+    const Middlebox middlebox(cluster, 1, {Middlebox::Fault::stall, 3 << 20, false, sync_stalled});
     const auto members = cluster.spawn_group(peers, [&](Communicator& comm) {
       sync_once(comm, Model(1, 7, 6));
       Model model(comm.rank() == 0 ? 2 : 1, comm.rank() == 0 ? 8 : 7, 6);
@@ -243,7 +243,7 @@ TEST(Sync, WhenTheOnlyDonorDiesAnOlderRevisionIsStillWhole) {
 
 TEST(Sync, AnUnfinishedDownloadIsNeverElected) {
   Cluster cluster;
-  const Relay relay(cluster, 1, {Relay::Fault::stall, 3 << 20, false, sync_stalled});
+  const Middlebox middlebox(cluster, 1, {Middlebox::Fault::stall, 3 << 20, false, sync_stalled});
   const auto members = cluster.spawn_group(2, [&](Communicator& comm) {
     Model model(comm.rank() + 1, 100 - comm.rank(), 6);
     EXPECT_TRUE(fails(comm.sync(model.state), ErrorCode::no_state));
@@ -262,9 +262,9 @@ TEST(Sync, AnUnfinishedDownloadIsNeverElected) {
 TEST(Sync, ASlowJoinerGetsInOrHoldsTheMembersUpNoLongerThanTheTimeout) {
   for (const bool patient : {true, false}) {
     Cluster cluster;
-    const Relay relay(cluster, 1,
-                      {patient ? Relay::Fault::none : Relay::Fault::stall, 1 << 20, false,
-                       sync_stalled, 10 << 20});
+    const Middlebox middlebox(cluster, 1,
+                              {patient ? Middlebox::Fault::none : Middlebox::Fault::stall, 1 << 20,
+                               false, sync_stalled, 10 << 20});
     cluster.spawn_group(1, [&](Communicator& comm) {
       Model model(1);
       comm.sync(model.state).value();

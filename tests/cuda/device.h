@@ -6,7 +6,7 @@
 
 #include <vector>
 
-#include "tests/support/relay.h"
+#include "tests/support/middlebox.h"
 
 namespace ferrule::test {
 

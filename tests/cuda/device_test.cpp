@@ -244,7 +244,7 @@ TEST_F(Device, InputAndResidualAreRestoredWhenAPeerDiesAndARetryIsRight) {
   for (const OnPeerLoss policy : {OnPeerLoss::fail, OnPeerLoss::retry}) {
     Cluster cluster;
     cluster.options.reactors = 2;
-    const Relay relay(cluster, 2, {Relay::Fault::stall, 4 * many, true});
+    const Middlebox middlebox(cluster, 2, {Middlebox::Fault::stall, 4 * many, true});
     const auto peers = cluster.spawn_group(3, [policy](Communicator& comm) {
       const std::vector<float> input(3 * many, static_cast<float>(comm.rank() + 1));
       const std::vector<float> lost(input.size(), policy == OnPeerLoss::fail ? 0.3F : 0);

@@ -76,7 +76,7 @@ TEST(Socket, DoesNotConnectToItself) {
   });
 }
 
-TEST(Dialer, DoesNotTakeARefusalForADetour) {
+TEST(Dialer, DoesNotTakeARefusalForARelay) {
   const auto reactor = Reactor::start({}).value();
   std::optional<Acceptor> acceptor;
   std::optional<Dialer> dialer;
@@ -84,12 +84,12 @@ TEST(Dialer, DoesNotTakeARefusalForADetour) {
   reactor->call([&] {
     acceptor.emplace(*reactor, listen_on(Address::numeric("127.0.0.1:0").value()).value(), nullptr,
                      [](Greeting) {});
-    const FrameHeader corrupt{.magic = wire_magic ^ 1, .kind = FrameKind::detour};
+    const FrameHeader corrupt{.magic = wire_magic ^ 1, .kind = FrameKind::relay};
     dialer.emplace(
         *reactor, Route{acceptor->address().text(), corrupt}, nullptr,
         [&](Result<Connection> connection) { outcome.set_value(std::move(connection)); });
   });
-  EXPECT_TRUE(fails(outcome.get_future().get(), ErrorCode::unreachable, {"detour"}));
+  EXPECT_TRUE(fails(outcome.get_future().get(), ErrorCode::unreachable, {"relay"}));
   reactor->call([&] {
     dialer.reset();
     acceptor.reset();

@@ -12,7 +12,7 @@ namespace {
 
 using namespace std::chrono_literals;
 
-class Harness final : CoordinatorPort {
+class Harness final : CoordinatorIo {
  public:
   explicit Harness(Input& input) : input_(input) { restart(); }
 
@@ -60,10 +60,10 @@ class Harness final : CoordinatorPort {
         return;
       case 4:
       case 5:
-        return say(peer, testimony_of(peer, static_cast<Testimony::Cause>(input_.below(6))));
+        return say(peer, report_of(peer, static_cast<EpochReport::Cause>(input_.below(6))));
       case 6:
         for (Peer& each : peers_) {
-          if (each.epoch) deliver(each, testimony_of(each, Testimony::Cause::asked));
+          if (each.epoch) deliver(each, report_of(each, EpochReport::Cause::asked));
         }
         return;
       case 7:
@@ -90,17 +90,18 @@ class Harness final : CoordinatorPort {
                      .epoch = peer.epoch});
   }
 
-  Testimony testimony_of(const Peer& peer, Testimony::Cause cause) {
+  EpochReport report_of(const Peer& peer, EpochReport::Cause cause) {
     const std::uint64_t first = peer.epoch ? peer.epoch->first_call : 0;
     const std::size_t shape = input_.raw(1);
-    Testimony testimony{.epoch = peer.epoch ? peer.epoch->id : 0,
-                        .cause = cause,
-                        .subject = (cause == Testimony::Cause::link_failed ? 0 : first) + shape % 4,
-                        .held = first + shape / 4 % 2,
-                        .made = first + shape / 8 % 4};
-    if (shape >= 64) testimony.started.push_back({first, shape / 32, "called barrier"});
-    if (shape % 64 >= 32) testimony.results.push_back({first, "result"});
-    return testimony;
+    EpochReport report{
+        .epoch = peer.epoch ? peer.epoch->id : 0,
+        .cause = cause,
+        .subject = (cause == EpochReport::Cause::link_failed ? 0 : first) + shape % 4,
+        .held = first + shape / 4 % 2,
+        .made = first + shape / 8 % 4};
+    if (shape >= 64) report.started.push_back({first, shape / 32, "called barrier"});
+    if (shape % 64 >= 32) report.results.push_back({first, "result"});
+    return report;
   }
 
   ConnectionId open(std::size_t index) {
@@ -145,7 +146,7 @@ class Harness final : CoordinatorPort {
   void restart() {
     open_.clear();
     coordinator_.emplace(
-        static_cast<CoordinatorPort&>(*this),
+        static_cast<CoordinatorIo&>(*this),
         MasterOptions{.founding_delay = input_.below(2) * 500ms, .allow_minority = input_.rarely()},
         last_connection_, now_);
   }
@@ -160,7 +161,7 @@ class Harness final : CoordinatorPort {
   }
 
   void send(ConnectionId connection, const Message& message) override {
-    // The server has no channel for a closed connection.
+    // The server has no stream for a closed connection.
     FERRULE_ASSERT(open_.contains(connection));
     if (const auto* status = std::get_if<Status>(&message)) status_ = *status;
     if (std::holds_alternative<Dismissal>(message)) peers_[open_[connection]].epoch.reset();

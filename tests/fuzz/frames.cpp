@@ -49,7 +49,7 @@ struct Frame {
   std::byte* place = nullptr;  ///< Set while it is half received.
 };
 
-class Peer final : LedgerHost, ExecutorPort, MailboxHost {
+class Peer final : LedgerIo, ExecutorIo, MailboxIo {
  public:
   Peer(const EpochPtr& epoch, int rank)
       : outbox(epoch->members.size()),
@@ -61,9 +61,9 @@ class Peer final : LedgerHost, ExecutorPort, MailboxHost {
     begin_epoch(epoch);
   }
 
-  Testimony testify() {
-    ledger_.freeze(Testimony::Cause::asked);
-    return ledger_.testify();
+  EpochReport epoch_report() {
+    ledger_.freeze(EpochReport::Cause::asked);
+    return ledger_.epoch_report();
   }
 
   [[nodiscard]] bool can_adopt(const Epoch& epoch) const { return ledger_.can_adopt(epoch); }
@@ -71,7 +71,7 @@ class Peer final : LedgerHost, ExecutorPort, MailboxHost {
   void begin_epoch(const EpochPtr& epoch) {
     for (std::deque<Frame>& link : outbox) link.clear();
     if (executor_) roll_back(epoch->first_call);
-    executor_.emplace(static_cast<ExecutorPort&>(*this), slots_, undo_pages_, Executor::Share{});
+    executor_.emplace(static_cast<ExecutorIo&>(*this), slots_, undo_pages_, Executor::Share{});
     mailbox_.begin_epoch(epoch, view_->rank, now);
     ledger_.adopt(epoch, view_->rank, now);
     settle();
@@ -129,7 +129,7 @@ class Peer final : LedgerHost, ExecutorPort, MailboxHost {
     settle();
   }
 
-  // As the lane and the node pass frames on. Like them, these go on after a fault.
+  // As the channel and the node pass frames on. Like them, these go on after a fault.
 
   void on_frame(int rank, const FrameHeader& header, std::span<const std::byte> payload) {
     if (header.kind == FrameKind::slice || header.kind == FrameKind::credit ||
@@ -321,16 +321,16 @@ class Harness {
 
   /// What the frames have left in the mailboxes and ledgers lives on in the next epoch.
   void end_epoch() {
-    std::deque<Testimony> testimonies;
-    std::vector<Witness> witnesses(size_);
+    std::deque<EpochReport> reports;
+    std::vector<Reporter> reporters(size_);
     for (int rank = 0; rank < size_; ++rank) {
-      witnesses[rank] = {rank, &testimonies.emplace_back(peers_[rank].testify())};
+      reporters[rank] = {rank, &reports.emplace_back(peers_[rank].epoch_report())};
     }
-    Settlement settlement = settle(*epoch_, witnesses);
+    Settlement settlement = settle(*epoch_, reporters);
     Epoch next = *epoch_;
     next.first_call = settlement.first_call;
     next.results = std::move(settlement.results);
-    next.dooms = std::move(settlement.dooms);
+    next.failed_calls = std::move(settlement.failed_calls);
     const auto agrees = [&](const Peer& peer) { return peer.can_adopt(next); };
     if (!std::all_of(peers_.begin(), peers_.end(), agrees)) return FERRULE_ASSERT(tampered_);
     epoch_ = std::make_shared<const Epoch>(std::move(next));

@@ -41,7 +41,7 @@ struct FakeCall final : Call {
   std::unique_ptr<std::byte[]> memory = std::make_unique<std::byte[]>(result_bytes);
 };
 
-class Harness final : MembershipHost {
+class Harness final : MembershipIo {
  public:
   explicit Harness(Input& input)
       : input_(input),
@@ -84,7 +84,7 @@ class Harness final : MembershipHost {
       case 12:
         return lose_line(input_.rarely() ? ErrorCode::protocol : ErrorCode::unreachable);
       case 13:
-        if (epoch_) membership_.suspend(Testimony::Cause::link_failed, 0, "reset", now_);
+        if (epoch_) membership_.suspend(EpochReport::Cause::link_failed, 0, "reset", now_);
         return;
       case 14:
         if (input_.rarely()) membership_.leave(now_);
@@ -95,7 +95,7 @@ class Harness final : MembershipHost {
   }
 
   EpochPtr next_epoch() {
-    Epoch next{.id = ++last_epoch_, .first_call = testimony_.held + input_.below(3)};
+    Epoch next{.id = ++last_epoch_, .first_call = report_.held + input_.below(3)};
     if (epoch_) {
       next.parent = epoch_->id;
       next.roster = epoch_->roster + input_.rarely();
@@ -105,10 +105,10 @@ class Harness final : MembershipHost {
     for (std::size_t rank = 0; rank < size; ++rank) {
       next.members.emplace_back(member_with(1 + (rank + shift) % size)).newcomer = !epoch_;
     }
-    for (std::uint64_t call = testimony_.held; call != next.first_call; ++call) {
+    for (std::uint64_t call = report_.held; call != next.first_call; ++call) {
       next.results.push_back({call, std::string(result_bytes, 'r')});
     }
-    if (input_.rarely()) next.dooms.push_back({next.first_call + input_.below(4)});
+    if (input_.rarely()) next.failed_calls.push_back({next.first_call + input_.below(4)});
     return std::make_shared<const Epoch>(std::move(next));
   }
 
@@ -137,7 +137,7 @@ class Harness final : MembershipHost {
     call->repeatable = (bits & 8) == 0;
     if ((bits & 16) != 0) call->deadline = now_ + 2s;
     if (bits >> 5 == 6) {
-      call->ends_epoch = Testimony::Cause::admit;
+      call->ends_epoch = EpochReport::Cause::admit;
       call->terms.early = true;
     }
     if (bits >> 5 == 7) call->refusal = Error{ErrorCode::invalid_argument, "refused"};
@@ -192,7 +192,7 @@ class Harness final : MembershipHost {
   void connect_master() override { line_ = Line::connecting; }
   void disconnect_master() override { line_ = Line::closed; }
   void send_master(const Message& message) override {
-    if (const auto* testimony = std::get_if<Testimony>(&message)) testimony_ = *testimony;
+    if (const auto* report = std::get_if<EpochReport>(&message)) report_ = *report;
     // No master may be able to make this peer send what the next one refuses.
     if (std::holds_alternative<Attach>(message)) FERRULE_ASSERT(through_codec(message).has_value());
   }
@@ -218,7 +218,7 @@ class Harness final : MembershipHost {
   bool out_ = false;
   EpochPtr epoch_;
   EpochId last_epoch_ = 0;
-  Testimony testimony_;
+  EpochReport report_;
   std::vector<std::shared_ptr<FakeCall>> calls_;
   std::vector<std::uint64_t> running_;
   std::vector<FrameHeader> sent_;

@@ -1,7 +1,7 @@
-// Bytes into a connection before it becomes a link: the hello, the request for a detour and the TLS
+// Bytes into a connection before it becomes a link: the hello, the request for a relay and the TLS
 // handshake.
 #include "collectives/runtime/link_target.h"
-#include "collectives/runtime/port.h"
+#include "collectives/runtime/peer_listener.h"
 #include "engine/base/random.h"
 #include "tests/fuzz/messages.h"
 #include "tests/fuzz/sockets.h"
@@ -58,7 +58,7 @@ std::optional<FrameHeader> hello_like(const FrameHeader& model, const Bytes& byt
 
 /// Only the hello of another member becomes a link, and no descriptor that came with one is kept.
 void fuzz_hello(Input& input, Reactor& reactor) {
-  constexpr std::uint32_t lanes = 2;
+  constexpr std::uint32_t channels = 2;
   Member self = member_with(random_id());
   const auto epoch = std::make_shared<const Epoch>(
       Epoch{.id = 5, .parent = 4, .members = {member_with(1), self, member_with(2)}});
@@ -66,7 +66,7 @@ void fuzz_hello(Input& input, Reactor& reactor) {
   const Bytes bytes = spoilt(input, model);
   const auto hello = hello_like(model, bytes);
   const bool is_members =
-      hello && HelloTerms::of(*hello).lane < lanes && (hello->tag == 0 || hello->tag == 2);
+      hello && HelloTerms::of(*hello).channel < channels && (hello->tag == 0 || hello->tag == 2);
 
   std::optional<Port> port;
   int links = 0;
@@ -80,7 +80,7 @@ void fuzz_hello(Input& input, Reactor& reactor) {
           !accept_shared_stream(reactor, greeting.connection.release(), greeting.attached, unused));
     });
     FERRULE_ASSERT(port->open({.port = 0}, *Address::numeric("127.0.0.1"), {}, self).has_value());
-    if (!comes_early) port->begin_epoch(epoch, lanes);
+    if (!comes_early) port->begin_epoch(epoch, channels);
   });
   const Descriptor socket = connect_to(local_address_of(self.id)).value();
   SocketPair attached;
@@ -99,11 +99,11 @@ void fuzz_hello(Input& input, Reactor& reactor) {
     const Descriptor second = connect_to(local_address_of(self.id)).value();
     ::shutdown(second.get(), SHUT_WR);
     turn_until(reactor, [&] { return has_hung_up(second); });
-    reactor.call([&] { port->begin_epoch(epoch, lanes); });
+    reactor.call([&] { port->begin_epoch(epoch, channels); });
   }
   // A hello for another epoch is kept until the next one begins.
   turn_until(reactor, [&] {
-    port->begin_epoch(epoch, lanes);
+    port->begin_epoch(epoch, channels);
     return has_hung_up(socket);
   });
   turn_until(reactor, [&] { return has_hung_up(attached.ours); });
@@ -112,7 +112,7 @@ void fuzz_hello(Input& input, Reactor& reactor) {
 }
 
 /// Only a sound request makes the port dial, and then the bytes pass unchanged each way.
-void fuzz_detour(Input& input, Reactor& reactor) {
+void fuzz_relay(Input& input, Reactor& reactor) {
   const Descriptor listener = listen_on(*Address::numeric("127.0.0.1")).value();
   const auto accept = [&] { return Descriptor(::accept(listener.get(), nullptr, nullptr)); };
   Member self = member_with(random_id());
@@ -120,8 +120,7 @@ void fuzz_detour(Input& input, Reactor& reactor) {
   sought.address = local_address(listener).text();
   const auto epoch = std::make_shared<const Epoch>(
       Epoch{.id = 5, .parent = 4, .members = {member_with(1), self, sought}});
-  const FrameHeader model{
-      .kind = FrameKind::detour, .call = epoch->id, .digest = self.id, .tag = 2};
+  const FrameHeader model{.kind = FrameKind::relay, .call = epoch->id, .digest = self.id, .tag = 2};
   const Bytes bytes = spoilt(input, model);
   const auto request = hello_like(model, bytes);
 
@@ -211,6 +210,6 @@ void fuzz_handshake(Input& input, Reactor& reactor) {
 
 extern "C" int LLVMFuzzerTestOneInput(const std::uint8_t* data, std::size_t size) {
   using namespace ferrule::fuzz;
-  run_one_of({fuzz_hello, fuzz_detour, fuzz_handshake}, {data, size});
+  run_one_of({fuzz_hello, fuzz_relay, fuzz_handshake}, {data, size});
   return 0;
 }

@@ -1,5 +1,5 @@
 // Bytes into everything that reads an open connection: the framing of a stream, the master's
-// channel, a bundle and the reader of the shared rings.
+// message stream, a bundle and the reader of the shared rings.
 #include <sys/mman.h>
 #include <sys/stat.h>
 #include <unistd.h>
@@ -10,7 +10,7 @@
 #include "engine/base/random.h"
 #include "engine/net/acceptor.h"
 #include "engine/stream/bundle.h"
-#include "master/control/channel.h"
+#include "master/control/message_stream.h"
 #include "tests/fuzz/messages.h"
 #include "tests/fuzz/sockets.h"
 
@@ -57,7 +57,7 @@ void fuzz_framing(Input& input, Reactor& reactor) {
   FERRULE_ASSERT(recorder.frames == bytes);
 }
 
-/// The callbacks answer, and destroy the channel at a point that the fuzzer picks.
+/// The callbacks answer, and destroy the stream at a point that the fuzzer picks.
 void fuzz_channel(Input& input, Reactor& reactor) {
   Bytes bytes;
   if (!input.rarely()) append(bytes, bytes_of(FrameHeader{.kind = FrameKind::master_hello}));
@@ -74,26 +74,27 @@ void fuzz_channel(Input& input, Reactor& reactor) {
   }
   damage(input, bytes);
   SocketPair sockets;
-  std::unique_ptr<Channel> channel;
+  std::unique_ptr<MessageStream> stream;
   std::size_t messages_left = input.below(8);
   bool greeted = input.flag();
-  Channel::Callbacks callbacks{[&] { FERRULE_ASSERT(!std::exchange(greeted, true)); },
-                               [&](const Message& message) {
-                                 FERRULE_ASSERT(greeted && !channel->clogged());
-                                 channel->send(message);
-                                 if (--messages_left == 0) channel.reset();
-                               },
-                               [&](const Error&) {
-                                 FERRULE_ASSERT(channel != nullptr);
-                                 channel.reset();
-                               }};
+  MessageStream::Callbacks callbacks{[&] { FERRULE_ASSERT(!std::exchange(greeted, true)); },
+                                     [&](const Message& message) {
+                                       FERRULE_ASSERT(greeted && !stream->clogged());
+                                       stream->send(message);
+                                       if (--messages_left == 0) stream.reset();
+                                     },
+                                     [&](const Error&) {
+                                       FERRULE_ASSERT(stream != nullptr);
+                                       stream.reset();
+                                     }};
   if (greeted) callbacks.on_hello = nullptr;
   reactor.call([&] {
-    channel = std::make_unique<Channel>(reactor, Connection(std::move(sockets.theirs)), callbacks);
+    stream =
+        std::make_unique<MessageStream>(reactor, Connection(std::move(sockets.theirs)), callbacks);
   });
   trickle(input, reactor, sockets.ours, bytes);
   ::shutdown(sockets.ours.get(), SHUT_WR);
-  turn_until(reactor, [&] { return channel == nullptr; });
+  turn_until(reactor, [&] { return stream == nullptr; });
 }
 
 /// Checks the frames that come out of a bundle. Each has its envelope's number in `digest`, and its

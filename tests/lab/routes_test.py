@@ -17,7 +17,7 @@ echo 0 >/proc/sys/net/netfilter/nf_conntrack_tcp_loose
 
 
 class Routes(GroupTest):
-    def test_a_detour_leaves_the_two_hosts(self) -> None:
+    def test_a_relay_leaves_the_two_hosts(self) -> None:
         lab = self.lab([*"abc", "master"])
         lab.link("a", "b", Shape()).cut()
         peers = self.join(lab, "--peer-timeout-ms=2000", each=4)

@@ -156,7 +156,7 @@ TEST(Master, HoldsOneCopyOfAVerdictForAllItsPeers) {
     const std::string bytes = std::string(reinterpret_cast<char*>(frames), sizeof(frames)) + attach;
     const Descriptor& socket = sockets.emplace_back(connect_blocking(cluster.options.master));
     ::send(socket.get(), bytes.data(), bytes.size(), 0);
-    if (id < peers) await_message(socket, Outlook{});
+    if (id < peers) await_message(socket, HeartbeatReply{});
   }
   std::size_t sent = 0;
   for (const Descriptor& socket : sockets) sent += await_message(socket, Verdict{});

@@ -15,7 +15,8 @@ from programs import BUILD, running_master
 RELEASE = releases.find(os.environ["RELEASE"])
 RECORDINGS = json.loads((RELEASE.fixtures / "wire.json").read_text())
 THEIRS = bytes.fromhex(RECORDINGS["clear"]["hello"])[2]
-OURS = int(re.search(r"wire_version = (\d+)", (releases.ROOT / "engine/net/frame.h").read_text())[1])
+FRAME_HEADER = (releases.ROOT / "engine/net/frame.h").read_text()
+OURS = int(re.search(r"wire_version = (\d+)", FRAME_HEADER)[1])
 
 CLIENTS = {
     "status": [BUILD / "bin/ferrule", "status"],

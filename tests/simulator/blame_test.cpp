@@ -13,14 +13,14 @@ bool gives_up(Duration apart, bool delivered) {
   const Epoch epoch{.id = 1,
                     .members = {{.id = 1, .timeout_ms = 1000}, {.id = 2, .timeout_ms = 1000}},
                     .first_call = 1};
-  const Testimony accuser{
-      .cause = Testimony::Cause::link_failed, .subject = 1, .delivered = delivered};
-  const Testimony other;
-  const Witness witnesses[] = {{0, &accuser}, {1, &other}};
+  const EpochReport accuser{
+      .cause = EpochReport::Cause::link_failed, .subject = 1, .delivered = delivered};
+  const EpochReport other;
+  const Reporter reporters[] = {{0, &accuser}, {1, &other}};
   Blame blame;
   for (TimePoint now{}; now < TimePoint(20 * apart); now += apart) {
     blame.begin_epoch();
-    blame.hear(epoch, witnesses, 1, now, now);
+    blame.hear(epoch, reporters, 1, now, now);
     blame.on_findings(0, {1, {1}});
     blame.on_findings(1, {1, {0}});
     EXPECT_LE(blame.ready_at(), now + 1s);

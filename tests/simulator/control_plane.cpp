@@ -23,7 +23,8 @@ std::string describe(const Epoch& epoch) {
                         relay != 0 ? fmt::format(" through p{}", relay) : "");
   }
   if (!epoch.impasse.reason.empty()) text += "; " + epoch.impasse.reason;
-  for (const Doom& doom : epoch.dooms) text += fmt::format("; #{}: {}", doom.call, doom.reason);
+  for (const FailedCall& failed : epoch.failed_calls)
+    text += fmt::format("; #{}: {}", failed.call, failed.reason);
   return text;
 }
 
@@ -35,8 +36,8 @@ std::string describe(const Message& message) {
     return fmt::format("attach {}{} {}", attach->attempt, attach->confirmed ? " confirmed" : "",
                        attach->epoch ? describe(*attach->epoch) : "as a newcomer");
   }
-  if (const auto* said = std::get_if<Testimony>(&message)) {
-    return fmt::format("testimony on {:04x}: {} {}, held {}, made {}, {} kept", said->epoch >> 48,
+  if (const auto* said = std::get_if<EpochReport>(&message)) {
+    return fmt::format("report on {:04x}: {} {}, held {}, made {}, {} kept", said->epoch >> 48,
                        causes[static_cast<std::size_t>(said->cause)], said->subject, said->held,
                        said->made, said->results.size());
   }
@@ -176,8 +177,8 @@ void Line::tell_master_of_the_end(const ConnectionPtr& connection) {
 
 void Line::send(Message message) {
   if (!open_) return;
-  if (auto* testimony = std::get_if<Testimony>(&message)) {
-    if (world_.sabotage == Sabotage::strip_kept) testimony->results.clear();
+  if (auto* report = std::get_if<EpochReport>(&message)) {
+    if (world_.sabotage == Sabotage::strip_kept) report->results.clear();
   }
   if (world_.sabotage == Sabotage::drop_detach && std::holds_alternative<Detach>(message)) return;
   const TimePoint arrival = world_.arrival(process, *connection_->master, connection_->up);

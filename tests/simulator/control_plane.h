@@ -26,7 +26,7 @@ struct Connection {
 
 using ConnectionPtr = std::shared_ptr<Connection>;
 
-class MasterProcess final : public Process, CoordinatorPort {
+class MasterProcess final : public Process, CoordinatorIo {
  public:
   MasterProcess(World& world, Judge& judge, Process identity);
 

@@ -52,56 +52,58 @@ Steps tree(int rank, int size, int root, bool down) {
 }  // namespace
 
 void DataPlane::start(ModelCall& call, int rank, int size) {
-  Run& run = runs_[call.number];
-  run.call = &call;
-  run.undo = call.buffer;
+  Execution& execution = executions_[call.number];
+  execution.call = &call;
+  execution.undo = call.buffer;
   if (call.has_root()) {
-    run.steps = tree(rank, size, call.root, call.arguments.collective == Collective::broadcast);
+    execution.steps =
+        tree(rank, size, call.root, call.arguments.collective == Collective::broadcast);
   } else {
-    run.steps = (call.arguments.ring && size <= max_ring_peers ? ring : doubling)(rank, size);
+    execution.steps = (call.arguments.ring && size <= max_ring_peers ? ring : doubling)(rank, size);
   }
-  advance(run);
+  advance(execution);
 }
 
 void DataPlane::on_slice(int rank, const FrameHeader& header, std::uint64_t payload) {
-  Run& run = runs_[header.call];
-  run.arrived.push_back({rank, header.digest, payload});
-  if (run.call != nullptr) advance(run);
+  Execution& execution = executions_[header.call];
+  execution.arrived.push_back({rank, header.digest, payload});
+  if (execution.call != nullptr) advance(execution);
 }
 
-void DataPlane::advance(Run& run) {
-  ModelCall& call = *run.call;
-  if (std::erase_if(run.arrived, [&](const Slice& slice) { return slice.digest != call.digest; })) {
+void DataPlane::advance(Execution& execution) {
+  ModelCall& call = *execution.call;
+  if (std::erase_if(execution.arrived,
+                    [&](const Slice& slice) { return slice.digest != call.digest; })) {
     return callbacks_.on_mismatch(call.number);
   }
-  for (; run.next < run.steps.size(); ++run.next) {
-    const Step& step = run.steps[run.next];
+  for (; execution.next < execution.steps.size(); ++execution.next) {
+    const Step& step = execution.steps[execution.next];
     if (step.kind == send) {
       FrameHeader header{.kind = FrameKind::slice, .call = call.number, .digest = call.digest};
       header.length = call.early() ? 0 : 1;  // Only a large call fills its packets.
       links_.send(step.rank, header, call.buffer);
       continue;
     }
-    const auto slice = std::find_if(run.arrived.begin(), run.arrived.end(),
+    const auto slice = std::find_if(execution.arrived.begin(), execution.arrived.end(),
                                     [&](const Slice& other) { return other.rank == step.rank; });
-    if (slice == run.arrived.end()) return;
+    if (slice == execution.arrived.end()) return;
     call.buffer = step.kind == replace ? slice->payload : call.combine(call.buffer, slice->payload);
-    run.arrived.erase(slice);
+    execution.arrived.erase(slice);
   }
   callbacks_.on_done(call.number);
 }
 
 void DataPlane::roll_back(std::uint64_t first_failed) {
-  for (auto entry = runs_.lower_bound(first_failed); entry != runs_.end(); ++entry) {
-    const Run& run = entry->second;
-    if (run.call == nullptr || !run.call->arguments.restore || run.call->buffer == run.undo ||
-        world_.sabotage == Sabotage::skip_restore) {
+  for (auto entry = executions_.lower_bound(first_failed); entry != executions_.end(); ++entry) {
+    const Execution& execution = entry->second;
+    if (execution.call == nullptr || !execution.call->arguments.restore ||
+        execution.call->buffer == execution.undo || world_.sabotage == Sabotage::skip_restore) {
       continue;
     }
-    run.call->buffer = run.undo;
+    execution.call->buffer = execution.undo;
     world_.count(Counter::input_restored);
   }
-  runs_.clear();
+  executions_.clear();
 }
 
 }  // namespace ferrule::simulator

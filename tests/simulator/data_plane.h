@@ -26,8 +26,8 @@ class DataPlane {
 
   void start(ModelCall& call, int rank, int size);
   void on_slice(int rank, const FrameHeader& header, std::uint64_t payload);
-  ModelCall& call(std::uint64_t number) { return *runs_.at(number).call; }
-  void release(std::uint64_t call) { runs_.erase(call); }
+  ModelCall& call(std::uint64_t number) { return *executions_.at(number).call; }
+  void release(std::uint64_t call) { executions_.erase(call); }
   /// Restores the inputs of the calls from `first_failed` on, and forgets everything.
   void roll_back(std::uint64_t first_failed);
 
@@ -38,7 +38,7 @@ class DataPlane {
     std::uint64_t payload;
   };
 
-  struct Run {
+  struct Execution {
     ModelCall* call = nullptr;  ///< Null while slices wait for a call that has not started.
     std::uint64_t undo = 0;
     std::vector<Step> steps;
@@ -46,12 +46,12 @@ class DataPlane {
     std::vector<Slice> arrived;
   };
 
-  void advance(Run& run);
+  void advance(Execution& execution);
 
   World& world_;
   Links& links_;
   Callbacks callbacks_;
-  std::map<std::uint64_t, Run> runs_;
+  std::map<std::uint64_t, Execution> executions_;
 };
 
 }  // namespace ferrule::simulator

@@ -81,8 +81,8 @@ struct Dossier {
   TimePoint last_progress{};
   TimePoint last_success{};
 
-  TimePoint testified_at = never;
-  /// The next call that it would have made, if it had none in flight when it testified.
+  TimePoint reported_at = never;
+  /// The next call that it would have made, if it had none in flight when it reported.
   std::optional<std::uint64_t> idle_before{};
   std::optional<std::pair<TimePoint, EpochId>> last_heartbeat{};
 };
@@ -143,7 +143,7 @@ class Judge {
   void check_one_leader(const EpochRecord& record);
   void check_deadline(const Dossier& peer, const ModelCall& call) const;
 
-  void on_testimony(Dossier& peer, const Testimony& testimony);
+  void on_report(Dossier& peer, const EpochReport& report);
   void check_laggards(const EpochRecord& record) const;
   void check_progress(const Dossier& peer) const;
   [[nodiscard]] bool may_be_evicted(const Dossier& peer) const;

@@ -5,7 +5,7 @@
 namespace ferrule::simulator {
 namespace {
 
-using Cause = Testimony::Cause;
+using Cause = EpochReport::Cause;
 
 /// After a fault has ended, a peer may need this long to notice, reconnect and hear its fate.
 constexpr Duration aftermath = 3 * peer_timeout;
@@ -130,14 +130,14 @@ void Judge::check_impasse(const EpochRecord& record) const {
 }
 
 void Judge::check_laggards(const EpochRecord& record) const {
-  for (const Doom& doom : record.epoch->dooms) {
-    if (!doom.reason.starts_with("it timed out")) continue;
+  for (const FailedCall& failed : record.epoch->failed_calls) {
+    if (!failed.reason.starts_with("it timed out")) continue;
     for (const Member& member : record.epoch->members) {
       const Dossier& peer = dossier(member.id);
-      if (peer.never_calls && peer.idle_before && peer.made <= doom.call &&
-          (!mentions(doom.reason, "never made it") ||
-           !quorum_in_doubt(*record.parent, false, peer.testified_at))) {
-        fail("laggard", "{} never made call #{}, and stays", member.name, doom.call);
+      if (peer.never_calls && peer.idle_before && peer.made <= failed.call &&
+          (!mentions(failed.reason, "never made it") ||
+           !quorum_in_doubt(*record.parent, false, peer.reported_at))) {
+        fail("laggard", "{} never made call #{}, and stays", member.name, failed.call);
       }
     }
   }
@@ -181,7 +181,7 @@ void Judge::on_adopt(Dossier& peer, const Epoch& epoch) {
   world_.trace(peer.process->name, "enters epoch {} ({:04x})", epoch.number, epoch.id >> 48);
   const EpochRecord* before = std::exchange(peer.epoch, &epochs_.at(epoch.id));
   peer.idle_before.reset();
-  peer.confirmed_at = peer.testified_at = never;
+  peer.confirmed_at = peer.reported_at = never;
   if (before == nullptr || before->link_broken || before->epoch->roster != epoch.roster) {
     peer.last_progress = world_.now();
   }
@@ -194,8 +194,8 @@ void Judge::on_adopt(Dossier& peer, const Epoch& epoch) {
 }
 
 void Judge::on_master_message(Dossier& peer, const Message& message) {
-  const auto* outlook = std::get_if<Outlook>(&message);
-  if (outlook && peer.epoch && outlook->confirmed == peer.epoch->epoch->id) {
+  const auto* reply = std::get_if<HeartbeatReply>(&message);
+  if (reply && peer.epoch && reply->confirmed == peer.epoch->epoch->id) {
     peer.confirmed_at = std::min(peer.confirmed_at, world_.now());
   }
 }
@@ -207,8 +207,8 @@ void Judge::on_peer_message(Dossier& peer, const Message& message) {
         world_.now() - last->first < peer_timeout / 5) {
       fail("quiet master", "{} sends heartbeats out of turn", peer.process->name);
     }
-  } else if (const auto* testimony = std::get_if<Testimony>(&message)) {
-    on_testimony(peer, *testimony);
+  } else if (const auto* report = std::get_if<EpochReport>(&message)) {
+    on_report(peer, *report);
   } else {
     if (std::holds_alternative<Detach>(message)) world_.count(Counter::peers_detached);
     if (peer.last_heartbeat && disturbed_until_ == TimePoint{}) {
@@ -218,18 +218,18 @@ void Judge::on_peer_message(Dossier& peer, const Message& message) {
   }
 }
 
-void Judge::on_testimony(Dossier& peer, const Testimony& testimony) {
+void Judge::on_report(Dossier& peer, const EpochReport& report) {
   EpochRecord& record = *peer.epoch;
-  peer.testified_at = std::min(peer.testified_at, world_.now());
+  peer.reported_at = std::min(peer.reported_at, world_.now());
   if (!peer.idle_before && peer.unfinished.empty()) peer.idle_before = peer.made;
-  record.admitting = record.admitting || testimony.cause == Cause::admit;
+  record.admitting = record.admitting || report.cause == Cause::admit;
   if (disturbed_until_ == TimePoint{} && !record.admitting) {
-    fail("quiet master", "{} testifies though nothing is wrong", peer.process->name);
+    fail("quiet master", "{} reports though nothing is wrong", peer.process->name);
   }
-  if (testimony.cause == Cause::timeout) {
-    record.timed_out = std::max(record.timed_out.value_or(0), testimony.subject);
-  } else if (testimony.cause == Cause::link_failed) {
-    const Member& other = record.epoch->members[testimony.subject];
+  if (report.cause == Cause::timeout) {
+    record.timed_out = std::max(record.timed_out.value_or(0), report.subject);
+  } else if (report.cause == Cause::link_failed) {
+    const Member& other = record.epoch->members[report.subject];
     record.accused.insert({peer.id, other.id});
   }
 }
@@ -270,7 +270,7 @@ bool Judge::may_be_evicted(const Dossier& peer) const {
 bool Judge::may_give_up(const Dossier& peer) const {
   return master_troubled_until_ >= world_.now() - aftermath ||
          quorum_in_doubt(*peer.epoch, peer.confirmed_at != never,
-                         std::min(peer.testified_at, world_.now()));
+                         std::min(peer.reported_at, world_.now()));
 }
 
 /// Whether so many have been lost or troubled since then that a master may be unable to decide.
@@ -337,7 +337,7 @@ void Judge::check_progress(const Dossier& peer) const {
     if (has_bad_links(other)) due += link_trials * link_trial;
   }
   // A master that has only just regained its quorum gives the missing members more time.
-  const bool confirmed = peer.confirmed_at < peer.testified_at;
+  const bool confirmed = peer.confirmed_at < peer.reported_at;
   if (world_.now() > due && !quorum_in_doubt(*peer.epoch, confirmed, since)) {
     fail("progress", "call #{} is stuck on {}", number, peer.process->name);
   }

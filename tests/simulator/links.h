@@ -1,6 +1,6 @@
-// One peer's links, which behave as those of engine/link/link.h and collectives/runtime/port.h do:
-// fresh for each epoch, opened on first use, dialled as the epoch says, and pinged while a call
-// needs them.
+// One peer's links, which behave as those of engine/link/link.h and
+// collectives/runtime/peer_listener.h do: fresh for each epoch, opened on first use, dialled as the
+// epoch says, and pinged while a call needs them.
 #pragma once
 
 #include <map>

@@ -18,7 +18,7 @@ struct MailboxGroup {
   std::deque<MailboxPeer>& peers;   ///< Their ids count from 1.
 };
 
-class MailboxPeer final : public Process, MailboxHost {
+class MailboxPeer final : public Process, MailboxIo {
  public:
   MailboxPeer(MailboxGroup& group, PeerId id);
 

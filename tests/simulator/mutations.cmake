@@ -22,8 +22,8 @@ mutation(void_calls_are_no_progress collectives/protocol/ledger.cpp
   "fruitful_ || succeeded"
   "fruitful_ || succeeded || OFF")
 mutation(a_waiting_peer_is_no_laggard master/core/settlement.cpp
-  "if (is_idle(*testimony) &&"
-  "if ((OFF || is_idle(*testimony)) &&")
+  "if (is_idle(*report) &&"
+  "if ((OFF || is_idle(*report)) &&")
 mutation(a_quorum_must_still_be_heard master/core/group.cpp
   "|| !lively_quorum(now)) return never;"
   "|| !(OFF ? has_quorum([&](int rank) { return !departures.contains(rank); }) \

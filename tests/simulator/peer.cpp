@@ -5,7 +5,7 @@
 namespace ferrule::simulator {
 namespace {
 
-using Cause = Testimony::Cause;
+using Cause = EpochReport::Cause;
 
 constexpr auto timeout_ms = static_cast<std::uint32_t>(peer_timeout / 1ms);
 
@@ -159,7 +159,7 @@ void PeerProcess::start(Call& started) {
   auto& call = static_cast<ModelCall&>(started);
   if (call.arguments.collective == Collective::poll) {
     call.input = call.buffer =
-        std::uint64_t{!membership_.attached()} << 32 | membership_.outlook().waiting;
+        std::uint64_t{!membership_.attached()} << 32 | membership_.last_reply().waiting;
   }
   judge_.on_start(dossier, call);
   data_.start(call, rank_, static_cast<int>(epoch_->members.size()));
@@ -178,7 +178,7 @@ void PeerProcess::forge_votes(const ModelCall& call) {
 void PeerProcess::send_master(const Message& message) {
   judge_.on_peer_message(dossier, message);
   line.send(message);
-  if (std::holds_alternative<Testimony>(message)) world_.on_moment(Moment::testimony, *this);
+  if (std::holds_alternative<EpochReport>(message)) world_.on_moment(Moment::report, *this);
   if (std::holds_alternative<Attach>(message)) world_.on_moment(Moment::attach, *this);
 }
 

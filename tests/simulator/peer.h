@@ -1,5 +1,5 @@
 // The production `Membership` and `Ledger` in a simulated process, joined to the line, the links,
-// the data plane and the clock as collectives/runtime/node.cpp joins them.
+// the data plane and the clock as collectives/runtime/local_peer.cpp joins them.
 #pragma once
 
 #include "collectives/protocol/membership.h"
@@ -18,7 +18,7 @@ struct PeerOptions {
   bool in_container = false;  ///< Otherwise it shares its `Member::host` with its machine.
 };
 
-class PeerProcess final : public Process, MembershipHost, TrainerHost {
+class PeerProcess final : public Process, MembershipIo, TrainerIo {
  public:
   PeerProcess(World& world, Judge& judge, Fabric& fabric, std::size_t host, PeerOptions options);
 

@@ -17,7 +17,7 @@ constexpr std::uint32_t many = 200'000;
 #endif
 
 /// The mailbox of rank 0 in the largest group, with the frames of the other ranks made up.
-class ManyMessages : public testing::Test, public MailboxHost {
+class ManyMessages : public testing::Test, public MailboxIo {
  protected:
   static constexpr int last_rank = max_peers - 1;
 

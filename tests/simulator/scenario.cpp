@@ -94,7 +94,7 @@ Scenario::Scenario(World& world, std::size_t peers, bool sick)
   program_ = {.seed = random_.next(),
               .call_timeout = random_.one_of({3, 20}) * peer_timeout,
               .pause = peer_timeout / (huge ? 1 : random_.one_of({1, 3, 8})),
-              .brief = huge};
+              .is_short = huge};
   faults_end_ = TimePoint{} + random_.one_of({2, 4, 8}) * peer_timeout;
   calm_from_ = faults_end_ + ambush_patience;
   if (peers >= huge_run) world_.count(seeds_with_1024_peers);
@@ -231,7 +231,7 @@ bool Scenario::recovered() const {
 void Scenario::arm(Counter fault) {
   using enum Moment;
   Moment when = random_.one_of(
-      {frame, frame, frame, commit, commit, testimony, verdict, adoption, admission, attach});
+      {frame, frame, frame, commit, commit, report, verdict, adoption, admission, attach});
   if (fault == fault_failing_newcomer) when = admission;
   if (fault == fault_between_verdicts) when = verdict;
   const bool frequent = when == frame || when == commit;

@@ -11,7 +11,7 @@ namespace {
 
 using namespace std::chrono_literals;
 
-class Scripted : public testing::Test, public CoordinatorPort {
+class Scripted : public testing::Test, public CoordinatorIo {
  protected:
   static Member member(PeerId id) { return {.id = id, .timeout_ms = 1000}; }
 
@@ -32,13 +32,13 @@ class Scripted : public testing::Test, public CoordinatorPort {
   }
 
   /// Founds a group of peers 1 and 2. Then peer 2 falls silent, while peer 1 attaches again with
-  /// that count, testifies and stays in touch.
+  /// that count, reports and stays in touch.
   void lose_one_of_two(std::uint64_t attempt) {
     attach(1, 1, nullptr);
     attach(2, 1, nullptr);
     ASSERT_NE(verdict_, nullptr);
     const ConnectionId survivor = attach(1, attempt, verdict_);
-    deliver(survivor, Testimony{.epoch = verdict_->id});
+    deliver(survivor, EpochReport{.epoch = verdict_->id});
     for (; now_ < TimePoint(5s); now_ += 200ms) deliver(survivor, Heartbeat{});
   }
 
@@ -107,12 +107,12 @@ TEST_F(Scripted, NewcomersAloneNeedAQuorum) {
   const ConnectionId voter = attach(1, 2, epoch);
   const ConnectionId first = attach(2, 2, epoch);
   coordinator_.on_closed(voter, now_);
-  deliver(first, Testimony{.epoch = epoch->id});
+  deliver(first, EpochReport{.epoch = epoch->id});
   for (; now_ < TimePoint(5s); now_ += 200ms) deliver(first, Heartbeat{});
   ASSERT_EQ(verdict_, nullptr) << "split brain: one newcomer of three goes on";
 
   const ConnectionId second = attach(3, 3, epoch);
-  deliver(second, Testimony{.epoch = epoch->id});
+  deliver(second, EpochReport{.epoch = epoch->id});
   for (; now_ < TimePoint(10s); now_ += 200ms) {
     for (const ConnectionId connection : {first, second}) deliver(connection, Heartbeat{});
   }
@@ -121,7 +121,7 @@ TEST_F(Scripted, NewcomersAloneNeedAQuorum) {
 }
 
 /// A peer that has just been admitted to a group of one.
-class ScriptedPeer : public testing::Test, public MembershipHost {
+class ScriptedPeer : public testing::Test, public MembershipIo {
  protected:
   ScriptedPeer() {
     membership_.join({});
@@ -132,7 +132,7 @@ class ScriptedPeer : public testing::Test, public MembershipHost {
 
   void send_master(const Message& message) override {
     heartbeats_ += std::holds_alternative<Heartbeat>(message) ? 1 : 0;
-    if (const auto* testimony = std::get_if<Testimony>(&message)) testimony_ = *testimony;
+    if (const auto* report = std::get_if<EpochReport>(&message)) report_ = *report;
   }
   void start(Call&) override {}
   void release(std::uint64_t) override {}
@@ -146,7 +146,7 @@ class ScriptedPeer : public testing::Test, public MembershipHost {
   const Member self_{.id = 1, .timeout_ms = 1000};
   Membership membership_{*this, {.master_timeout = 1h}};
   int heartbeats_ = 0;
-  Testimony testimony_;
+  EpochReport report_;
 };
 
 // A master that cannot be heard must not believe that it has a quorum.
@@ -155,7 +155,7 @@ TEST_F(ScriptedPeer, ADeafPeerFallsSilent) {
   for (TimePoint now{}; now < TimePoint(900ms); now += 100ms) membership_.tick(now);
   ASSERT_EQ(heartbeats_, before) << "quiet master: heartbeats go on without an answer";
 
-  membership_.on_master_message(Outlook{}, TimePoint(900ms));
+  membership_.on_master_message(HeartbeatReply{}, TimePoint(900ms));
   membership_.tick(TimePoint(900ms));
   EXPECT_EQ(heartbeats_, before + 1);
 }
@@ -166,8 +166,8 @@ TEST_F(ScriptedPeer, VoidCallsAreNoProgress) {
   call->refusal = Error{};
   membership_.submit(call, {});
   membership_.on_master_message(Freeze{1}, {});
-  ASSERT_EQ(testimony_.held, 1U);
-  EXPECT_FALSE(testimony_.fruitful) << "progress: a void call counts as a success";
+  ASSERT_EQ(report_.held, 1U);
+  EXPECT_FALSE(report_.fruitful) << "progress: a void call counts as a success";
 }
 
 }  // namespace

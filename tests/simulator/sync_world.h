@@ -24,7 +24,7 @@ class SyncWorld {
     bool deadline_passes = false;
   };
 
-  class Peer final : SyncPort {
+  class Peer final : SyncIo {
    public:
     Peer(SyncWorld& world, int id) : id(id), world_(world) {}
 

@@ -58,15 +58,15 @@ void Trainer::resume() {
 
 void Trainer::plan_round() {
   Random random(mix(program_.seed, position_));
-  const bool long_batch = !program_.brief && random.percent(1);
+  const bool long_batch = !program_.is_short && random.percent(1);
   const std::size_t calls = long_batch ? call_window + 1 + random.below(8) : 1 + random.below(3);
   max_in_flight_ = long_batch ? calls : 1 + random.below(4);
   for (std::size_t index = 0; index < calls; ++index) script_.push_back(draw_arguments(random));
   if (random.percent(50)) {
     script_.push_back({.collective = Collective::poll, .purpose = Purpose::poll_newcomers});
   }
-  const Duration pause =
-      !program_.brief && random.percent(1) ? 10 * peer_timeout : random.up_to(2 * program_.pause);
+  const Duration pause = !program_.is_short && random.percent(1) ? 10 * peer_timeout
+                                                                 : random.up_to(2 * program_.pause);
   sleep(pause + world_.random.up_to(program_.pause / 8));
 }
 
@@ -82,7 +82,7 @@ std::shared_ptr<ModelCall> Trainer::call(Arguments arguments) {
   call->input = call->buffer = world_.random.next();
   call->roster = believed_ ? believed_->roster : 0;
   call->retry = arguments.retry;
-  if (arguments.purpose == Purpose::admit) call->ends_epoch = Testimony::Cause::admit;
+  if (arguments.purpose == Purpose::admit) call->ends_epoch = EpochReport::Cause::admit;
   if (mistake == Mistake::refusal) {
     call->refusal = invalid("its arguments are wrong");
   } else {
@@ -92,13 +92,13 @@ std::shared_ptr<ModelCall> Trainer::call(Arguments arguments) {
                                  : program_.call_timeout;
     call->deadline = world_.now() + (joined() ? timeout : longest_wait);
   }
-  host_.submit(call);
+  io_.submit(call);
   return call;
 }
 
 void Trainer::conclude(const ModelCall& call) {
   const bool succeeded = call.outcome->has_value();
-  if (!joined() && !succeeded) return host_.abort();
+  if (!joined() && !succeeded) return io_.abort();
   if (!joined()) position_ = call.number + 1;
   if (call.learned && (!believed_ || believed_->roster < call.learned->roster)) {
     believed_ = call.learned;

@@ -1,5 +1,5 @@
-// The application of a peer, and what collectives/api/caller.cpp and communicator.cpp do for it.
-// What it calls is a function of the call's position, so all members agree without talking.
+// The application of a peer, and what collectives/api/communicator_impl.cpp and communicator.cpp do
+// for it. What it calls is a function of the call's position, so all members agree without talking.
 #pragma once
 
 #include <deque>
@@ -13,25 +13,25 @@ namespace ferrule::simulator {
 struct Program {
   std::uint64_t seed = 0;
   Duration call_timeout{};
-  Duration pause{};    ///< The usual time between two rounds of calls.
-  bool brief = false;  ///< No long batches and no long pauses.
+  Duration pause{};       ///< The usual time between two rounds of calls.
+  bool is_short = false;  ///< No long batches and no long pauses.
 };
 
-class TrainerHost {
+class TrainerIo {
  public:
   virtual void submit(const std::shared_ptr<ModelCall>& call) = 0;
   virtual void abort() = 0;
 
  protected:
-  ~TrainerHost() = default;
+  ~TrainerIo() = default;
 };
 
 class Trainer {
  public:
   enum class Mistake : std::uint8_t { none, mismatch, refusal, short_timeout };
 
-  Trainer(World& world, Process& process, TrainerHost& host, const Program& program)
-      : world_(world), process_(process), host_(host), program_(program) {}
+  Trainer(World& world, Process& process, TrainerIo& io, const Program& program)
+      : world_(world), process_(process), io_(io), program_(program) {}
 
   void join();
   /// A call has finished.
@@ -51,7 +51,7 @@ class Trainer {
 
   World& world_;
   Process& process_;
-  TrainerHost& host_;
+  TrainerIo& io_;
   Program program_;
   bool stopped_ = false;
   bool sleeping_ = false;

@@ -58,7 +58,7 @@ struct Violation : std::runtime_error {
 enum class Sabotage : std::uint8_t { none, forge_votes, strip_kept, drop_detach, skip_restore };
 
 /// The instants at which a fault does the most harm.
-enum class Moment : std::uint8_t { frame, commit, testimony, verdict, adoption, admission, attach };
+enum class Moment : std::uint8_t { frame, commit, report, verdict, adoption, admission, attach };
 
 using Task = std::function<void()>;
 

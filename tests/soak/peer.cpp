@@ -36,7 +36,7 @@ Error left() { return {ErrorCode::closed, "it left"}; }
 class Worker {
  public:
   Worker(const Settings& settings, std::uint16_t master_port, std::size_t process,
-         const bench::Channel<Event>& events)
+         const bench::Pipe<Event>& events)
       : settings_(settings),
         master_port_(master_port),
         process_(process),
@@ -257,7 +257,7 @@ class Worker {
   const Settings& settings_;
   std::uint16_t master_port_;
   std::size_t process_;
-  const bench::Channel<Event>& events_;
+  const bench::Pipe<Event>& events_;
   Random random_;
   Random reset_random_;
   std::uint64_t id_ = 0;
@@ -270,7 +270,7 @@ class Worker {
 }  // namespace
 
 void run_peer(const Settings& settings, std::uint16_t master_port, std::size_t process,
-              const bench::Channel<Event>& events) {
+              const bench::Pipe<Event>& events) {
   Worker(settings, master_port, process, events).run();
 }
 

@@ -13,6 +13,6 @@ inline constexpr std::size_t founders = 4;
 
 /// Returns after `exit_signal`.
 void run_peer(const Settings& settings, std::uint16_t master_port, std::size_t process,
-              const bench::Channel<Event>& events);
+              const bench::Pipe<Event>& events);
 
 }  // namespace ferrule::soak

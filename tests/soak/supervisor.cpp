@@ -448,7 +448,7 @@ class Supervisor {
   const milliseconds timeout_;
   Random random_;
   ReservedPort port_;
-  bench::Channel<Event> events_;
+  bench::Pipe<Event> events_;
   TimePoint began_ = Clock::now();
 
   std::optional<Process> master_;

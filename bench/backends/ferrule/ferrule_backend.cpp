@@ -104,7 +104,7 @@ Communicator join_group(const Options& options, JoinOptions join) {
 
 void start_local_group(Children& children, const Options& options,
                        const std::function<void(Communicator&)>& body) {
-  const Channel<Text> address;
+  const Pipe<Text> address;
   children.start_server("master", [&] {
     const Master master = Master::start({.listen = "127.0.0.1:0"}).value();
     address.send(to_text(master.address()));

@@ -36,8 +36,8 @@ struct Trial {
   const Case& what;
   int victim;
   double moment;  ///< When the signal is sent, as a fraction of an ordinary operation.
-  Channel<Cue> cues{};
-  Channel<Outcome> outcomes{};
+  Pipe<Cue> cues{};
+  Pipe<Outcome> outcomes{};
 };
 
 std::vector<int> first_ranks_of(const Report& report) {

@@ -17,21 +17,21 @@
 
 namespace ferrule {
 
-class Node;
+class LocalPeer;
 class Reactor;
 
 namespace detail {
 
 /// Shared by its communicator and by every `Pending` that has not been waited for.
-class Caller : public std::enable_shared_from_this<Caller> {
+class CommunicatorImpl : public std::enable_shared_from_this<CommunicatorImpl> {
  public:
   /// Returns once admitted. `options` have been resolved. `give_up` is asked every 50 ms.
-  static Result<std::shared_ptr<Caller>> join(const JoinOptions& options, bool derived,
-                                              const std::function<bool()>& give_up = {});
+  static Result<std::shared_ptr<CommunicatorImpl>> join(const JoinOptions& options, bool derived,
+                                                        const std::function<bool()>& give_up = {});
 
-  Caller(const Caller&) = delete;
-  Caller& operator=(const Caller&) = delete;
-  ~Caller();
+  CommunicatorImpl(const CommunicatorImpl&) = delete;
+  CommunicatorImpl& operator=(const CommunicatorImpl&) = delete;
+  ~CommunicatorImpl();
 
   /// Runs the body of a public call, which gives a `Result` or a `Pending`. A call that runs out of
   /// memory cannot keep its place among those of the others, so this peer then leaves the group.
@@ -53,16 +53,16 @@ class Caller : public std::enable_shared_from_this<Caller> {
   /// Keeps the copier's thread for as long as it exists, also past `close`.
   class DeviceUse {
    public:
-    explicit DeviceUse(Caller& caller) : caller_(caller) { ++caller_.device_calls_; }
+    explicit DeviceUse(CommunicatorImpl& impl) : impl_(impl) { ++impl_.device_calls_; }
     DeviceUse(const DeviceUse&) = delete;
     DeviceUse& operator=(const DeviceUse&) = delete;
     ~DeviceUse() {
-      --caller_.device_calls_;
-      if (caller_.closed_) caller_.free_if_unused();
+      --impl_.device_calls_;
+      if (impl_.closed_) impl_.free_if_unused();
     }
 
    private:
-    Caller& caller_;
+    CommunicatorImpl& impl_;
   };
 
   /// `submit` for a public call.
@@ -96,15 +96,15 @@ class Caller : public std::enable_shared_from_this<Caller> {
   [[nodiscard]] std::vector<Flow> flows() const;
   /// Runs the task inside the first reactor, and waits. False if memory ran out, and in a forked
   /// child, which has no reactor.
-  bool in_node(const std::function<void(Node&)>& task);
+  bool in_local_peer(const std::function<void(LocalPeer&)>& task);
 
   SyncHistory sync_history;
 
  private:
-  explicit Caller(JoinOptions options);
-  static Result<std::shared_ptr<Caller>> join_once(const JoinOptions& options, bool derived,
-                                                   Duration patience,
-                                                   const std::function<bool()>& give_up);
+  explicit CommunicatorImpl(JoinOptions options);
+  static Result<std::shared_ptr<CommunicatorImpl>> join_once(const JoinOptions& options,
+                                                             bool derived, Duration patience,
+                                                             const std::function<bool()>& give_up);
   /// One that has failed for lack of memory. It has no caller.
   static Pending starved_call() noexcept;
   std::shared_ptr<Transmission> submit_message(bool sending, const Borrow& data, int rank,
@@ -112,7 +112,7 @@ class Caller : public std::enable_shared_from_this<Caller> {
   void free_if_unused() noexcept;
 
   /// Whether this is the copy in a forked child.
-  [[nodiscard]] bool inherited() const { return birthplace_.is_parent_process(); }
+  [[nodiscard]] bool inherited() const { return birthplace_.is_in_forked_child(); }
   [[nodiscard]] Result<TimePoint> deadline_for(const CallOptions& options) const;
   Result<void> reach(Operation& operation, CudaStream stream,
                      std::initializer_list<std::pair<Borrow, std::string_view>> buffers);
@@ -125,7 +125,7 @@ class Caller : public std::enable_shared_from_this<Caller> {
   JoinOptions options_;
   std::stop_source aborted_;
   std::vector<std::unique_ptr<Reactor>> reactors_;
-  std::unique_ptr<Node> node_;
+  std::unique_ptr<LocalPeer> local_peer_;
   std::unique_ptr<cuda::Copier> copier_;
   bool founder_ = false;
   /// Calls on device memory that have not been waited for. They need the copier even after `close`.

@@ -1,14 +1,14 @@
 // `Communicator::sync`: puts a sync on the communicator's own collectives and messages.
 #include <deque>
 
-#include "collectives/api/caller.h"
+#include "collectives/api/communicator_impl.h"
 #include "collectives/state/sync.h"
 #include "engine/base/diagnostics.h"
 
 namespace ferrule {
 namespace {
 
-using detail::Caller;
+using detail::CommunicatorImpl;
 
 CallOptions within(Duration timeout) {
   using std::chrono::milliseconds;
@@ -19,42 +19,42 @@ Request claims_request() {
   return {.collective = Collective::all_gather, .purpose = Purpose::sync};
 }
 
-class GroupPort final : public SyncPort {
+class CommunicatorSyncIo final : public SyncIo {
  public:
-  explicit GroupPort(Caller& caller) : caller_(caller) {}
+  explicit CommunicatorSyncIo(CommunicatorImpl& impl) : impl_(impl) {}
 
   Result<std::vector<Claim>> gather(const Claim& own, Duration timeout) override {
-    view_ = caller_.view();
+    view_ = impl_.view();
     std::vector<Claim> claims(view_->size());
     Request request = claims_request();
     request.input = {&own, sizeof(Claim)};
     request.output = {claims.data(), claims.size() * sizeof(Claim)};
     request.options = within(timeout);
-    const auto call = caller_.submit(std::move(request));
-    if (const auto gathered = caller_.wait(*call); !gathered) return gathered.error();
+    const auto call = impl_.submit(std::move(request));
+    if (const auto gathered = impl_.wait(*call); !gathered) return gathered.error();
     tag_ = internal_tag_bit | call->number;
     return claims;
   }
 
   Result<void> broadcast(std::span<std::byte> bytes, int root, Duration timeout) override {
-    const auto sent = caller_.wait(*caller_.submit({.collective = Collective::broadcast,
-                                                    .input = borrow(bytes),
-                                                    .output = borrow_mut(bytes),
-                                                    .root = root,
-                                                    .options = within(timeout),
-                                                    .purpose = Purpose::sync}));
+    const auto sent = impl_.wait(*impl_.submit({.collective = Collective::broadcast,
+                                                .input = borrow(bytes),
+                                                .output = borrow_mut(bytes),
+                                                .root = root,
+                                                .options = within(timeout),
+                                                .purpose = Purpose::sync}));
     return sent ? Result<void>() : sent.error();
   }
 
   void send(std::span<const std::byte> bytes, int to, TimePoint deadline) override {
     // Its place comes first, since dropping a message for want of one would wait for it.
     auto& message = messages_.emplace_back();
-    message = caller_.transmit(true, borrow(bytes), to, tag_, within(deadline - now()));
+    message = impl_.transmit(true, borrow(bytes), to, tag_, within(deadline - now()));
   }
 
   void receive(std::span<std::byte> bytes, int from, TimePoint deadline) override {
     auto& message = messages_.emplace_back();
-    message = caller_.transmit(false, borrow(bytes), from, tag_, within(deadline - now()));
+    message = impl_.transmit(false, borrow(bytes), from, tag_, within(deadline - now()));
   }
 
   Result<void> finish_oldest() override {
@@ -63,10 +63,10 @@ class GroupPort final : public SyncPort {
     return report ? Result<void>() : report.error();
   }
 
-  void leave() override { caller_.close(); }
+  void leave() override { impl_.close(); }
 
   void abandon() noexcept override {
-    caller_.abort(Caller::ran_out_of_memory);
+    impl_.abort(CommunicatorImpl::ran_out_of_memory);
     messages_.clear();
   }
 
@@ -79,7 +79,7 @@ class GroupPort final : public SyncPort {
   [[nodiscard]] Members members() const { return view_->members; }
 
  private:
-  Caller& caller_;
+  CommunicatorImpl& impl_;
   std::shared_ptr<const View> view_;
   std::uint64_t tag_ = 0;
   std::deque<std::optional<Pending>> messages_;
@@ -103,7 +103,7 @@ Result<void> check(const Tensors* tensors, const SyncOptions& options) {
 }
 
 /// Null if all tensors are on the host. Otherwise the stream has reached the call.
-Result<std::shared_ptr<cuda::Lease>> reach(Caller& caller, const Tensors& tensors,
+Result<std::shared_ptr<cuda::Lease>> reach(CommunicatorImpl& impl, const Tensors& tensors,
                                            CudaStream stream, Duration timeout) {
   Placement placement;
   for (const Tensor& tensor : tensors.list) {
@@ -111,25 +111,26 @@ Result<std::shared_ptr<cuda::Lease>> reach(Caller& caller, const Tensors& tensor
       return make_error(placed.error().code, "\"{}\": {}", tensor.name, placed.error().message);
     }
   }
-  auto lease = caller.lease_for(placement, stream);
+  auto lease = impl.lease_for(placement, stream);
   if (!lease || !*lease) return lease;
-  const auto ready = (*lease)->await_ready(Clock::now() + timeout, caller.abort_token());
+  const auto ready = (*lease)->await_ready(Clock::now() + timeout, impl.abort_token());
   return ready ? lease : ready.error();
 }
 
-Result<SyncReport> sync_tensors(Caller& caller, Tensors* tensors, const SyncOptions& options) {
+Result<SyncReport> sync_tensors(CommunicatorImpl& impl, Tensors* tensors,
+                                const SyncOptions& options) {
   if (const auto valid = check(tensors, options); !valid) {
-    return caller.wait(*caller.submit(claims_request(), valid.error())).error();
+    return impl.wait(*impl.submit(claims_request(), valid.error())).error();
   }
-  const JoinOptions& joined = caller.options();
+  const JoinOptions& joined = impl.options();
   const Duration timeout = std::min(options.timeout.value_or(joined.call_timeout), longest_wait);
-  const auto lease = reach(caller, *tensors, options.stream, timeout);
-  if (!lease) return caller.drop_out("sync", lease.error());
+  const auto lease = reach(impl, *tensors, options.stream, timeout);
+  if (!lease) return impl.drop_out("sync", lease.error());
   const SyncSettings settings{options.strategy, timeout,
                               2 * joined.peer_timeout + std::chrono::seconds(2), lease->get()};
-  GroupPort port(caller);
-  auto report = sync_state(port, *tensors, caller.sync_history, settings);
-  if (report) report->members = port.members();
+  CommunicatorSyncIo io(impl);
+  auto report = sync_state(io, *tensors, impl.sync_history, settings);
+  if (report) report->members = io.members();
   return report;
 }
 
@@ -137,8 +138,8 @@ Result<SyncReport> sync_tensors(Caller& caller, Tensors* tensors, const SyncOpti
 
 Result<SyncReport> Communicator::sync(SharedState& state, const SyncOptions& options) {
   // The communicator may be closed while the sync still copies with a device.
-  const Caller::DeviceUse use(*caller_);
-  return caller_->guarded([&] { return sync_tensors(*caller_, state.tensors_.get(), options); });
+  const CommunicatorImpl::DeviceUse use(*impl_);
+  return impl_->guarded([&] { return sync_tensors(*impl_, state.tensors_.get(), options); });
 }
 
 }  // namespace ferrule

@@ -1,4 +1,4 @@
-#include "engine/link/approach.h"
+#include "engine/link/route_racer.h"
 
 #include <algorithm>
 
@@ -10,27 +10,27 @@ constexpr Duration redial_after = std::chrono::seconds(3);
 
 }  // namespace
 
-Approach::Approach(Reactor& reactor, Routes routes, Callbacks callbacks)
+RouteRacer::RouteRacer(Reactor& reactor, Routes routes, Callbacks callbacks)
     : reactor_(reactor),
       routes_(std::move(routes)),
       callbacks_(std::move(callbacks)),
       primary_(routes_.direct),
       head_start_(reactor, [this] { start_alternatives(); }) {}
 
-void Approach::open(bool with_head_start) {
+void RouteRacer::open(bool with_head_start) {
   racing_ = true;
   alternatives_started_ = false;
   start(primary_, Path::primary);
   with_head_start ? head_start_.fire_by(Clock::now() + routes_.head_start) : start_alternatives();
 }
 
-void Approach::start_alternatives() {
+void RouteRacer::start_alternatives() {
   if (std::exchange(alternatives_started_, true)) return;
   if (has_backup()) start({routes_.backup}, Path::backup);
-  for (const Route& detour : routes_.detours) start(detour, Path::primary);
+  for (const Route& route : routes_.relayed) start(route, Path::primary);
 }
 
-void Approach::dial(Path path, std::size_t count) {
+void RouteRacer::dial(Path path, std::size_t count) {
   if (count == 0) return;
   const TimePoint now = Clock::now();
   attempts_.remove_if(
@@ -42,13 +42,13 @@ void Approach::dial(Path path, std::size_t count) {
     start(path == Path::primary ? primary_ : Route{routes_.backup}, path);
 }
 
-void Approach::stop() {
+void RouteRacer::stop() {
   racing_ = false;
   head_start_.cancel();
   attempts_.clear();
 }
 
-void Approach::start(const Route& route, Path path) {
+void RouteRacer::start(const Route& route, Path path) {
   const auto attempt = attempts_.emplace(attempts_.end());
   attempt->route = route;
   attempt->path = path;
@@ -59,12 +59,12 @@ void Approach::start(const Route& route, Path path) {
                           });
 }
 
-void Approach::on_dialled(std::list<Attempt>::iterator attempt, Result<Connection> connection) {
+void RouteRacer::on_dialled(std::list<Attempt>::iterator attempt, Result<Connection> connection) {
   const Route route = attempt->route;
   const Path path = attempt->path;
   attempts_.erase(attempt);
   if (connection) {
-    if (racing_ && route.detour) primary_ = route;
+    if (racing_ && route.relay_request) primary_ = route;
     if (racing_) stop();
     return callbacks_.on_connection(std::move(*connection), path);
   }

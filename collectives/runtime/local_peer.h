@@ -1,5 +1,5 @@
 // A peer, inside its first reactor: joins the state machines (membership, mailbox, surveyor) to the
-// master's line, the port, the clock and the lanes.
+// master's line, the port, the clock and the channels.
 #pragma once
 
 #include <ferrule/communicator.h>
@@ -8,28 +8,28 @@
 
 #include "collectives/protocol/membership.h"
 #include "collectives/ring/surveyor.h"
-#include "collectives/runtime/lane.h"
+#include "collectives/runtime/channel.h"
 #include "collectives/runtime/link_checks.h"
 #include "collectives/runtime/mailbox.h"
+#include "collectives/runtime/peer_listener.h"
 #include "collectives/runtime/planner.h"
-#include "collectives/runtime/port.h"
 #include "collectives/telemetry/load_meter.h"
 #include "engine/loop/reactor.h"
 #include "master/control/master_line.h"
 
 namespace ferrule {
 
-class Node final : MembershipHost, MailboxHost, SurveyorHost {
+class LocalPeer final : MembershipIo, MailboxIo, SurveyorIo {
  public:
   /// `options` have been resolved.
-  Node(std::span<const std::unique_ptr<Reactor>> reactors, const JoinOptions& options,
-       const SecretPtr& secret, bool derived);
-  Node(const Node&) = delete;
-  Node& operator=(const Node&) = delete;
+  LocalPeer(std::span<const std::unique_ptr<Reactor>> reactors, const JoinOptions& options,
+            const SecretPtr& secret, bool derived);
+  LocalPeer(const LocalPeer&) = delete;
+  LocalPeer& operator=(const LocalPeer&) = delete;
   /// The reactors' failure handlers, which `join` sets, must have been taken away.
-  ~Node();
+  ~LocalPeer();
 
-  /// Makes a lane for each reactor, and asks to be admitted.
+  /// Makes a channel for each reactor, and asks to be admitted.
   void join();
   void submit(std::shared_ptr<CollectiveCall> call);
   void submit(const std::shared_ptr<Transmission>& transmission);
@@ -60,17 +60,17 @@ class Node final : MembershipHost, MailboxHost, SurveyorHost {
   void free_memory();
 
  private:
-  /// Runs the task on that lane: at once for the first, and in order for each of the others.
+  /// Runs the task on that channel: at once for the first, and in order for each of the others.
   template <class Function>
-  void on_lane(std::uint32_t index, Function&& task);
-  void make_lane(std::uint32_t index);
-  [[nodiscard]] bool end_lanes(std::uint64_t first_failed) noexcept;
+  void on_channel(std::uint32_t index, Function&& task);
+  void make_channel(std::uint32_t index);
+  [[nodiscard]] bool end_channels(std::uint64_t first_failed) noexcept;
   void collapse(const char* cause) noexcept;
   [[nodiscard]] Error collapse_error() const noexcept;
   /// False if the peer has collapsed, and the operation has failed.
   bool enlist(const std::shared_ptr<detail::Operation>& operation);
   void start_held_jobs();
-  void start_lanes(const Job& job);
+  void start_channels(const Job& job);
   [[nodiscard]] bool busy() const {
     return membership_.busy() || mailbox_.busy() || surveyor_.probing();
   }
@@ -80,8 +80,8 @@ class Node final : MembershipHost, MailboxHost, SurveyorHost {
   void on_link(Greeting greeting);
   void on_control(int rank, const FrameHeader& header);
   void on_done(EpochId epoch, std::uint64_t key);
-  void on_fault(EpochId epoch, const LaneFault& fault);
-  void on_samples(EpochId epoch, std::uint32_t lane, std::span<const LinkSample> samples);
+  void on_fault(EpochId epoch, const ChannelFault& fault);
+  void on_samples(EpochId epoch, std::uint32_t channel, std::span<const LinkSample> samples);
   void on_timer();
   void check_links();
   void schedule_link_check();
@@ -94,17 +94,17 @@ class Node final : MembershipHost, MailboxHost, SurveyorHost {
   void disconnect_master() override { line_.disconnect(); }
   void send_master(const Message& message) override;
   void send_survey(const Survey& survey) override;
-  void send_probe(int rank, std::size_t bytes) override { lanes_[0]->send_probe(rank, bytes); }
-  [[nodiscard]] bool is_detoured(int rank) const override { return lanes_[0]->is_detoured(rank); }
+  void send_probe(int rank, std::size_t bytes) override { channels_[0]->send_probe(rank, bytes); }
+  [[nodiscard]] bool is_relayed(int rank) const override { return channels_[0]->is_relayed(rank); }
   void end_epoch(std::uint64_t first_failed) override;
   void begin_epoch(const EpochPtr& epoch, int rank) override;
   void on_out(const Error& error) override;
-  void start_transfer(Job job) override { lanes_[0]->start(std::move(job)); }
-  void release_transfer(std::uint64_t key) override { lanes_[0]->release(key); }
+  void start_transfer(Job job) override { channels_[0]->start(std::move(job)); }
+  void release_transfer(std::uint64_t key) override { channels_[0]->release(key); }
 
-  /// A call that has started: the lanes that it uses, and how many of them are still at work.
+  /// A call that has started: the channels that it uses, and how many of them are still at work.
   struct Progress {
-    std::uint32_t lanes = 0;
+    std::uint32_t channels = 0;
     std::uint32_t working = 0;
   };
 
@@ -113,13 +113,13 @@ class Node final : MembershipHost, MailboxHost, SurveyorHost {
   SecretPtr secret_;
   const PeerId id_;
   Member self_;
-  std::vector<std::unique_ptr<Lane>> lanes_;
-  /// By lane: brings the news of its breakdown to the first reactor.
+  std::vector<std::unique_ptr<Channel>> channels_;
+  /// By channel: brings the news of its breakdown to the first reactor.
   std::vector<std::optional<Reactor::Errand>> alarms_;
   MasterLine line_;
   Address master_address_;
   LinkChecks checks_;
-  Port port_;
+  PeerListener listener_;
   Membership membership_;
   Mailbox mailbox_;
   Surveyor surveyor_;
@@ -142,7 +142,7 @@ class Node final : MembershipHost, MailboxHost, SurveyorHost {
   std::atomic<bool> lacked_verdict_{false};
   /// Calls start in order, and not before their last attempt has been undone.
   Fifo<Job> held_jobs_;
-  std::uint32_t lanes_in_use_ = 1;
+  std::uint32_t channels_in_use_ = 1;
   std::optional<Planner> planner_;
   std::array<Progress, call_window> progress_{};
 

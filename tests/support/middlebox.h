@@ -1,11 +1,11 @@
-// A middlebox in front of one peer, which advertises the relay's address in place of its own.
+// A middlebox in front of one peer, which advertises the middlebox's address in place of its own.
 #pragma once
 
 #include "tests/support/cluster.h"
 
 namespace ferrule::test {
 
-class Relay {
+class Middlebox {
  public:
   enum class Fault : std::uint8_t {
     none,
@@ -32,9 +32,9 @@ class Relay {
   };
 
   /// Puts it in front of the peer of that index. Lower ranks dial, so rank 0 gets only knocks.
-  Relay(Cluster& cluster, int index, Script script);
-  Relay(const Relay&) = delete;
-  Relay& operator=(const Relay&) = delete;
+  Middlebox(Cluster& cluster, int index, Script script);
+  Middlebox(const Middlebox&) = delete;
+  Middlebox& operator=(const Middlebox&) = delete;
 
  private:
   void serve(Flags& flags, const Script& script) const;

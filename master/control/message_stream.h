@@ -12,7 +12,7 @@
 
 namespace ferrule {
 
-/// A message as it goes on the wire. Any number of channels can send it from the one buffer.
+/// A message as it goes on the wire. Any number of streams can send it from the one buffer.
 struct EncodedMessage {
   EncodedMessage() = default;
   explicit EncodedMessage(const Message& message);
@@ -21,8 +21,8 @@ struct EncodedMessage {
   std::shared_ptr<const std::string> bytes;
 };
 
-/// Both ends open with a hello frame. The callbacks may destroy the channel.
-class Channel final : StreamHandler {
+/// Both ends open with a hello frame. The callbacks may destroy the stream.
+class MessageStream final : StreamHandler {
  public:
   struct Callbacks {
     std::function<void()> on_hello;
@@ -31,8 +31,8 @@ class Channel final : StreamHandler {
   };
 
   /// A master passes the address that it listens on, and its hello says whether that is a wildcard.
-  Channel(Reactor& reactor, Connection connection, Callbacks callbacks,
-          const Address& listening = {});
+  MessageStream(Reactor& reactor, Connection connection, Callbacks callbacks,
+                const Address& listening = {});
 
   void send(const Message& message) { send(EncodedMessage(message)); }
   void send(const EncodedMessage& message);

@@ -1,4 +1,4 @@
-#include "master/control/channel.h"
+#include "master/control/message_stream.h"
 
 #include "master/control/codec.h"
 
@@ -20,14 +20,14 @@ EncodedMessage::EncodedMessage(const Message& message)
     : type(static_cast<std::uint32_t>(message.index())),
       bytes(std::make_shared<const std::string>(encode(message))) {}
 
-Channel::Channel(Reactor& reactor, Connection connection, Callbacks callbacks,
-                 const Address& listening)
+MessageStream::MessageStream(Reactor& reactor, Connection connection, Callbacks callbacks,
+                             const Address& listening)
     : callbacks_(std::move(callbacks)),
       stream_(make_tcp_stream(reactor, std::move(connection), *this)) {
   stream_->send({.kind = FrameKind::master_hello, .tag = hello_tag(listening)}, nullptr, 0);
 }
 
-void Channel::send(const EncodedMessage& message) {
+void MessageStream::send(const EncodedMessage& message) {
   if (!stream_) return;
   const std::string& bytes = *outgoing_.emplace_back(message.bytes);
   FrameHeader header{.kind = FrameKind::message, .tag = message.type};
@@ -37,18 +37,18 @@ void Channel::send(const EncodedMessage& message) {
   }
 }
 
-std::optional<Address> Channel::their_wildcard() const {
+std::optional<Address> MessageStream::their_wildcard() const {
   if (their_hello_tag_ == ipv4_wildcard) return Address::wildcard(AF_INET);
   if (their_hello_tag_ == ipv6_wildcard) return Address::wildcard(AF_INET6);
   return std::nullopt;
 }
 
-bool Channel::clogged() const {
+bool MessageStream::clogged() const {
   return stream_ && stream_->backlog_bytes() > 2 * max_message_bytes;
 }
 
 // Each callback is copied first, since running it may destroy the original.
-void Channel::on_frame(const FrameHeader& header, std::span<const std::byte> payload) {
+void MessageStream::on_frame(const FrameHeader& header, std::span<const std::byte> payload) {
   if (header.kind == FrameKind::master_hello) {
     their_hello_tag_ = header.tag;
     if (const auto callback = std::exchange(callbacks_.on_hello, nullptr)) callback();
@@ -63,7 +63,7 @@ void Channel::on_frame(const FrameHeader& header, std::span<const std::byte> pay
   callback(std::move(*message));
 }
 
-std::byte* Channel::place(const FrameHeader& header) {
+std::byte* MessageStream::place(const FrameHeader& header) {
   if (header.length > max_message_bytes) return nullptr;
   auto memory = Memory::allocate(header.length);
   // Refusing the frame would end the connection, which a master takes for the sender's death.
@@ -72,14 +72,14 @@ std::byte* Channel::place(const FrameHeader& header) {
   return incoming_.data();
 }
 
-void Channel::on_placed(const FrameHeader& header) {
+void MessageStream::on_placed(const FrameHeader& header) {
   const Memory payload = std::move(incoming_);
   on_frame(header, payload.bytes());
 }
 
-void Channel::on_sent(std::uint64_t /*token*/) { outgoing_.pop_front(); }
+void MessageStream::on_sent(std::uint64_t /*token*/) { outgoing_.pop_front(); }
 
-void Channel::on_closed(const Error& cause) {
+void MessageStream::on_closed(const Error& cause) {
   stream_.reset();
   const auto callback = callbacks_.on_closed;
   callback(cause);

@@ -7,17 +7,17 @@
 #include <deque>
 #include <optional>
 
-#include "engine/link/detours.h"
+#include "engine/link/relay.h"
 #include "engine/net/acceptor.h"
 #include "master/control/messages.h"
 
 namespace ferrule {
 
-class Port {
+class PeerListener {
  public:
   /// `on_link` gets the hellos of the current epoch, whose `tag` is the rank of another member and
-  /// whose terms name one of its lanes. They are those of links and of checks.
-  Port(Reactor& reactor, SecretPtr secret, Acceptor::Callback on_link);
+  /// whose terms name one of its channels. They are those of links and of checks.
+  PeerListener(Reactor& reactor, SecretPtr secret, Acceptor::Callback on_link);
 
   /// Listens beside `toward_master`, unless the options say where, and fills in how to reach us.
   /// `master_wildcard` is the address that the master listens on, if that stands for all.
@@ -26,7 +26,7 @@ class Port {
   void close();
   [[nodiscard]] bool is_open() const { return tcp_.has_value(); }
 
-  void begin_epoch(EpochPtr epoch, std::uint32_t lanes);
+  void begin_epoch(EpochPtr epoch, std::uint32_t channels);
 
  private:
   void on_greeting(Greeting greeting);
@@ -42,10 +42,10 @@ class Port {
   std::optional<Acceptor> backup_;
   std::optional<Acceptor> local_;
   EpochPtr epoch_;
-  std::uint32_t lanes_ = 0;
+  std::uint32_t channels_ = 0;
   /// From members that had the verdict before us.
   std::deque<Greeting> early_;
-  Detours detours_;
+  Relay relay_;
 };
 
 }  // namespace ferrule

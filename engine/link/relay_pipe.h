@@ -10,15 +10,15 @@
 namespace ferrule {
 
 /// One end's orderly close reaches the other after its last byte. Any other end resets both.
-class Splice {
+class RelayPipe {
  public:
-  Splice(Reactor& reactor, Connection one, Connection other);
+  RelayPipe(Reactor& reactor, Connection one, Connection other);
 
   [[nodiscard]] bool ended() const { return !ends_[0].connection; }
 
  private:
   struct End {
-    End(Splice& splice, Reactor& reactor, Connection opened);
+    End(RelayPipe& pipe, Reactor& reactor, Connection opened);
 
     Connection connection;
     Watch watch;
@@ -27,7 +27,7 @@ class Splice {
   };
 
   void move();
-  /// False once the splice has ended.
+  /// False once the pipe has ended.
   bool move(End& from, End& to);
   void end(bool orderly);
 

@@ -2,10 +2,10 @@
 // each probes its links and the master solves.
 #pragma once
 
-#include "collectives/api/caller.h"
+#include "collectives/api/communicator_impl.h"
 
 namespace ferrule {
 
-Result<RingReport> optimize_ring(detail::Caller& caller, Duration max_age);
+Result<RingReport> optimize_ring(detail::CommunicatorImpl& impl, Duration max_age);
 
 }  // namespace ferrule

@@ -1,4 +1,4 @@
-#include "engine/link/splice.h"
+#include "engine/link/relay_pipe.h"
 
 #include <poll.h>
 
@@ -6,19 +6,19 @@
 
 namespace ferrule {
 
-Splice::End::End(Splice& splice, Reactor& reactor, Connection opened)
+RelayPipe::End::End(RelayPipe& pipe, Reactor& reactor, Connection opened)
     : connection(std::move(opened)),
-      watch(reactor, connection.socket().get(), [&splice](unsigned) { splice.move(); }) {}
+      watch(reactor, connection.socket().get(), [&pipe](unsigned) { pipe.move(); }) {}
 
-Splice::Splice(Reactor& reactor, Connection one, Connection other)
+RelayPipe::RelayPipe(Reactor& reactor, Connection one, Connection other)
     : ends_{End(*this, reactor, std::move(one)), End(*this, reactor, std::move(other))},
       resume_(reactor, [this] { move(); }) {}
 
-void Splice::move() {
+void RelayPipe::move() {
   if (move(ends_[0], ends_[1])) move(ends_[1], ends_[0]);
 }
 
-bool Splice::move(End& from, End& to) {
+bool RelayPipe::move(End& from, End& to) {
   ssize_t result = 0;
   if (from.unsent.empty()) {
     result = from.connection.read(from.received);
@@ -39,7 +39,7 @@ bool Splice::move(End& from, End& to) {
   return true;
 }
 
-void Splice::end(bool orderly) {
+void RelayPipe::end(bool orderly) {
   resume_.cancel();
   for (End& end : ends_) {
     end.watch.stop();

@@ -1,6 +1,6 @@
-#include "collectives/api/caller.h"
+#include "collectives/api/communicator_impl.h"
 
-#include "collectives/runtime/node.h"
+#include "collectives/runtime/local_peer.h"
 #include "cuda/copier.h"
 #include "engine/base/diagnostics.h"
 
@@ -8,7 +8,7 @@ namespace ferrule::detail {
 namespace {
 
 /// Up to this size, two thread wake-ups are a part of an operation's time that is worth saving.
-constexpr std::size_t max_brief_bytes = 4 * mib;
+constexpr std::size_t max_inline_bytes = 4 * mib;
 constexpr Duration interrupt_interval = std::chrono::milliseconds(50);
 constexpr Duration longest_drive = std::chrono::milliseconds(20);
 
@@ -50,100 +50,100 @@ std::string left_after(const Error& cause) {
 
 }  // namespace
 
-Caller::Caller(JoinOptions options)
+CommunicatorImpl::CommunicatorImpl(JoinOptions options)
     : options_(std::move(options)),
       copier_(std::make_unique<cuda::Copier>([this](const Error& error) {
-        reactors_[0]->call([&] { node_->abort(left_after(error)); });
+        reactors_[0]->call([&] { local_peer_->abort(left_after(error)); });
       })) {}
 
-Result<std::shared_ptr<Caller>> Caller::join(const JoinOptions& options, bool derived,
-                                             const std::function<bool()>& give_up) {
+Result<std::shared_ptr<CommunicatorImpl>> CommunicatorImpl::join(
+    const JoinOptions& options, bool derived, const std::function<bool()>& give_up) {
   prepare_to_throw();
   const TimePoint deadline = Clock::now() + options.join_timeout;
-  auto caller = join_once(options, derived, options.join_timeout, give_up);
+  auto impl = join_once(options, derived, options.join_timeout, give_up);
   // If a founder is lost before the first call, the rest may be too few. They all see that in the
   // same epoch, so they all leave, and wait again.
-  while (caller && (*caller)->founder_ &&
-         (*caller)->view_->members->size() < (*caller)->view_->epoch->min_peers) {
-    (*caller)->close();
-    caller->reset();
+  while (impl && (*impl)->founder_ &&
+         (*impl)->view_->members->size() < (*impl)->view_->epoch->min_peers) {
+    (*impl)->close();
+    impl->reset();
     if (!derived && Clock::now() < deadline) {
-      caller = join_once(options, derived, deadline - Clock::now(), give_up);
-      if (caller || Clock::now() < deadline) continue;
+      impl = join_once(options, derived, deadline - Clock::now(), give_up);
+      if (impl || Clock::now() < deadline) continue;
     }
     return make_error(ErrorCode::timeout,
                       "group {} lost a founder before its first call, and fewer than min_peers "
                       "came to found it again",
                       options.group);
   }
-  return caller;
+  return impl;
 }
 
-Result<std::shared_ptr<Caller>> Caller::join_once(const JoinOptions& options, bool derived,
-                                                  Duration patience,
-                                                  const std::function<bool()>& give_up) {
+Result<std::shared_ptr<CommunicatorImpl>> CommunicatorImpl::join_once(
+    const JoinOptions& options, bool derived, Duration patience,
+    const std::function<bool()>& give_up) {
   const auto secret = options.secret.empty() ? SecretPtr() : Secret::load(options.secret, {});
   if (!secret) return secret.error();
-  std::shared_ptr<Caller> caller(new Caller(options));
+  std::shared_ptr<CommunicatorImpl> impl(new CommunicatorImpl(options));
   for (std::size_t index = 0; index < options.reactors; ++index) {
     auto reactor =
         Reactor::start({options.engine, options.cores.empty() ? -1 : options.cores[index]});
     if (!reactor) return reactor.error();
-    caller->reactors_.push_back(std::move(*reactor));
+    impl->reactors_.push_back(std::move(*reactor));
   }
   JoinOptions patient = options;
   patient.join_timeout = std::chrono::ceil<std::chrono::milliseconds>(patience);
-  const bool asked = caller->reactors_[0]->call([&] {
-    caller->node_ = std::make_unique<Node>(caller->reactors_, patient, *secret, derived);
-    caller->node_->join();
+  const bool asked = impl->reactors_[0]->call([&] {
+    impl->local_peer_ = std::make_unique<LocalPeer>(impl->reactors_, patient, *secret, derived);
+    impl->local_peer_->join();
   });
   if (!asked) return out_of_memory(ErrorCode::system);
 
   // The members answer this from `admit_peers`. Until it has passed, the links are unproven. The
   // newcomer's own patience is `join_timeout`, and must not time the members' call out.
   const auto welcome =
-      caller->submit({.collective = Collective::barrier,
-                      .options = {.on_peer_loss = OnPeerLoss::retry, .timeout = longest_wait},
-                      .purpose = Purpose::welcome});
-  const std::stop_callback on_stop(options.stop, [raw = caller.get()] { raw->abort(); });
-  while (give_up && !caller->await(*welcome, Clock::now() + interrupt_interval)) {
-    if (give_up()) caller->abort();
+      impl->submit({.collective = Collective::barrier,
+                    .options = {.on_peer_loss = OnPeerLoss::retry, .timeout = longest_wait},
+                    .purpose = Purpose::welcome});
+  const std::stop_callback on_stop(options.stop, [raw = impl.get()] { raw->abort(); });
+  while (give_up && !impl->await(*welcome, Clock::now() + interrupt_interval)) {
+    if (give_up()) impl->abort();
   }
-  if (const auto joined = caller->wait(*welcome); !joined) return joined.error();
-  caller->founder_ = welcome->number == 0;
-  return caller;
+  if (const auto joined = impl->wait(*welcome); !joined) return joined.error();
+  impl->founder_ = welcome->number == 0;
+  return impl;
 }
 
-Caller::~Caller() {
+CommunicatorImpl::~CommunicatorImpl() {
   if (inherited()) {
     // Their threads are the parent's, and closing their sockets would end its connections.
-    std::ignore = node_.release();
+    std::ignore = local_peer_.release();
     std::ignore = copier_.release();
     for (auto& reactor : reactors_) std::ignore = reactor.release();
-  } else if (node_) {
-    if (!node_->out().is_set()) abort();
+  } else if (local_peer_) {
+    if (!local_peer_->out().is_set()) abort();
     copier_->stop();
-    // First, so that no news of a failure comes after the node's end.
+    // First, so that no news of a failure comes after the local peer's end.
     for (const auto& reactor : reactors_) reactor->call([&] { reactor->on_failure(nullptr); });
-    reactors_[0]->call([this] { node_.reset(); });
+    reactors_[0]->call([this] { local_peer_.reset(); });
   }
 }
 
-Pending Caller::starved_call() noexcept {
+Pending CommunicatorImpl::starved_call() noexcept {
   static Operation starved;
   [[maybe_unused]] static const bool failed =
       (starved.complete(out_of_memory(ErrorCode::outcome_unknown)), true);
   return Pending(std::shared_ptr<Operation>(std::shared_ptr<void>(), &starved));
 }
 
-Result<TimePoint> Caller::deadline_for(const CallOptions& options) const {
+Result<TimePoint> CommunicatorImpl::deadline_for(const CallOptions& options) const {
   const std::chrono::milliseconds timeout = options.timeout.value_or(options_.call_timeout);
   if (timeout.count() <= 0) return invalid("a timeout of {} ms is not positive", timeout.count());
   return Clock::now() + std::min(timeout, longest_wait);
 }
 
-Result<std::shared_ptr<cuda::Lease>> Caller::lease_for(const Placement& placement,
-                                                       CudaStream stream) {
+Result<std::shared_ptr<cuda::Lease>> CommunicatorImpl::lease_for(const Placement& placement,
+                                                                 CudaStream stream) {
   const std::optional<int> device = placement.device();
   if (!device) return std::shared_ptr<cuda::Lease>();
   if (inherited()) return inherited_error();
@@ -151,15 +151,16 @@ Result<std::shared_ptr<cuda::Lease>> Caller::lease_for(const Placement& placemen
   return cuda::Lease::take(*copier_, *device, stream);
 }
 
-Error Caller::drop_out(std::string_view call, const Error& cause) {
+Error CommunicatorImpl::drop_out(std::string_view call, const Error& cause) {
   if (inherited()) return inherited_error();
   abort(left_after(cause));
   return make_error(cause.code, "{}: {}", call, left_after(cause));
 }
 
 /// Checks where the buffers lie, and takes a lease if any is on a device.
-Result<void> Caller::reach(Operation& operation, CudaStream stream,
-                           std::initializer_list<std::pair<Borrow, std::string_view>> buffers) {
+Result<void> CommunicatorImpl::reach(
+    Operation& operation, CudaStream stream,
+    std::initializer_list<std::pair<Borrow, std::string_view>> buffers) {
   Placement placement;
   for (const auto& [borrow, role] : buffers) {
     if (auto placed = placement.add(borrow, role); !placed) return placed;
@@ -172,22 +173,24 @@ Result<void> Caller::reach(Operation& operation, CudaStream stream,
 }
 
 template <class Kind>
-void Caller::hand_over(const std::shared_ptr<Kind>& operation, std::size_t bytes) {
+void CommunicatorImpl::hand_over(const std::shared_ptr<Kind>& operation, std::size_t bytes) {
   if (inherited()) return;
   // Only io_uring sends without copying, and a guest does not use it.
-  operation->brief =
-      bytes <= max_brief_bytes && options_.zero_copy != ZeroCopy::always && !operation->lease;
-  auto task = [node = node_.get(), operation] { node->submit(operation); };
-  operation->brief ? reactors_[0]->visit(std::move(task)) : reactors_[0]->post(std::move(task));
+  operation->runs_inline =
+      bytes <= max_inline_bytes && options_.zero_copy != ZeroCopy::always && !operation->lease;
+  auto task = [local_peer = local_peer_.get(), operation] { local_peer->submit(operation); };
+  operation->runs_inline ? reactors_[0]->visit(std::move(task))
+                         : reactors_[0]->post(std::move(task));
 }
 
-Pending Caller::start(Request request) {
+Pending CommunicatorImpl::start(Request request) {
   return guarded([&] { return Pending(submit(std::move(request))); });
 }
 
-std::shared_ptr<CollectiveCall> Caller::submit(Request request, const Result<void>& refusal) {
+std::shared_ptr<CollectiveCall> CommunicatorImpl::submit(Request request,
+                                                         const Result<void>& refusal) {
   auto call = std::make_shared<CollectiveCall>(std::move(request), options_.algorithm);
-  call->caller = shared_from_this();
+  call->impl = shared_from_this();
   call->view = view();
   call->roster = call->view ? call->view->epoch->roster : 0;
   if (call->is_poll()) {
@@ -196,8 +199,8 @@ std::shared_ptr<CollectiveCall> Caller::submit(Request request, const Result<voi
   }
   Request& arguments = call->request;
   call->retry = arguments.options.on_peer_loss == OnPeerLoss::retry;
-  if (arguments.purpose == Purpose::admit) call->ends_epoch = Testimony::Cause::admit;
-  if (arguments.purpose == Purpose::reorder) call->ends_epoch = Testimony::Cause::reorder;
+  if (arguments.purpose == Purpose::admit) call->ends_epoch = EpochReport::Cause::admit;
+  if (arguments.purpose == Purpose::reorder) call->ends_epoch = EpochReport::Cause::reorder;
 
   const Result<TimePoint> deadline = deadline_for(arguments.options);
   Result<void> valid = deadline ? refusal : Result<void>(deadline.error());
@@ -227,16 +230,16 @@ std::shared_ptr<CollectiveCall> Caller::submit(Request request, const Result<voi
   return call;
 }
 
-Pending Caller::transmit(bool sending, const Borrow& data, int rank, std::uint64_t tag,
-                         const CallOptions& options) {
+Pending CommunicatorImpl::transmit(bool sending, const Borrow& data, int rank, std::uint64_t tag,
+                                   const CallOptions& options) {
   return guarded([&] { return Pending(submit_message(sending, data, rank, tag, options)); });
 }
 
-std::shared_ptr<Transmission> Caller::submit_message(bool sending, const Borrow& data, int rank,
-                                                     std::uint64_t tag,
-                                                     const CallOptions& options) {
+std::shared_ptr<Transmission> CommunicatorImpl::submit_message(bool sending, const Borrow& data,
+                                                               int rank, std::uint64_t tag,
+                                                               const CallOptions& options) {
   auto call = std::make_shared<Transmission>();
-  call->caller = shared_from_this();
+  call->impl = shared_from_this();
   call->view = view();
   call->sending = sending;
   call->data = data;
@@ -266,7 +269,7 @@ std::shared_ptr<Transmission> Caller::submit_message(bool sending, const Borrow&
 }
 
 /// The outcome may be known while the copier still drains or restores.
-void Caller::settle_device(Operation& operation) {
+void CommunicatorImpl::settle_device(Operation& operation) {
   const auto lease = std::move(operation.lease);
   if (inherited()) return cuda::Lease::abandon(lease);
   if (operation.outcome && operation.mirrored != nullptr) {
@@ -287,7 +290,7 @@ void Caller::settle_device(Operation& operation) {
   if (!settled) operation.outcome = std::move(settled);
 }
 
-bool Caller::await(const Latch& latch, TimePoint deadline) {
+bool CommunicatorImpl::await(const Latch& latch, TimePoint deadline) {
   while (options_.interrupt && !aborted_.stop_requested() && Clock::now() < deadline) {
     if (latch.wait_until(std::min(deadline, Clock::now() + interrupt_interval))) return true;
     if (options_.interrupt()) abort("this peer was interrupted");
@@ -295,22 +298,22 @@ bool Caller::await(const Latch& latch, TimePoint deadline) {
   return latch.wait_until(deadline);
 }
 
-bool Caller::await(const Operation& operation, TimePoint deadline) {
+bool CommunicatorImpl::await(const Operation& operation, TimePoint deadline) {
   if (operation.done.is_set() || inherited()) return true;
   // The traffic of other calls can keep a guest busy for any time, and by then a wake-up is cheap.
-  if (operation.brief) {
+  if (operation.runs_inline) {
     reactors_[0]->drive(operation.done, std::min(deadline, Clock::now() + longest_drive));
   }
   return await(operation.done, deadline);
 }
 
-Result<Report> Caller::wait(Operation& operation) noexcept {
+Result<Report> CommunicatorImpl::wait(Operation& operation) noexcept {
   await(operation, never);
   const bool finished = operation.done.is_set();
   if (operation.lease) settle_device(operation);
   operation.loans = {};
   operation.device_use.reset();
-  operation.caller.reset();
+  operation.impl.reset();
   if (closed_) free_if_unused();
   return guarded([&]() -> Result<Report> {
     if (!finished) return inherited_error();
@@ -324,64 +327,64 @@ Result<Report> Caller::wait(Operation& operation) noexcept {
 
 /// The view that the operation's outcome brings, which becomes the current one unless a later one
 /// has been seen. After a success this allocates nothing, so a result is never lost here.
-std::shared_ptr<const View> Caller::learn(const Operation& operation) {
+std::shared_ptr<const View> CommunicatorImpl::learn(const Operation& operation) {
   const std::lock_guard lock(view_mutex_);
   const Epoch& epoch = *operation.learned;
   if (view_ && view_->epoch->id == epoch.id) return view_;
   auto view = operation.ran_in && operation.ran_in->epoch->id == epoch.id
                   ? operation.ran_in
-                  : View::of(operation.learned, node_->id(), view_.get());
+                  : View::of(operation.learned, local_peer_->id(), view_.get());
   if (!view_ || view_->epoch->number < epoch.number) view_ = view;
   return view;
 }
 
-bool Caller::is_outdated(const View& view) const {
-  return node_->roster() != view.epoch->roster || node_->out().is_set();
+bool CommunicatorImpl::is_outdated(const View& view) const {
+  return local_peer_->roster() != view.epoch->roster || local_peer_->out().is_set();
 }
 
-std::shared_ptr<const View> Caller::view() const {
+std::shared_ptr<const View> CommunicatorImpl::view() const {
   const std::lock_guard lock(view_mutex_);
   return view_;
 }
 
-void Caller::close() noexcept {
+void CommunicatorImpl::close() noexcept {
   if (inherited()) return;
-  reactors_[0]->call([this] { node_->leave(); });
-  await(node_->out());
+  reactors_[0]->call([this] { local_peer_->leave(); });
+  await(local_peer_->out());
   closed_ = true;
   free_if_unused();
 }
 
 /// While a call still needs a thread of ours, its `wait` does this instead.
-void Caller::free_if_unused() noexcept {
+void CommunicatorImpl::free_if_unused() noexcept {
   if (inherited()) return;
   const std::lock_guard lock(freeing_mutex_);
-  if (freed_ || device_calls_ > 0 || node_->holds_calls()) return;
+  if (freed_ || device_calls_ > 0 || local_peer_->holds_calls()) return;
   freed_ = true;
   copier_->stop();
-  node_->free_memory();
+  local_peer_->free_memory();
   for (const auto& reactor : reactors_) reactor->stop();
 }
 
-void Caller::abort(std::string_view cause) noexcept {
+void CommunicatorImpl::abort(std::string_view cause) noexcept {
   if (inherited()) return;
   aborted_.request_stop();
-  reactors_[0]->call([&] { node_->abort(cause); });
+  reactors_[0]->call([&] { local_peer_->abort(cause); });
 }
 
-Census Caller::census() const { return node_->census(); }
+Census CommunicatorImpl::census() const { return local_peer_->census(); }
 
-bool Caller::lacked_verdict() const { return node_->lacked_verdict(); }
+bool CommunicatorImpl::lacked_verdict() const { return local_peer_->lacked_verdict(); }
 
-std::vector<Flow> Caller::flows() const {
-  return inherited() ? std::vector<Flow>() : node_->flows();
+std::vector<Flow> CommunicatorImpl::flows() const {
+  return inherited() ? std::vector<Flow>() : local_peer_->flows();
 }
 
-bool Caller::in_node(const std::function<void(Node&)>& task) {
-  return !inherited() && reactors_[0]->call([&] { task(*node_); });
+bool CommunicatorImpl::in_local_peer(const std::function<void(LocalPeer&)>& task) {
+  return !inherited() && reactors_[0]->call([&] { task(*local_peer_); });
 }
 
-Statistics Caller::statistics() const {
+Statistics CommunicatorImpl::statistics() const {
   Statistics total{.engine = reactors_[0]->engine(), .pinned_bytes = copier_->pinned_bytes()};
   for (const auto& reactor : reactors_) {
     const Counters& counters = reactor->counters();

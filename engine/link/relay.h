@@ -3,30 +3,30 @@
 
 #include <list>
 
-#include "engine/link/splice.h"
+#include "engine/link/relay_pipe.h"
 #include "engine/net/dialer.h"
 
 namespace ferrule {
 
-class Detours {
+class Relay {
  public:
-  Detours(Reactor& reactor, SecretPtr secret) : reactor_(reactor), secret_(std::move(secret)) {}
+  Relay(Reactor& reactor, SecretPtr secret) : reactor_(reactor), secret_(std::move(secret)) {}
 
   /// Dials `address`, tells the member that asked, and joins the two. If the dial fails, it hangs
   /// up.
   void open(Connection asking, const std::string& address);
-  void close_all() { detours_.clear(); }
+  void close_all() { pairs_.clear(); }
 
  private:
-  struct Detour {
+  struct Pair {
     Connection asking;
     std::optional<Dialer> dialer;
-    std::unique_ptr<Splice> splice;
+    std::unique_ptr<RelayPipe> pipe;
   };
 
   Reactor& reactor_;
   SecretPtr secret_;
-  std::list<Detour> detours_;
+  std::list<Pair> pairs_;
 };
 
 }  // namespace ferrule

@@ -12,7 +12,7 @@
 
 namespace ferrule {
 
-class SyncPort {
+class SyncIo {
  public:
   // Collectives. Each has one outcome on all survivors, and is `peer_lost` if the members changed.
   virtual Result<std::vector<Claim>> gather(const Claim& own, Duration timeout) = 0;
@@ -35,7 +35,7 @@ class SyncPort {
   [[nodiscard]] virtual TimePoint now() const = 0;
 
  protected:
-  ~SyncPort() = default;
+  ~SyncIo() = default;
 };
 
 }  // namespace ferrule

@@ -1,4 +1,4 @@
-#include "collectives/runtime/port.h"
+#include "collectives/runtime/peer_listener.h"
 
 #include <sys/stat.h>
 #include <unistd.h>
@@ -37,14 +37,14 @@ std::string default_name(std::uint16_t port) {
 
 }  // namespace
 
-Port::Port(Reactor& reactor, SecretPtr secret, Acceptor::Callback on_link)
+PeerListener::PeerListener(Reactor& reactor, SecretPtr secret, Acceptor::Callback on_link)
     : reactor_(reactor),
       secret_(std::move(secret)),
       on_link_(std::move(on_link)),
-      detours_(reactor, secret_) {}
+      relay_(reactor, secret_) {}
 
-Result<std::string> Port::listen(std::optional<Acceptor>& acceptor, const Address& where,
-                                 const std::string& advertise) {
+Result<std::string> PeerListener::listen(std::optional<Acceptor>& acceptor, const Address& where,
+                                         const std::string& advertise) {
   // An advertised port is forwarded to this one, and would lead to somebody else if we moved.
   const bool is_fixed = !advertise.empty() && Endpoint::parse(advertise, 0)->port != 0;
   auto listener = listen_on(where, is_fixed ? 0 : spare_ports);
@@ -59,8 +59,8 @@ Result<std::string> Port::listen(std::optional<Acceptor>& acceptor, const Addres
   return advertise.empty() ? bound.text() : Address::numeric(advertise, bound.port())->text();
 }
 
-Result<void> Port::open(const JoinOptions& options, const Address& toward_master,
-                        const std::optional<Address>& master_wildcard, Member& self) {
+Result<void> PeerListener::open(const JoinOptions& options, const Address& toward_master,
+                                const std::optional<Address>& master_wildcard, Member& self) {
   // Loopback leads to the master, but not from the other hosts to us. So we listen as it does.
   const bool beside_master =
       options.interface.empty() && toward_master.is_loopback() && master_wildcard;
@@ -98,37 +98,37 @@ Result<void> Port::open(const JoinOptions& options, const Address& toward_master
   return {};
 }
 
-void Port::close() {
+void PeerListener::close() {
   tcp_.reset();
   backup_.reset();
-  detours_.close_all();
+  relay_.close_all();
   local_.reset();
   early_.clear();
 }
 
-void Port::begin_epoch(EpochPtr epoch, std::uint32_t lanes) {
+void PeerListener::begin_epoch(EpochPtr epoch, std::uint32_t channels) {
   epoch_ = std::move(epoch);
-  lanes_ = lanes;
-  detours_.close_all();
-  // No epoch after this one exists until we have testified, so the others are stale.
+  channels_ = channels;
+  relay_.close_all();
+  // No epoch after this one exists until we have reported, so the others are stale.
   for (Greeting& greeting : std::exchange(early_, {})) {
     if (greeting.hello.call == epoch_->id) on_greeting(std::move(greeting));
   }
 }
 
-void Port::on_greeting(Greeting greeting) {
+void PeerListener::on_greeting(Greeting greeting) {
   const FrameHeader& hello = greeting.hello;
   if (!is_intact(hello)) return refuse_corrupt(reactor_, greeting);
   // Our id is new at each join, so this also turns away those who seek an earlier owner of the
   // port.
-  const bool is_hello = hello.kind == FrameKind::peer_hello || hello.kind == FrameKind::detour ||
+  const bool is_hello = hello.kind == FrameKind::peer_hello || hello.kind == FrameKind::relay ||
                         hello.kind == FrameKind::check_hello;
   if (!is_hello || hello.digest != self_) return;
   if (epoch_ && hello.call == epoch_->id) {
     if (hello.tag >= epoch_->members.size() || epoch_->members[hello.tag].id == self_) return;
-    if (hello.kind == FrameKind::detour) {
-      detours_.open(std::move(greeting.connection), epoch_->members[hello.tag].address);
-    } else if (HelloTerms::of(hello).lane < lanes_) {
+    if (hello.kind == FrameKind::relay) {
+      relay_.open(std::move(greeting.connection), epoch_->members[hello.tag].address);
+    } else if (HelloTerms::of(hello).channel < channels_) {
       on_link_(std::move(greeting));
     }
   } else if (!epoch_ || hello.call != epoch_->parent) {

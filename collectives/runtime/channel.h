@@ -18,7 +18,7 @@ namespace cuda {
 class Copier;
 }
 
-struct LaneFault {
+struct ChannelFault {
   enum class Kind : std::uint8_t { link, mismatch, memory };
 
   Kind kind;
@@ -26,31 +26,31 @@ struct LaneFault {
   std::string detail;
 };
 
-struct LaneOptions {
+struct ChannelOptions {
   ZeroCopy zero_copy = ZeroCopy::automatic;
   SecretPtr secret;
   Duration trim_interval{};  ///< Pooled memory that goes unused for this long is freed.
 };
 
-class Lane final : LinkHandler, ExecutorPort {
+class Channel final : LinkHandler, ExecutorIo {
  public:
-  /// Each is called from the reactor, and only the last from within a call to the lane.
+  /// Each is called from the reactor, and only the last from within a call to the channel.
   struct Callbacks {
     std::function<void(EpochId, std::uint64_t key)> on_done;
-    std::function<void(EpochId, const LaneFault&)> on_fault;
-    /// Frames that are not the executor's. They travel on lane 0.
+    std::function<void(EpochId, const ChannelFault&)> on_fault;
+    /// Frames that are not the executor's. They travel on channel 0.
     std::function<void(int rank, const FrameHeader&)> on_control;
     std::function<void(EpochId, const std::vector<LinkSample>&)> on_samples;
   };
 
-  Lane(Reactor& reactor, std::uint32_t index, LaneOptions options, Callbacks callbacks);
+  Channel(Reactor& reactor, std::uint32_t index, ChannelOptions options, Callbacks callbacks);
 
   /// Links open on first use.
-  void begin_epoch(EpochPtr epoch, int rank, std::uint32_t lanes);
-  /// As `MembershipHost::end_epoch`. False if memory ran out, after which the peer must not go on.
+  void begin_epoch(EpochPtr epoch, int rank, std::uint32_t channels);
+  /// As `MembershipIo::end_epoch`. False if memory ran out, after which the peer must not go on.
   [[nodiscard]] bool end_epoch(std::uint64_t first_failed) noexcept;
-  /// An exception has left the lane's state half changed. From here on only `end_epoch`, the flows
-  /// and the two calls below may be asked of it.
+  /// An exception has left the channel's state half changed. From here on only `end_epoch`, the
+  /// flows and the two calls below may be asked of it.
   void break_down() noexcept;
   [[nodiscard]] bool broken() const { return broken_; }
   [[nodiscard]] bool holds_calls() const { return executors_.holds_calls(); }
@@ -65,9 +65,9 @@ class Lane final : LinkHandler, ExecutorPort {
   /// As `Link::check_alive`.
   void check_links(int patience, Duration interval);
   [[nodiscard]] bool has_unproven_link() const;
-  // As `SurveyorHost`.
+  // As `SurveyorIo`.
   void send_probe(int rank, std::size_t bytes);
-  [[nodiscard]] bool is_detoured(int rank) const;
+  [[nodiscard]] bool is_relayed(int rank) const;
 
   void append_flows(std::vector<Flow>& flows) { sampler_.append_flows(flows); }
 
@@ -77,7 +77,7 @@ class Lane final : LinkHandler, ExecutorPort {
 
   void deepen();
   void trim();
-  void report(LaneFault fault);
+  void report(ChannelFault fault);
   /// A task for the copier's thread that brings the news to the executor of this epoch.
   template <void (Executor::*handler)(std::uint64_t)>
   Task relay(std::uint64_t argument);
@@ -100,7 +100,7 @@ class Lane final : LinkHandler, ExecutorPort {
 
   Reactor& reactor_;
   std::uint32_t index_;
-  LaneOptions options_;
+  ChannelOptions options_;
   Callbacks callbacks_;
   SlotPool slots_;
   SlotPool undo_pages_;
@@ -110,11 +110,11 @@ class Lane final : LinkHandler, ExecutorPort {
   Deferred report_;
   bool broken_ = false;
   bool serves_device_ = false;
-  std::optional<LaneFault> fault_;
+  std::optional<ChannelFault> fault_;
   EpochPtr epoch_;
   int rank_ = 0;
   std::size_t affordable_streams_ = 0;
-  std::set<PeerId> detoured_;  // In the last epoch.
+  std::set<PeerId> relayed_;  // In the last epoch.
   FlowSampler sampler_;
   std::vector<std::byte> probe_sink_;
   Executors executors_;

@@ -1,4 +1,4 @@
-#include "collectives/runtime/lane.h"
+#include "collectives/runtime/channel.h"
 
 #include <sys/resource.h>
 
@@ -27,7 +27,7 @@ std::size_t streams_within_limit(std::size_t links) {
 
 }  // namespace
 
-Lane::Lane(Reactor& reactor, std::uint32_t index, LaneOptions options, Callbacks callbacks)
+Channel::Channel(Reactor& reactor, std::uint32_t index, ChannelOptions options, Callbacks callbacks)
     : reactor_(reactor),
       index_(index),
       options_(std::move(options)),
@@ -54,16 +54,16 @@ Lane::Lane(Reactor& reactor, std::uint32_t index, LaneOptions options, Callbacks
   }
 }
 
-void Lane::begin_epoch(EpochPtr epoch, int rank, std::uint32_t lanes) {
+void Channel::begin_epoch(EpochPtr epoch, int rank, std::uint32_t channels) {
   epoch_ = std::move(epoch);
   rank_ = rank;
-  affordable_streams_ = streams_within_limit(epoch_->members.size() * lanes);
+  affordable_streams_ = streams_within_limit(epoch_->members.size() * channels);
   const bool on_one_host =
       std::all_of(epoch_->members.begin(), epoch_->members.end(),
                   [&](const Member& member) { return member.host == epoch_->members[rank].host; });
   executor_ = &executors_.begin_epoch(
-      static_cast<ExecutorPort&>(*this), slots_, undo_pages_, Executor::Share{index_, lanes},
-      Budget::of(epoch_->max_in_flight_bytes(), lanes), on_one_host);
+      static_cast<ExecutorIo&>(*this), slots_, undo_pages_, Executor::Share{index_, channels},
+      Budget::of(epoch_->max_in_flight_bytes(), channels), on_one_host);
   sampler_.begin_epoch(epoch_);
   // The other end of a bypass may be unable to knock.
   for (const Bypass& bypass : epoch_->bypasses) {
@@ -73,13 +73,13 @@ void Lane::begin_epoch(EpochPtr epoch, int rank, std::uint32_t lanes) {
   }
 }
 
-bool Lane::end_epoch(std::uint64_t first_failed) noexcept {
+bool Channel::end_epoch(std::uint64_t first_failed) noexcept {
   bool whole = true;
   try {
     sampler_.end_epoch();
-    detoured_.clear();
+    relayed_.clear();
     for (const auto& [rank, link] : links_) {
-      if (link.detoured()) detoured_.insert(epoch_->members[rank].id);
+      if (link.relayed()) relayed_.insert(epoch_->members[rank].id);
     }
   } catch (const std::bad_alloc&) {
     whole = false;
@@ -100,14 +100,14 @@ bool Lane::end_epoch(std::uint64_t first_failed) noexcept {
   return whole;
 }
 
-void Lane::break_down() noexcept {
+void Channel::break_down() noexcept {
   broken_ = true;
   sampler_.stop();
   links_.clear();
   fault_.reset();
 }
 
-void Lane::free_memory() {
+void Channel::free_memory() {
   trim_.cancel();
   executors_.clear();
   slots_.clear();
@@ -115,7 +115,7 @@ void Lane::free_memory() {
   probe_sink_ = decltype(probe_sink_)();
 }
 
-void Lane::trim() {
+void Channel::trim() {
   // The copier keeps the pages of slots registered with CUDA, so those must stay mapped.
   if (!serves_device_) slots_.trim();
   undo_pages_.trim();
@@ -125,10 +125,10 @@ void Lane::trim() {
   }
 }
 
-Link& Lane::link_to(int rank) {
+Link& Channel::link_to(int rank) {
   if (const auto found = links_.find(rank); found != links_.end()) return found->second;
   LinkTarget target =
-      link_target(*epoch_, rank_, rank, index_, detoured_.contains(epoch_->members[rank].id));
+      link_target(*epoch_, rank_, rank, index_, relayed_.contains(epoch_->members[rank].id));
   target.zero_copy = options_.zero_copy;
   target.affordable_streams = affordable_streams_;
   target.routes.secret = options_.secret;
@@ -137,62 +137,62 @@ Link& Lane::link_to(int rank) {
       .first->second;
 }
 
-void Lane::accept(Greeting greeting) {
+void Channel::accept(Greeting greeting) {
   const auto rank = static_cast<int>(greeting.hello.tag);
   link_to(rank).accept(std::move(greeting));
 }
 
-void Lane::start(Job job) {
+void Channel::start(Job job) {
   sampler_.start();
   executor_->start(std::move(job));
   pump_.schedule();
   if (!trim_.is_set()) trim_.fire_by(Clock::now() + options_.trim_interval);
 }
 
-void Lane::release(std::uint64_t key) {
+void Channel::release(std::uint64_t key) {
   executor_->release(key);
   if ((key & transfer_bit) != 0) pump_.schedule();
 }
 
-void Lane::send_probe(int rank, std::size_t bytes) {
+void Channel::send_probe(int rank, std::size_t bytes) {
   static const std::array<std::byte, probe_frame_bytes> zeros{};
   FrameHeader header{.kind = FrameKind::probe};
   header.length = bytes;
   link_to(rank).send(header, zeros.data(), probe_token);
 }
 
-bool Lane::is_detoured(int rank) const {
+bool Channel::is_relayed(int rank) const {
   const auto found = links_.find(rank);
-  return found != links_.end() && found->second.detoured();
+  return found != links_.end() && found->second.relayed();
 }
 
 /// A wave lasts for a credit, all its hops and an acknowledgement, and waits in queues on the way.
-void Lane::deepen() {
+void Channel::deepen() {
   const std::size_t round_trips = 5 + epoch_->members.size() / 2;
   for (const auto& [rank, link] : links_) executor_->deepen(round_trips * link.bytes_on_the_way());
   pump_.schedule();
 }
 
-void Lane::check_links(int patience, Duration interval) {
+void Channel::check_links(int patience, Duration interval) {
   for (auto& [rank, link] : links_) link.check_alive(patience, interval);
 }
 
-bool Lane::has_unproven_link() const {
+bool Channel::has_unproven_link() const {
   return std::any_of(links_.begin(), links_.end(),
                      [](const auto& entry) { return entry.second.unproven(); });
 }
 
-void Lane::pump() {
+void Channel::pump() {
   if (executor_ != nullptr && !broken_ && executor_->pump()) resume_.fire_by(Clock::now());
 }
 
 /// The first fault ends the epoch, so those that come with it are dropped.
-void Lane::report(LaneFault fault) {
-  if (!fault_ || fault.kind == LaneFault::Kind::memory) fault_ = std::move(fault);
+void Channel::report(ChannelFault fault) {
+  if (!fault_ || fault.kind == ChannelFault::Kind::memory) fault_ = std::move(fault);
   report_.schedule();
 }
 
-void Lane::on_frame(int rank, const FrameHeader& header, std::span<const std::byte> payload) {
+void Channel::on_frame(int rank, const FrameHeader& header, std::span<const std::byte> payload) {
   if (header.kind == FrameKind::slice || header.kind == FrameKind::credit ||
       header.kind == FrameKind::extent) {
     executor_->on_frame(rank, header, payload);
@@ -206,34 +206,34 @@ void Lane::on_frame(int rank, const FrameHeader& header, std::span<const std::by
   }
 }
 
-std::byte* Lane::place(int rank, const FrameHeader& header) {
+std::byte* Channel::place(int rank, const FrameHeader& header) {
   if (header.kind != FrameKind::probe) return executor_->place(rank, header);
   probe_sink_.resize(probe_frame_bytes);
   return header.length <= probe_sink_.size() ? probe_sink_.data() : nullptr;
 }
 
-void Lane::on_placed(int rank, const FrameHeader& header) {
+void Channel::on_placed(int rank, const FrameHeader& header) {
   if (header.kind == FrameKind::probe) return on_frame(rank, header, {});
   executor_->on_placed(rank, header);
   pump_.schedule();
 }
 
-void Lane::on_sent(std::uint64_t token) {
+void Channel::on_sent(std::uint64_t token) {
   if (token == probe_token) return;
   executor_->on_sent(token);
   pump_.schedule();
 }
 
-void Lane::on_link_failed(int rank, const Error& cause) { on_violation(rank, cause.message); }
+void Channel::on_link_failed(int rank, const Error& cause) { on_violation(rank, cause.message); }
 
-bool Lane::send(int rank, const FrameHeader& header, const std::byte* payload,
-                std::uint64_t token) {
+bool Channel::send(int rank, const FrameHeader& header, const std::byte* payload,
+                   std::uint64_t token) {
   reactor_.counters().bytes_sent += header.length;
   return link_to(rank).send(header, payload, token);
 }
 
 template <void (Executor::*handler)(std::uint64_t)>
-Task Lane::relay(std::uint64_t argument) {
+Task Channel::relay(std::uint64_t argument) {
   return [this, argument] {
     reactor_.post([this, argument] {
       // The news of past epochs comes before their fences, and this epoch's after them.
@@ -244,30 +244,30 @@ Task Lane::relay(std::uint64_t argument) {
   };
 }
 
-void Lane::copy(cuda::Lease* lease, const cuda::Copy& copy, std::optional<std::uint64_t> token) {
+void Channel::copy(cuda::Lease* lease, const cuda::Copy& copy, std::optional<std::uint64_t> token) {
   lease->copy(copy, token ? relay<&Executor::on_copied>(*token) : Task());
 }
 
-void Lane::await_stream(cuda::Lease& lease, std::uint64_t key) {
+void Channel::await_stream(cuda::Lease& lease, std::uint64_t key) {
   copier_ = &lease.copier();
   serves_device_ = true;
   lease.when_ready(relay<&Executor::on_stream_ready>(key));
 }
 
-void Lane::on_done(std::uint64_t key) { callbacks_.on_done(epoch_->id, key); }
+void Channel::on_done(std::uint64_t key) { callbacks_.on_done(epoch_->id, key); }
 
-void Lane::on_mismatch(std::uint64_t key, int rank, const std::string& detail) {
+void Channel::on_mismatch(std::uint64_t key, int rank, const std::string& detail) {
   if ((key & transfer_bit) != 0) return on_violation(rank, "it sent other data than it offered");
-  report({LaneFault::Kind::mismatch, key,
+  report({ChannelFault::Kind::mismatch, key,
           detail.empty() ? ""
                          : fmt::format("{} sent {} {}", epoch_->describe(rank),
                                        epoch_->describe(rank_), detail)});
 }
 
-void Lane::on_violation(int rank, const std::string& detail) {
-  report({LaneFault::Kind::link, static_cast<std::uint64_t>(rank), detail});
+void Channel::on_violation(int rank, const std::string& detail) {
+  report({ChannelFault::Kind::link, static_cast<std::uint64_t>(rank), detail});
 }
 
-void Lane::on_out_of_memory() { report({LaneFault::Kind::memory, 0, {}}); }
+void Channel::on_out_of_memory() { report({ChannelFault::Kind::memory, 0, {}}); }
 
 }  // namespace ferrule

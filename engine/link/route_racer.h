@@ -10,23 +10,23 @@
 namespace ferrule {
 
 struct Routes {
-  Route direct;          ///< It has a detour of its own where the master has laid a bypass.
+  Route direct;          ///< It goes through a relay where the master has laid a bypass.
   std::string backup{};  ///< Empty if there is none.
-  std::vector<Route> detours{};
+  std::vector<Route> relayed{};
   Duration head_start{};  ///< Of the direct route over the others.
   SecretPtr secret{};
 };
 
-class Approach {
+class RouteRacer {
  public:
-  /// Neither is called from within a call to the approach.
+  /// Neither is called from within a call to the racer.
   struct Callbacks {
     std::function<void(Connection, Path)> on_connection;
     /// No route gave a first connection. The cause is that of the direct one.
     std::function<void(const Error&)> on_failed;
   };
 
-  Approach(Reactor& reactor, Routes routes, Callbacks callbacks);
+  RouteRacer(Reactor& reactor, Routes routes, Callbacks callbacks);
 
   /// Races the routes for one connection. Later ones on the primary path follow the winner.
   void open(bool with_head_start);
@@ -35,7 +35,7 @@ class Approach {
   void stop();
 
   [[nodiscard]] bool is_dialling() const { return !attempts_.empty(); }
-  [[nodiscard]] bool detoured() const { return primary_.detour.has_value(); }
+  [[nodiscard]] bool relayed() const { return primary_.relay_request.has_value(); }
   [[nodiscard]] bool has_backup() const { return !routes_.backup.empty(); }
 
  private:

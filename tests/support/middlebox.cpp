@@ -1,4 +1,4 @@
-#include "tests/support/relay.h"
+#include "tests/support/middlebox.h"
 
 #include <netinet/tcp.h>
 #include <poll.h>
@@ -44,7 +44,7 @@ struct Pipe {
 
 }  // namespace
 
-Relay::Relay(Cluster& cluster, int index, Script script)
+Middlebox::Middlebox(Cluster& cluster, int index, Script script)
     : listener_(listen_for_children()), reservation_(reserve_port("127.0.0.1")) {
   cluster.adjust = [index, port = local_address(reservation_).port(),
                     address = local_address(listener_).text()](int peer, JoinOptions& options) {
@@ -55,7 +55,7 @@ Relay::Relay(Cluster& cluster, int index, Script script)
   cluster.spawn_service([&] { serve(cluster.flags, script); });
 }
 
-void Relay::serve(Flags& flags, const Script& script) const {
+void Middlebox::serve(Flags& flags, const Script& script) const {
   std::list<Pipe> pipes;
   std::list<Pipe> stalled;
   std::size_t passed = 0;
