@@ -1,7 +1,7 @@
 ferrule_layer(engine
-  base/diagnostics.cpp base/environment.cpp base/fork.cpp base/memory.cpp base/slot_pool.cpp
-  base/thread.cpp
-  link/route_racer.cpp link/relay.cpp link/link.cpp link/link_hello.cpp link/relay_pipe.cpp
+  base/descriptor.cpp base/diagnostics.cpp base/environment.cpp base/fork.cpp base/memory.cpp
+  base/slot_pool.cpp base/thread.cpp
+  link/link.cpp link/link_hello.cpp link/relay.cpp link/relay_pipe.cpp link/route_racer.cpp
   loop/epoll_backend.cpp loop/events.cpp loop/reactor.cpp loop/uring_backend.cpp
   net/acceptor.cpp net/address.cpp net/connection.cpp net/dialer.cpp net/frame.cpp net/secret.cpp
   net/socket.cpp

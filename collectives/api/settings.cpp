@@ -2,6 +2,7 @@
 
 #include <sched.h>
 
+#include "collectives/schedules/algorithm_names.h"
 #include "engine/base/clock.h"
 #include "engine/base/diagnostics.h"
 #include "engine/base/environment.h"
@@ -12,9 +13,6 @@
 
 namespace ferrule {
 namespace {
-
-const std::initializer_list<std::string_view> algorithm_names{"auto",    "ring", "doubling",
-                                                              "halving", "tree", "direct"};
 
 /// `names` are in the order of the enumerators.
 template <class Choice>
@@ -142,10 +140,6 @@ Result<JoinOptions> resolve_options(JoinOptions options) {
     if (!check) return check.error();
   }
   return options;
-}
-
-std::string_view name_of(Algorithm algorithm) {
-  return algorithm_names.begin()[static_cast<std::size_t>(algorithm)];
 }
 
 }  // namespace ferrule

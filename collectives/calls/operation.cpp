@@ -3,8 +3,8 @@
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 
-#include "collectives/api/settings.h"
 #include "collectives/calls/digest.h"
+#include "collectives/schedules/algorithm_names.h"
 #include "engine/base/diagnostics.h"
 
 namespace ferrule {

@@ -6,9 +6,9 @@
 #include <system_error>
 #include <unordered_map>
 
+#include "engine/base/descriptor.h"
 #include "engine/base/diagnostics.h"
 #include "engine/loop/backend.h"
-#include "engine/net/socket.h"
 
 namespace ferrule {
 namespace {

@@ -26,11 +26,11 @@
 
 #include "engine/base/clock.h"
 #include "engine/base/counters.h"
+#include "engine/base/descriptor.h"
 #include "engine/base/latch.h"
 #include "engine/base/thread.h"
 #include "engine/loop/backend.h"
 #include "engine/loop/events.h"
-#include "engine/net/socket.h"
 
 namespace ferrule {
 

@@ -6,7 +6,6 @@
 #include <cerrno>
 
 #include "engine/base/diagnostics.h"
-#include "engine/base/fork.h"
 
 namespace ferrule {
 namespace {
@@ -21,22 +20,6 @@ void enable(const Descriptor& socket, int level, int option, int on = 1) {
 }
 
 }  // namespace
-
-Descriptor Descriptor::closed_on_fork(const std::function<int()>& open) {
-  // It outlives the barrier, since closing it after an exception takes one too.
-  Descriptor opened;
-  ForkBarrier barrier;
-  opened.number_ = open();
-  if (opened) barrier.mark(opened.number_, true);
-  return opened;
-}
-
-Descriptor::~Descriptor() {
-  if (number_ < 0) return;
-  ForkBarrier barrier;
-  barrier.mark(number_, false);
-  ::close(number_);
-}
 
 Address listenable(const Address& address) {
   const bool lacks_ipv6 = address.family() == AF_INET6 && address.is_wildcard() &&
