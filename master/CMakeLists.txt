@@ -1,5 +1,5 @@
 ferrule_layer(master
-  control/message_stream.cpp control/codec.cpp control/master_line.cpp control/messages.cpp
+  control/codec.cpp control/master_line.cpp control/message_stream.cpp control/messages.cpp
   core/blame.cpp core/coordinator.cpp core/diagnosis.cpp core/evidence.cpp core/group.cpp
   core/settlement.cpp
   ring/ring_solver.cpp ring/ring_survey.cpp
