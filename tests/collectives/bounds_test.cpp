@@ -30,15 +30,15 @@ TEST(Bounds, ReadyWithinAndAnInterruptAreHonouredWhileThereIsAlwaysWork) {
     const auto caller =
         detail::CommunicatorImpl::join(resolve_options(options).value(), false).value();
     std::optional<Busy> busy;
-    caller->in_node([&, guest = std::this_thread::get_id()](Node& node) {
-      busy.emplace(node.reactor()).guest = guest;
+    caller->in_local_peer([&, guest = std::this_thread::get_id()](LocalPeer& local_peer) {
+      busy.emplace(local_peer.reactor()).guest = guest;
     });
     int word = 0;
     Pending unmatched = caller->transmit(false, borrow(&word, 1), any_rank, 0, {});
     for (int tries = 0; tries < 20; ++tries) EXPECT_FALSE(unmatched.ready_within(2ms));
     interrupted = true;
     EXPECT_TRUE(fails(std::move(unmatched).wait(), ErrorCode::outcome_unknown, {"interrupted"}));
-    caller->in_node([&](Node&) { busy.reset(); });
+    caller->in_local_peer([&](LocalPeer&) { busy.reset(); });
   });
 }
 
@@ -53,8 +53,8 @@ TEST(Bounds, ARollBackLeavesTheReactorFree) {
       Pending call = caller->start({.input = borrow(data), .output = borrow_mut(data)});
       if (rank == 0) {
         cluster.await_flag(0);
-        caller->in_node([&](Node& node) {
-          node.abort("it is a test");
+        caller->in_local_peer([&](LocalPeer& local_peer) {
+          local_peer.abort("it is a test");
           EXPECT_FALSE(call.ready()) << "all was restored in one turn of the reactor";
         });
         caller->close();

@@ -129,7 +129,7 @@ class Peer final : LedgerIo, ExecutorIo, MailboxIo {
     settle();
   }
 
-  // As the channel and the node pass frames on. Like them, these go on after a fault.
+  // As `Channel` and `LocalPeer` pass frames on. Like them, these go on after a fault.
 
   void on_frame(int rank, const FrameHeader& header, std::span<const std::byte> payload) {
     if (header.kind == FrameKind::slice || header.kind == FrameKind::credit ||

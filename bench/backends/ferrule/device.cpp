@@ -22,7 +22,7 @@ void check_cuda(cudaError_t status) {
 class Twin {
  public:
   Twin(std::byte* host, std::size_t bytes, int device)
-      : io_(io), buffer_(DeviceBuffer<std::uint8_t>::allocate(bytes, device).value()) {
+      : host_(host), buffer_(DeviceBuffer<std::uint8_t>::allocate(bytes, device).value()) {
     if (bytes > 0) check_cuda(cudaHostRegister(host, bytes, cudaHostRegisterDefault));
   }
   Twin(const Twin&) = delete;
@@ -51,7 +51,7 @@ class DeviceBackend final : public Backend {
   enum class Way : bool { staged, copy_all };
 
   DeviceBackend(FerruleBackend& host, int device, Way way)
-      : Backend(host.rank, host.peers), io_(io), device_(device), way_(way) {}
+      : Backend(host.rank, host.peers), host_(host), device_(device), way_(way) {}
 
   [[nodiscard]] bool supports(const Case&, bool) const override { return true; }
   void barrier() override { host_.barrier(); }
