@@ -8,7 +8,7 @@ import threading
 import time
 from collections.abc import Callable, Sequence
 from datetime import timedelta
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import torch
 import torch.distributed as dist
@@ -18,9 +18,7 @@ import ferrule
 from ferrule.torch._extents import conflict, extents_of
 from ferrule.torch._order import Line
 from ferrule.torch._staging import Staging, on_stream, stream_of
-
-if TYPE_CHECKING:
-    from ferrule.torch._fixed_group import FixedGroup
+from ferrule.torch._threads import Task
 
 # Stages the tensors of a call, and starts Ferrule's operations for it.
 Begin = Callable[[Staging], list[ferrule.Pending]]
@@ -62,10 +60,32 @@ class Done(dist.Work):
         return future
 
 
+class WorkOwner(Protocol):
+    """What a `Work` needs of the group that has started it."""
+
+    @property
+    def timeout(self) -> timedelta:
+        """How long a wait for a message may last."""
+
+    def conclude(self, pending: ferrule.Pending) -> ferrule.Report:
+        """Waits for the operation, and raises its failure."""
+
+    def expire(self, pending: ferrule.Pending) -> None:
+        """Makes a message time out now, unless it has ended."""
+
+    def forget(self, work: "Work") -> None:
+        """The work has finished, so the group need not finish it when it closes."""
+
+    def complete_later(
+        self, work: "Work", future: "torch.futures.Future[Any]", complete: Task, in_line: bool
+    ) -> None:
+        """Has the future completed once the work has ended."""
+
+
 class Work(dist.Work):
     def __init__(
         self,
-        group: "FixedGroup",
+        group: WorkOwner,
         name: str,
         reads: Sequence[Tensor],
         writes: Sequence[Tensor],
