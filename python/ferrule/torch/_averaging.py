@@ -14,8 +14,8 @@ from ferrule.torch._elastic import Elastic, check_count
 from ferrule.torch._flat_gradients import FlatGradients
 from ferrule.torch._gradients import Gradients
 from ferrule.torch._membership import Evicted
-from ferrule.torch._replica import Replica, Standing
 from ferrule.torch._schedules import Rates
+from ferrule.torch._training_state import Standing, TrainingState
 
 # What each peer tells the others beside its gradients. Its rates follow these columns.
 _STEPS, _IS_STALE, _HAS_OVERFLOWED, _LOSS, _DEAL, _RATES = 0, 1, 2, 3, slice(4, 6), slice(6, None)
@@ -52,25 +52,25 @@ class GradientAveraging(Elastic):
         max_grad_norm = None if max_grad_norm is None else float(max_grad_norm)
         self._max_grad_norm, self._sync_every = max_grad_norm, sync_every
         method = f"GradientAveraging({max_grad_norm=}, {sync_every=})"
-        replica = Replica(model, optimizer, scheduler, scaler, method)
-        self._flat = FlatGradients(list(replica.trained.values()))
+        training = TrainingState(model, optimizer, scheduler, scaler, method)
+        self._flat = FlatGradients(list(training.trained.values()))
         self._rates = Rates(optimizer)
         self._syncs_before_step = self._syncs_after_step = False
-        super().__init__(replica, master, site_group, resume, may_found, options)
+        super().__init__(training, master, site_group, resume, may_found, options)
 
     def _after_entry(self) -> None:
         """A program may load a checkpoint between the constructor and its first step."""
         self._syncs_before_step = True
 
     def _before_first_step(self, gradients: Gradients) -> None:
-        replica = self._replica
-        if replica.device != self._first_device:
-            self._flat = FlatGradients(list(replica.trained.values()))
+        training = self._training
+        if training.device != self._first_device:
+            self._flat = FlatGradients(list(training.trained.values()))
         if self._has_ignored_a_state:  # The model is of that checkpoint, so it starts over.
-            replica.standing = Standing.FRESH
+            training.standing = Standing.FRESH
 
     def _update(self, gradients: Gradients) -> None:
-        replica = self._replica
+        training = self._training
         if self._syncs_before_step:
             sync = self._sync()
             self._syncs_before_step = False
@@ -78,18 +78,18 @@ class GradientAveraging(Elastic):
         with contextlib.suppress(_Skipped):
             if gradients.closure is None:
                 self._average(gradients)
-                replica.inner.optimizer.step()
+                training.inner.optimizer.step()
             else:
-                replica.inner.optimizer.step(lambda: self._average(gradients))
+                training.inner.optimizer.step(lambda: self._average(gradients))
 
     def _average(self, gradients: Gradients) -> Any:
         """Replaces the gradients by their mean. Returns the mean of the closure's losses."""
-        replica, flat = self._replica, self._flat
+        training, flat = self._training, self._flat
         loss = None if gradients.closure is None else gradients.evaluate()
         rates = self._rates.read()
         number = math.nan if loss is None else float(torch.as_tensor(loss).detach().double().mean())
         flags = gradients.are_stale, gradients.have_overflowed
-        own = np.array([self.steps, *flags, number, *replica.deal.claim(), *rates], np.float64)
+        own = np.array([self.steps, *flags, number, *training.deal.bounds(), *rates], np.float64)
         news, rank = own, 0
 
         def begin(group: ferrule.Communicator) -> list[ferrule.Pending]:
@@ -106,7 +106,7 @@ class GradientAveraging(Elastic):
             ]
 
         members = self._commit(begin)
-        replica.deal.agree(news[:, _DEAL].tolist(), members, rank)
+        training.deal.agree(news[:, _DEAL].tolist(), members, rank)
         steps = news[:, _STEPS]
         # A member that has gone back to a checkpoint alone has the rates of an earlier step.
         self._rates.follow(rates, news[steps.argmax(), _RATES].tolist())
@@ -121,7 +121,7 @@ class GradientAveraging(Elastic):
         self._contributors = tuple(itertools.compress(members, is_fresh))
         flat.write()
         if self._max_grad_norm is not None:
-            torch.nn.utils.clip_grad_norm_(replica.trained.values(), self._max_grad_norm)
+            torch.nn.utils.clip_grad_norm_(training.trained.values(), self._max_grad_norm)
         mean = float(news[is_fresh, _LOSS].mean())
         return torch.full_like(loss, mean) if isinstance(loss, torch.Tensor) else mean
 

@@ -8,7 +8,7 @@ import numpy as np
 import ferrule
 from ferrule.torch import _outer
 from ferrule.torch._inner import by_name, settings_of
-from ferrule.torch._replica import Replica
+from ferrule.torch._training_state import TrainingState
 
 _VERSION = 2
 _OUTER_KEYS = {"outer_weights", "outer_momentum"}
@@ -24,61 +24,61 @@ def _loadable(value: Any) -> Any:
     return value.item() if isinstance(value, np.generic) else value
 
 
-def _types(replica: Replica) -> list[str]:
-    return [str(parameter.dtype) for parameter in replica.trained.values()]
+def _types(training: TrainingState) -> list[str]:
+    return [str(parameter.dtype) for parameter in training.trained.values()]
 
 
-def save(replica: Replica) -> dict[str, Any]:
-    scheduler, scaler, names = replica.schedules.given, replica.scaler, replica.inner.names
-    notes = {"version": _VERSION, "names": list(names), "samples": replica.deal.end}
-    notes["types"] = _types(replica)
+def save(training: TrainingState) -> dict[str, Any]:
+    scheduler, scaler, names = training.schedules.given, training.scaler, training.inner.names
+    notes = {"version": _VERSION, "names": list(names), "samples": training.deal.end}
+    notes["types"] = _types(training)
     notes["scheduler"] = None if scheduler is None else _loadable(scheduler.state_dict())
     notes["scaler"] = None if scaler is None else scaler.state_dict()
-    saved = dict(replica.inner.optimizer.state_dict())
+    saved = dict(training.inner.optimizer.state_dict())
     saved["param_groups"] = _loadable(saved["param_groups"])
-    outer = {} if replica.outer is None else replica.outer.state_dict(names)
-    return saved | {"steps": replica.steps, "ferrule": notes} | outer
+    outer = {} if training.outer is None else training.outer.state_dict(names)
+    return saved | {"steps": training.steps, "ferrule": notes} | outer
 
 
-def _check(replica: Replica, saved: dict[str, Any]) -> tuple[int, list[str]]:
+def _check(training: TrainingState, saved: dict[str, Any]) -> tuple[int, list[str]]:
     """Returns the version, and the names of the parameters in their saved order."""
-    method = replica.method.partition("(")[0]
-    expected = {"steps", *(_OUTER_KEYS if replica.outer else ())}
+    method = training.method.partition("(")[0]
+    expected = {"steps", *(_OUTER_KEYS if training.outer else ())}
     if not isinstance(saved, dict) or saved.keys() & {"steps", *_OUTER_KEYS} != expected:
         raise ferrule.InvalidArgument(f"the saved state is no `state_dict` of {method}")
     if "ferrule" not in saved:
-        return 1, replica.inner.names
+        return 1, training.inner.names
     version, names = saved["ferrule"]["version"], saved["ferrule"]["names"]
     if version > _VERSION:
         raise ferrule.InvalidArgument(
             f"the saved state has version {version}, and this Ferrule reads up to {_VERSION}"
         )
-    if odd := set(names) ^ set(replica.inner.names):
+    if odd := set(names) ^ set(training.inner.names):
         holder = "saved state" if min(odd) in names else "optimiser"
         raise ferrule.InvalidArgument(f'only the {holder} has the parameter "{min(odd)}"')
     counts = [len(group["params"]) for group in saved["param_groups"]]
     groups = [index for index, count in enumerate(counts) for _ in range(count)]
-    is_alike = len(counts) == len(replica.inner.optimizer.param_groups)
-    if not is_alike or groups != [replica.inner.group_of[name] for name in names]:
+    is_alike = len(counts) == len(training.inner.optimizer.param_groups)
+    if not is_alike or groups != [training.inner.group_of[name] for name in names]:
         raise ferrule.InvalidArgument("the saved state has other groups of parameters")
     return version, names
 
 
-def load(replica: Replica, saved: dict[str, Any], with_inner: bool) -> None:
+def load(training: TrainingState, saved: dict[str, Any], with_inner: bool) -> None:
     """It refuses a state that does not fit before it changes anything."""
-    version, names = _check(replica, saved)
+    version, names = _check(training, saved)
     steps = int(saved["steps"])
-    flats = replica.outer.read(saved, names, version) if replica.outer else {}
+    flats = training.outer.read(saved, names, version) if training.outer else {}
     if version > 1:
         notes = saved["ferrule"]
         if with_inner:
             inner = {key: value for key, value in saved.items() if key not in _OWN_KEYS}
-            replica.inner.load_state(by_name(inner, names), notes["types"] != _types(replica))
-            replica.inner.load_settings(copy.deepcopy(settings_of(saved["param_groups"])))
-            for part, key in (replica.schedules.given, "scheduler"), (replica.scaler, "scaler"):
+            training.inner.load_state(by_name(inner, names), notes["types"] != _types(training))
+            training.inner.load_settings(copy.deepcopy(settings_of(saved["param_groups"])))
+            for part, key in (training.schedules.given, "scheduler"), (training.scaler, "scaler"):
                 if part is not None and notes[key]:
                     part.load_state_dict(copy.deepcopy(notes[key]))
-        replica.deal.skip_to(notes["samples"])
-    if replica.outer is not None:
-        replica.outer.load(flats)
-    replica.steps = steps
+        training.deal.skip_to(notes["samples"])
+    if training.outer is not None:
+        training.outer.load(flats)
+    training.steps = steps

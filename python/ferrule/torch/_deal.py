@@ -30,14 +30,14 @@ class Deal:
         if place > self.end:
             self._start, self._drawn = place, 0
 
-    def claim(self) -> tuple[int, int]:
+    def bounds(self) -> tuple[int, int]:
         return self._start, self.end
 
     def agree(
-        self, claims: Sequence[Sequence[float]], members: tuple[ferrule.Peer, ...], rank: int
+        self, bounds: Sequence[Sequence[float]], members: tuple[ferrule.Peer, ...], rank: int
     ) -> None:
-        """Every member calls it with the claims of all, and has not drawn since its own."""
-        self._furthest = int(max(end for _, end in claims))
-        if members != self._members or any(start != self._start for start, _ in claims):
+        """Every member calls it with the bounds of all, and has not drawn since its own."""
+        self._furthest = int(max(end for _, end in bounds))
+        if members != self._members or any(start != self._start for start, _ in bounds):
             self._start, self._drawn = self._furthest, 0
             self._members, self._rank = members, rank

@@ -12,8 +12,8 @@ from ferrule._options import CHOICES, choose
 from ferrule.torch._elastic import Elastic, check_count
 from ferrule.torch._gradients import Gradients
 from ferrule.torch._outer import Outer
-from ferrule.torch._replica import Replica, Standing
 from ferrule.torch._sync import Sync, wait_for_all
+from ferrule.torch._training_state import Standing, TrainingState
 
 _log = logging.getLogger("ferrule")
 
@@ -50,19 +50,19 @@ class DiLoCo(Elastic):
         quantize = CHOICES["quantize"][choose("quantize", quantize)]
         self._inner_steps, self._overlap, self._quantize = inner_steps, overlap, quantize
         method = f"DiLoCo({inner_steps=}, {outer_lr=}, {outer_momentum=}, {overlap=}, {quantize=})"
-        replica = Replica(model, optimizer, scheduler, scaler, method)
-        self._outer = Outer(replica.trained, outer_lr, outer_momentum, quantize != "none")
-        replica.outer = self._outer
+        training = TrainingState(model, optimizer, scheduler, scaler, method)
+        self._outer = Outer(training.trained, outer_lr, outer_momentum, quantize != "none")
+        training.outer = self._outer
         self._moved = self._outer.moved()  # By any peer, once the calls of `_begin` have ended.
         self._in_flight: list[ferrule.Pending] = []
-        super().__init__(replica, master, site_group, resume, may_found, options)
+        super().__init__(training, master, site_group, resume, may_found, options)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         for call in self._in_flight:
             call.ready(float("inf"))  # It reads the change.
-        before = self._replica.progress
+        before = self._training.progress
         super().load_state_dict(state_dict)
-        if self._replica.progress != before:
+        if self._training.progress != before:
             self._in_flight = []
 
     def _sync(self) -> Sync:
@@ -82,14 +82,14 @@ class DiLoCo(Elastic):
     def _before_first_step(self, gradients: Gradients) -> None:
         if not self._is_between_rounds() or self._outer.is_at_start():
             return
-        if self._replica.standing == Standing.ADMITTED:
+        if self._training.standing == Standing.ADMITTED:
             self._outer.begin_round(is_pending=False)
             gradients.are_stale = True
         else:
             self._outer.take_from_model()
 
     def _update(self, gradients: Gradients) -> None:
-        inner = self._replica.inner.optimizer
+        inner = self._training.inner.optimizer
         if not gradients.are_applied:
             gradients.are_applied = True
             if gradients.closure is not None:

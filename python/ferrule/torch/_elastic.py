@@ -16,10 +16,10 @@ import ferrule
 from ferrule._options import Seconds, milliseconds
 from ferrule.torch import _checkpoint
 from ferrule.torch._gradients import Gradients, unscale
-from ferrule.torch._membership import Evicted, Membership
-from ferrule.torch._replica import Replica, Standing
+from ferrule.torch._membership import Evicted, SiteMembership
 from ferrule.torch._site import Site
 from ferrule.torch._sync import Sync, wait_for_all
+from ferrule.torch._training_state import Standing, TrainingState
 
 _log = logging.getLogger("ferrule")
 
@@ -32,9 +32,9 @@ def check_count(name: str, value: object) -> None:
         raise ferrule.InvalidArgument(f"`{name}` is {value!r}, and not a whole number from 1 up")
 
 
-def _site_of(replica: Replica, group: dist.ProcessGroup | None) -> Site:
-    parameters = list(replica.trained.values())
-    if group is None and replica.model.is_under_first_fsdp:
+def _site_of(training: TrainingState, group: dist.ProcessGroup | None) -> Site:
+    parameters = list(training.trained.values())
+    if group is None and training.model.is_under_first_fsdp:
         raise ferrule.InvalidArgument("a model under FullyShardedDataParallel needs `site_group`")
     meshes = [each.device_mesh for each in parameters if hasattr(each, "device_mesh")]
     if group is None and meshes:
@@ -48,8 +48,8 @@ def _site_of(replica: Replica, group: dist.ProcessGroup | None) -> Site:
 
 def _of_inner(name: str) -> Any:
     return property(
-        lambda self: getattr(self._replica.inner.optimizer, name),
-        lambda self, value: setattr(self._replica.inner.optimizer, name, value),
+        lambda self: getattr(self._training.inner.optimizer, name),
+        lambda self, value: setattr(self._training.inner.optimizer, name, value),
     )
 
 
@@ -62,24 +62,24 @@ class Elastic(torch.optim.Optimizer, abc.ABC):
 
     def __init__(
         self,
-        replica: Replica,
+        training: TrainingState,
         master: str | None,
         site_group: dist.ProcessGroup | None,
         resume: dict[str, Any] | None,
         may_found: bool | None,
         options: ferrule.JoinOptions,
     ) -> None:
-        self._replica, self._may_found = replica, may_found
+        self._training, self._may_found = training, may_found
         self._contributors: tuple[ferrule.Peer, ...] = ()
         self._is_open, self._has_stepped, self._someone_waits = True, False, False
         self._has_ignored_a_state = False
-        self._first_device = replica.device
-        site = _site_of(replica, site_group)
-        replica.method += f", in sites of {site.shards}"
-        self._membership = Membership(master, site, dict(options))
+        self._first_device = training.device
+        site = _site_of(training, site_group)
+        training.method += f", in sites of {site.shards}"
+        self._membership = SiteMembership(master, site, dict(options))
         if resume is not None:
             with torch.no_grad():
-                _checkpoint.load(replica, resume, with_inner=replica.inner.is_unused())
+                _checkpoint.load(training, resume, with_inner=training.inner.is_unused())
         with self._aborting_on_failure():
             interrupts_a_step = self._enter().interrupts_a_step
         self._membership.communicator.set_alone(interrupts_a_step)
@@ -102,9 +102,9 @@ class Elastic(torch.optim.Optimizer, abc.ABC):
         """Ends what is in flight."""
 
     def __getattr__(self, name: str) -> Any:
-        if "_replica" not in vars(self):
+        if "_training" not in vars(self):
             raise AttributeError(name)
-        value = getattr(self._replica.inner.optimizer, name)
+        value = getattr(self._training.inner.optimizer, name)
         if inspect.ismethod(value) and not name.startswith("_") and name not in ("train", "eval"):
             raise AttributeError(f"`{name}` would act on this peer alone, so it is not passed on")
         return value
@@ -123,7 +123,7 @@ class Elastic(torch.optim.Optimizer, abc.ABC):
     @property
     def steps(self) -> int:
         """Of the run, so it jumps when this peer joins."""
-        return self._replica.steps
+        return self._training.steps
 
     @property
     def contributors(self) -> tuple[ferrule.Peer, ...]:
@@ -139,10 +139,10 @@ class Elastic(torch.optim.Optimizer, abc.ABC):
         """Admits who waits, and takes the place of the optimiser's and the scheduler's `step`."""
         if not self._is_open:
             raise ferrule.Closed("this optimiser has left the run")
-        replica = self._replica
+        training = self._training
         with self._aborting_on_failure():
-            replica.inner.check_unchanged()
-            gradients = Gradients(closure, unscale(self, replica))
+            training.inner.check_unchanged()
+            gradients = Gradients(closure, unscale(self, training))
             if not self._has_stepped:
                 self._take_up_the_loop(gradients)
             while True:
@@ -156,22 +156,22 @@ class Elastic(torch.optim.Optimizer, abc.ABC):
                     self._contributors = ()
                     gradients.are_stale |= self._enter().is_behind
                     gradients.start_over()
-            replica.schedules.step()
-            replica.steps += 1
+            training.schedules.step()
+            training.steps += 1
             self._after_step()
         return gradients.losses[0] if gradients.losses else None
 
     def _take_up_the_loop(self, gradients: Gradients) -> None:
-        replica = self._replica
+        training = self._training
         self._has_stepped = True
         self._membership.communicator.set_alone(False)
-        replica.schedules.catch_up()
-        if replica.device != self._first_device:  # Loading moves the state to the parameters.
-            replica.inner.load_state(replica.inner.state())
+        training.schedules.catch_up()
+        if training.device != self._first_device:  # Loading moves the state to the parameters.
+            training.inner.load_state(training.inner.state())
         self._before_first_step(gradients)
 
     def zero_grad(self, set_to_none: bool = True) -> None:
-        self._replica.inner.optimizer.zero_grad(set_to_none)
+        self._training.inner.optimizer.zero_grad(set_to_none)
 
     def add_param_group(self, param_group: dict[str, Any]) -> NoReturn:
         raise ferrule.InvalidArgument(
@@ -181,25 +181,25 @@ class Elastic(torch.optim.Optimizer, abc.ABC):
 
     def state_dict(self) -> dict[str, Any]:
         """The wrapped optimiser's, and all else that a resume needs beside the model's."""
-        return _checkpoint.save(self._replica)
+        return _checkpoint.save(self._training)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Every member calls it at the same step. A peer that has just joined a run ignores it."""
-        replica = self._replica
-        if replica.standing == Standing.ADMITTED and not self._has_stepped:
+        training = self._training
+        if training.standing == Standing.ADMITTED and not self._has_stepped:
             if state_dict.get("steps") != self.steps:
                 self._has_ignored_a_state = True
                 _log.warning(
                     "the run is at step %d, so this peer ignores a saved state", self.steps
                 )
         elif "steps" not in state_dict:  # It was saved by an optimiser that was not wrapped.
-            replica.inner.optimizer.load_state_dict(state_dict)
+            training.inner.optimizer.load_state_dict(state_dict)
         else:
             before = self.steps
             with torch.no_grad():
-                _checkpoint.load(replica, state_dict, with_inner=True)
+                _checkpoint.load(training, state_dict, with_inner=True)
             if self.steps != before:
-                replica.schedules.forget()
+                training.schedules.forget()
 
     def close(self, timeout: Seconds | None = None) -> None:
         """Leaves the run, which goes on if other peers remain. All shards of a site call it.
@@ -244,7 +244,7 @@ class Elastic(torch.optim.Optimizer, abc.ABC):
     def _enter(self) -> Sync:
         self._someone_waits = False
         while True:
-            self._replica.standing = min(self._replica.standing, Standing.FRESH)
+            self._training.standing = min(self._training.standing, Standing.FRESH)
             self._membership.join()
             try:
                 sync = self._sync()
@@ -278,7 +278,7 @@ class Elastic(torch.optim.Optimizer, abc.ABC):
 
         def attempt(group: ferrule.Communicator) -> tuple[tuple[ferrule.Peer, ...], int]:
             latest.clear()
-            latest.append(Sync(group, self._replica, may_found, is_in_step=self._has_stepped))
+            latest.append(Sync(group, self._training, may_found, is_in_step=self._has_stepped))
             return latest[0].members, latest[0].steps
 
         steps = self._membership.agree(attempt)
@@ -292,7 +292,7 @@ class Elastic(torch.optim.Optimizer, abc.ABC):
             )
         latest[0].install()
         if self._has_stepped:
-            self._replica.schedules.catch_up()
+            self._training.schedules.catch_up()
         return latest[0]
 
     def _commit(self, begin: Begin) -> tuple[ferrule.Peer, ...]:

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch.amp.grad_scaler import OptState
 
-from ferrule.torch._replica import Replica
+from ferrule.torch._training_state import TrainingState
 
 
 class Gradients:
@@ -33,20 +33,20 @@ class Gradients:
         self._repeats = bool(self.losses)
 
 
-def unscale(wrapper: torch.optim.Optimizer, replica: Replica) -> bool:
+def unscale(wrapper: torch.optim.Optimizer, training: TrainingState) -> bool:
     """Takes a `GradScaler`'s factor out, unless the loop has. Returns whether any overflowed."""
     # `GradScaler.step` leaves these two on an optimiser that says that it handles them.
     if (found := vars(wrapper).get("found_inf")) is not None:
         if (scale := vars(wrapper)["grad_scale"]) is not None:
             inverse = scale.double().reciprocal().float().item()
-            for parameter in replica.trained.values():
+            for parameter in training.trained.values():
                 if parameter.grad is not None:
                     parameter.grad.mul_(inverse)
         return bool(found)
-    if (scaler := replica.scaler) is None:
+    if (scaler := training.scaler) is None:
         return False
     records = scaler._per_optimizer_states
-    owner = wrapper if id(wrapper) in records else replica.inner.optimizer
+    owner = wrapper if id(wrapper) in records else training.inner.optimizer
     if records[id(owner)]["stage"] is OptState.READY:
         scaler.unscale_(owner)
     have_overflowed = any(records[id(owner)]["found_inf_per_device"].values())

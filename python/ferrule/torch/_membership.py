@@ -63,7 +63,7 @@ class Evicted(Exception):
     """A shard is out of its group, so the whole site has left, and must join again."""
 
 
-class Membership:
+class SiteMembership:
     communicator: LoopCommunicator
 
     def __init__(self, master: str | None, site: Site, options: dict[str, Any]) -> None:

@@ -38,7 +38,7 @@ class ElasticSampler(Sampler[int]):
         if epochs is not None:
             check_count("epochs", epochs)
         self._size, self._shuffle, self._seed, self._epochs = len(dataset), shuffle, seed, epochs
-        self._deal, self._site = optimizer._replica.deal, optimizer._membership.site
+        self._deal, self._site = optimizer._training.deal, optimizer._membership.site
 
     def __iter__(self) -> Iterator[int]:
         order_of_epoch, order = -1, np.empty(0, np.int64)

@@ -19,8 +19,8 @@ import numpy as np
 
 import ferrule
 from ferrule.torch._parcel import Packed, Unpacked, from_bytes, to_bytes
-from ferrule.torch._replica import Replica, Standing
 from ferrule.torch._tensors import Transit
+from ferrule.torch._training_state import Standing, TrainingState
 
 _TAG = 2**31 - 1  # Away from those that a program's own messages have.
 _MAX_IN_FLIGHT = 256  # A communicator allows only so many unfinished messages.
@@ -38,10 +38,14 @@ class Sync:
     """One attempt. The constructor makes the calls, and `install` ends it."""
 
     def __init__(
-        self, group: ferrule.Communicator, replica: Replica, may_found: bool, is_in_step: bool
+        self,
+        group: ferrule.Communicator,
+        training: TrainingState,
+        may_found: bool,
+        is_in_step: bool,
     ) -> None:
-        self._group, self._replica = group, replica
-        claims = self._gather(_Claim(replica.standing, replica.progress, may_found, is_in_step))
+        self._group, self._training = group, training
+        claims = self._gather(_Claim(training.standing, training.progress, may_found, is_in_step))
         own, best = claims[group.rank], max(claims, key=lambda claim: claim[:3])
         if best.standing == Standing.BROKEN:
             raise ferrule.NoState("the last peer with a whole model was lost; load a checkpoint")
@@ -66,8 +70,8 @@ class Sync:
         self._schedules: dict[str, bytes] | None = None
         self._shared: Unpacked | None = None
         self._own: tuple[Unpacked, Transit] | None = None
-        tensors = replica.shared_weights()
-        if replica.outer is None or self.is_founding or behind:
+        tensors = training.shared_weights()
+        if training.outer is None or self.is_founding or behind:
             tensors = tensors | self._describe(root)
         if takers:
             self._hand_over(takers, [rank for rank in range(group.size) if rank not in takers])
@@ -76,9 +80,9 @@ class Sync:
         self._download(tensors, can_win)
 
     def _gather(self, own: _Claim) -> list[_Claim]:
-        group, deal = self._group, self._replica.deal
+        group, deal = self._group, self._training.deal
         rows = np.empty((group.size, len(own) + 2), np.int64)
-        members = group.all_gather(np.array([*own, *deal.claim()], np.int64), rows).contributors
+        members = group.all_gather(np.array([*own, *deal.bounds()], np.int64), rows).contributors
         claims = [_Claim(*row) for row in rows[:, : len(own)].tolist()]
         # The place in a newcomer's checkpoint says nothing about a live run.
         is_of_run = [
@@ -90,22 +94,22 @@ class Sync:
 
     def _describe(self, root: int) -> dict[str, Any]:
         """Returns the tensors of the shared state."""
-        group, replica = self._group, self._replica
-        state = replica.shared_state()
+        group, training = self._group, self._training
+        state = training.shared_state()
         if group.rank == root:
             packed = Packed(state)
-            schedules = replica.schedules.describe(with_the_loops=self.anyone_is_behind)
-            text = bytearray(to_bytes((replica.outline(), packed.text(), schedules)))
+            schedules = training.schedules.describe(with_the_loops=self.anyone_is_behind)
+            text = bytearray(to_bytes((training.outline(), packed.text(), schedules)))
             group.broadcast(np.array([len(text)], np.int64), root)
             group.broadcast(text, root)
             return packed.tensors
         group.broadcast(length := np.zeros(1, np.int64), root)
         group.broadcast(text := bytearray(int(length[0])), root)
         outline, state_text, schedules = from_bytes(bytes(text))
-        replica.check_outline(outline)
-        if self.is_behind or replica.outer is None:
+        training.check_outline(outline)
+        if self.is_behind or training.outer is None:
             self._schedules = schedules
-        self._shared = Unpacked(state_text, state, replica.allocate)
+        self._shared = Unpacked(state_text, state, training.allocate)
         return self._shared.tensors
 
     def _hand_over(self, takers: list[int], donors: list[int]) -> None:
@@ -127,25 +131,25 @@ class Sync:
             )
 
     def _send_own_state(self, takers: list[int]) -> None:
-        packed = Packed(self._replica.own_state())
+        packed = Packed(self._training.own_state())
         text = packed.text()
         arrays = [np.array([len(text)], np.int64), text, *Transit(packed.tensors).arrays.values()]
         send = self._group.start.send
         wait_for_all(send(array, taker, _TAG) for array in arrays for taker in takers)
 
     def _receive_own_state(self, donor: int) -> None:
-        group, replica = self._group, self._replica
+        group, training = self._group, self._training
         group.receive(length := np.zeros(1, np.int64), donor, _TAG)
         group.receive(text := bytearray(int(length[0])), donor, _TAG)
-        own = Unpacked(bytes(text), replica.own_state(), replica.allocate)
+        own = Unpacked(bytes(text), training.own_state(), training.allocate)
         transit = Transit(own.tensors, aside=own.reused)
         wait_for_all(group.start.receive(each, donor, _TAG) for each in transit.arrays.values())
         self._own = own, transit
 
     def _download(self, tensors: dict[str, Any], can_win: bool) -> None:
-        replica = self._replica
-        holds_aside = self.is_behind and replica.steps > 0 and replica.standing != Standing.BROKEN
-        aside = {*replica.shared_weights(), *(self._shared.reused if self._shared else ())}
+        training = self._training
+        holds_aside = self.is_behind and training.steps > 0 and training.standing != Standing.BROKEN
+        aside = {*training.shared_weights(), *(self._shared.reused if self._shared else ())}
         self._transit = Transit(tensors, aside if holds_aside else ())
         state = ferrule.SharedState(self._transit.arrays, self.steps)
         try:
@@ -154,27 +158,27 @@ class Sync:
             raise ferrule.PeerLost(f"the peers that were ahead are gone: {error}") from None
         finally:
             if not state.valid and not holds_aside:
-                replica.standing = Standing.BROKEN
+                training.standing = Standing.BROKEN
         self.members, self.diverged = report.members, report.diverged
         if not holds_aside:
             self._transit.land(self.diverged)
             if self.is_behind and self.diverged:
-                replica.standing = Standing.BROKEN
+                training.standing = Standing.BROKEN
         self._held = self.diverged if holds_aside else ()
 
     def install(self) -> None:
-        replica = self._replica
+        training = self._training
         self._transit.land(self._held)
         if self._shared is not None:
-            replica.load_shared_state(self._shared.state)
+            training.load_shared_state(self._shared.state)
         if self._own is not None:
             own, transit = self._own
             transit.land(own.tensors)
-            replica.load_own_state(own.state)
+            training.load_own_state(own.state)
         if self._schedules is not None:
-            replica.schedules.load(self._schedules)
-        replica.steps = self.steps
-        replica.standing = Standing.ADMITTED if self._joins_a_run else Standing.MEMBER
+            training.schedules.load(self._schedules)
+        training.steps = self.steps
+        training.standing = Standing.ADMITTED if self._joins_a_run else Standing.MEMBER
 
 
 def wait_for_all(calls: Iterable[ferrule.Pending]) -> list[ferrule.Report]:

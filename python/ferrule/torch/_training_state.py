@@ -23,7 +23,7 @@ class Standing(enum.IntEnum):
     MEMBER = 3
 
 
-class Replica:
+class TrainingState:
     def __init__(
         self,
         model: torch.nn.Module,
