@@ -4,7 +4,7 @@ ferrule_layer(collectives
   calls/digest.cpp calls/loan.cpp calls/operation.cpp calls/request.cpp
   executor/executor.cpp executor/plan.cpp executor/roll_back.cpp executor/staging.cpp
   executor/undo_log.cpp executor/wave.cpp
-  protocol/ledger.cpp protocol/membership.cpp
+  protocol/ledger.cpp protocol/membership.cpp protocol/retry_policy.cpp
   ring/probe.cpp ring/surveyor.cpp
   runtime/channel.cpp runtime/executors.cpp runtime/link_checks.cpp runtime/link_target.cpp
   runtime/local_peer.cpp runtime/mailbox.cpp runtime/matcher.cpp runtime/peer_listener.cpp

@@ -192,13 +192,11 @@ std::shared_ptr<CollectiveCall> CommunicatorImpl::submit(Request request,
   auto call = std::make_shared<CollectiveCall>(std::move(request), options_.algorithm);
   call->impl = shared_from_this();
   call->view = view();
-  call->roster = call->view ? call->view->epoch->roster : 0;
   if (call->is_poll()) {
     call->request.input = borrow(call->ballot);
     call->request.output = borrow_mut(call->tally);
   }
   Request& arguments = call->request;
-  call->retry = arguments.options.on_peer_loss == OnPeerLoss::retry;
   if (arguments.purpose == Purpose::admit) call->ends_epoch = EpochReport::Cause::admit;
   if (arguments.purpose == Purpose::reorder) call->ends_epoch = EpochReport::Cause::reorder;
 
@@ -211,7 +209,7 @@ std::shared_ptr<CollectiveCall> CommunicatorImpl::submit(Request request,
     return call;
   }
   call->deadline = *deadline;
-  call->repeatable = arguments.options.restore || !arguments.overwrites_input();
+  call->policy = arguments.retry_policy(call->view ? call->view->epoch.get() : nullptr);
   const Borrow output = as_borrow(arguments.output);
   valid = reach(*call, arguments.options.stream,
                 {{arguments.input, "input"},

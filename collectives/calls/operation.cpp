@@ -41,19 +41,9 @@ void detail::Operation::on_returned() noexcept {
   done.set();
 }
 
-Result<Terms> CollectiveCall::prepare(const Epoch& epoch) {
+Terms CollectiveCall::prepare(const Epoch& epoch) {
   const Collective collective = request.collective;
-  int root = request.has_root() ? request.root : 0;
-  if (epoch.roster != roster && request.has_parts()) {
-    return make_error(ErrorCode::peer_lost, "it has a part for each rank, and {}", epoch.change);
-  }
-  if (epoch.roster != roster && request.has_root()) {
-    root = epoch.rank_of(view->epoch->members[request.root].id);
-    if (root < 0) {
-      return make_error(ErrorCode::peer_lost, "its root, {}, is gone",
-                        view->epoch->describe(request.root));
-    }
-  }
+  const int root = policy.root_in(epoch);
   shape = {.collective = collective,
            .peers = static_cast<int>(epoch.members.size()),
            .root = root,
@@ -69,7 +59,7 @@ Result<Terms> CollectiveCall::prepare(const Epoch& epoch) {
   algorithm =
       choose_algorithm(shape, shape.quantized ? sent_bytes : size_of(request.type), preferred_);
   digest = digest_of_values(collective, request.purpose, request.type, request.count, request.op,
-                            root, request.uneven, retry, algorithm, quantize.codec);
+                            root, request.uneven, policy.retries(), algorithm, quantize.codec);
   if (request.uneven && collective != Collective::all_to_all) {
     digest = digest_of(request.counts, digest);
   }
@@ -90,7 +80,7 @@ std::string CollectiveCall::describe() const {
     const Codec codec = request.options.quantize.codec;
     if (codec != Codec::none) text += fmt::format(", codec {}", name_of(codec));
   }
-  if (request.purpose == Purpose::user && retry) text += ", retry";
+  if (request.purpose == Purpose::user && policy.retries()) text += ", retry";
   if (preferred_ != Algorithm::automatic) text += fmt::format(", algorithm {}", name_of(algorithm));
   return text;
 }

@@ -78,7 +78,7 @@ class CollectiveCall final : public detail::Operation, public Call {
   CollectiveCall(Request arguments, Algorithm preferred)
       : request(std::move(arguments)), preferred_(preferred) {}
 
-  Result<Terms> prepare(const Epoch& epoch) override;
+  Terms prepare(const Epoch& epoch) override;
   [[nodiscard]] std::string_view name() const override { return request.name(); }
   [[nodiscard]] std::string describe() const override;
   [[nodiscard]] std::span<std::byte> result() const override { return bytes_of(request.output); }

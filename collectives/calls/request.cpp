@@ -127,11 +127,7 @@ Result<void> check_overlap(const Request& request, int rank) {
                                                    : input == output && !request.uneven;
   if (!exact || request.input.memory != request.output.memory)
     return invalid("the input and output overlap, and not as this call does in place");
-  if (request.overwrites_input() && !request.options.restore &&
-      request.options.on_peer_loss == OnPeerLoss::retry) {
-    return invalid(
-        "an in-place call cannot be retried with `restore` off: its input would be gone");
-  }
+
   return {};
 }
 
@@ -180,7 +176,8 @@ Result<void> Request::validate(int rank, int peers) {
   if (auto valid = reduces() ? check_op(*this) : Result<void>(); !valid) return valid;
   if (auto valid = check_quantization(*this); !valid) return valid;
   if (auto valid = check_sizes(*this, rank, peers); !valid) return valid;
-  return check_overlap(*this, rank);
+  if (auto valid = check_overlap(*this, rank); !valid) return valid;
+  return retry_policy(nullptr).validate();
 }
 
 std::string_view Request::name() const {
@@ -218,6 +215,14 @@ bool Request::commits_early() const {
 bool Request::overwrites_input() const {
   if (options.quantize.codec != Codec::none) return in_place();
   return in_place() && !collects(collective) && collective != scatter && collective != broadcast;
+}
+
+RetryPolicy Request::retry_policy(const Epoch* believed) const {
+  return {.on_peer_loss = options.on_peer_loss,
+          .believed = believed,
+          .keeps_input = options.restore || !overwrites_input(),
+          .has_parts = has_parts(),
+          .root = has_root() ? std::optional(root) : std::nullopt};
 }
 
 Layout Request::layout(const Shape& shape) const {

@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "collectives/executor/plan.h"
+#include "collectives/protocol/retry_policy.h"
 
 namespace ferrule {
 
@@ -55,6 +56,7 @@ struct Request {
   /// Whether it overwrites its input on any rank that calls it in place. Only the root of a
   /// broadcast has an input.
   [[nodiscard]] bool overwrites_input() const;
+  [[nodiscard]] RetryPolicy retry_policy(const Epoch* believed) const;
   [[nodiscard]] Layout layout(const Shape& shape) const;
 };
 

@@ -8,6 +8,7 @@
 #include <span>
 #include <string>
 
+#include "collectives/protocol/retry_policy.h"
 #include "engine/base/clock.h"
 #include "master/control/messages.h"
 
@@ -31,8 +32,8 @@ class Call {
  public:
   virtual ~Call() = default;
 
-  /// Fails if the call has no meaning among the members of this epoch.
-  virtual Result<Terms> prepare(const Epoch& epoch) = 0;
+  /// Before each attempt, once the policy has allowed it in that epoch.
+  virtual Terms prepare(const Epoch& epoch) = 0;
   /// "all_reduce". It must outlive the call.
   [[nodiscard]] virtual std::string_view name() const = 0;
   /// "called all_reduce with 1024 x float32, sum".
@@ -43,9 +44,7 @@ class Call {
   virtual void finish(Result<void> outcome, const EpochPtr& epoch) = 0;
 
   std::uint64_t number = 0;  ///< Given by the ledger before the call starts.
-  std::uint64_t roster = 0;  ///< The members that the caller believed in.
-  bool retry = false;        ///< It may run among other members than those.
-  bool repeatable = true;    ///< An attempt that failed leaves its inputs as they were.
+  RetryPolicy policy;
   /// It runs alone, and ends the epoch for this cause: to admit newcomers, or for a new ring.
   std::optional<EpochReport::Cause> ends_epoch;
   TimePoint deadline = never;

@@ -40,8 +40,8 @@ void Ledger::screen(std::size_t index) {
     make_void(index, *call->refusal, nullptr);
   } else if (failed) {
     make_void(index, failed.mapped().first, failed.mapped().second);
-  } else if (!call->retry && call->roster != epoch_->roster) {
-    make_void(index, {ErrorCode::peer_lost, epoch_->change}, epoch_);
+  } else if (const auto allowed = call->policy.may_run_among(*epoch_); !allowed) {
+    make_void(index, allowed.error(), epoch_);
   }
 }
 
@@ -108,10 +108,10 @@ bool Ledger::start_next(TimePoint now) {
   Entry& entry = entries_[index];
   if (entry.call) {
     entry.call->number = first_ + index;
-    if (auto terms = entry.call->prepare(*epoch_)) {
-      entry.terms = *terms;
+    if (const auto allowed = entry.call->policy.may_start_in(*epoch_)) {
+      entry.terms = entry.call->prepare(*epoch_);
     } else {
-      make_void(index, terms.error(), epoch_);
+      make_void(index, allowed.error(), epoch_);
     }
   }
   if (!entry.call) entry.terms = void_terms;
@@ -273,13 +273,10 @@ void Ledger::adopt(EpochPtr epoch, int rank, TimePoint now) {
   for (std::size_t index = 0; index < entries_.size(); ++index) {
     screen(index);
     Entry& entry = entries_[index];
-    if (entry.call && entry.call->deadline <= now) {
-      make_void(index, {ErrorCode::timeout, "it timed out"}, epoch_);
-    } else if (entry.call && !epoch_->impasse.reason.empty()) {
-      make_void(index, {ErrorCode::unreachable, epoch_->impasse.reason}, epoch_);
-    } else if (entry.call && !entry.call->repeatable && index < started_) {
-      make_void(index, {ErrorCode::interrupted, "it was interrupted, and `restore` is off"},
-                epoch_);
+    if (const Call* call = entry.call.get()) {
+      const auto allowed =
+          call->policy.may_carry_over(*epoch_, index < started_, call->deadline <= now);
+      if (!allowed) make_void(index, allowed.error(), epoch_);
     }
     entry = {std::move(entry.call), entry.name, std::move(entry.failure)};
   }

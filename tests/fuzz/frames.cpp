@@ -103,6 +103,7 @@ class Peer final : LedgerIo, ExecutorIo, MailboxIo {
     FERRULE_ASSERT(request.validate(view_->rank, static_cast<int>(ring_.size())).has_value());
     const auto call = std::make_shared<CollectiveCall>(std::move(request), recipe.algorithm);
     call->view = view_;
+    call->policy = call->request.retry_policy(view_->epoch.get());
     loaned.operation = call;
     ledger_.submit(call, now);
     settle();

@@ -15,10 +15,7 @@ constexpr PeerId self = 1;
 constexpr std::size_t result_bytes = 4;
 
 struct FakeCall final : Call {
-  Result<Terms> prepare(const Epoch& epoch) override {
-    if (needs_same_members && epoch.roster != roster) return Error{ErrorCode::peer_lost, "parts"};
-    return terms;
-  }
+  Terms prepare(const Epoch& /*epoch*/) override { return terms; }
   [[nodiscard]] std::string_view name() const override { return "call"; }
   [[nodiscard]] std::string describe() const override { return "called"; }
   [[nodiscard]] std::span<std::byte> result() const override {
@@ -35,7 +32,7 @@ struct FakeCall final : Call {
   }
 
   Terms terms;
-  bool needs_same_members = false;
+  EpochPtr believed;
   bool started = false;
   bool finished = false;
   std::unique_ptr<std::byte[]> memory = std::make_unique<std::byte[]>(result_bytes);
@@ -131,10 +128,11 @@ class Harness final : MembershipIo {
     const std::uint64_t bits = input_.raw(1);
     const auto call = calls_.emplace_back(std::make_shared<FakeCall>());
     call->terms = {.digest = 1, .early = (bits & 1) != 0};
-    call->roster = epoch_ ? epoch_->roster : 0;
-    call->retry = (bits & 2) != 0;
-    call->needs_same_members = (bits & 4) != 0;
-    call->repeatable = (bits & 8) == 0;
+    call->believed = epoch_;
+    call->policy = {.on_peer_loss = (bits & 2) != 0 ? OnPeerLoss::retry : OnPeerLoss::fail,
+                    .believed = epoch_.get(),
+                    .keeps_input = (bits & 8) == 0,
+                    .has_parts = (bits & 4) != 0};
     if ((bits & 16) != 0) call->deadline = now_ + 2s;
     if (bits >> 5 == 6) {
       call->ends_epoch = EpochReport::Cause::admit;

@@ -41,11 +41,11 @@ void Judge::on_submit(Dossier& peer, const std::shared_ptr<ModelCall>& call) {
 
 void Judge::note_position(const Dossier& peer, const ModelCall& call) {
   world_.trace(peer.process->name, "calls {} #{}{}{}", call.name(), call.position,
-               call.retry ? ", retry" : "", call.deviant ? ", wrongly" : "");
+               call.arguments.retry ? ", retry" : "", call.deviant ? ", wrongly" : "");
   History::Position& position = peer.epoch->history->positions[call.position];
   if (call.believed) {
-    position.oldest_belief = std::min(position.oldest_belief, call.roster);
-    position.newest_belief = std::max(position.newest_belief, call.roster);
+    position.oldest_belief = std::min(position.oldest_belief, call.policy.believed_roster());
+    position.newest_belief = std::max(position.newest_belief, call.policy.believed_roster());
   }
   position.deviant = position.deviant || call.deviant;
   position.earliest_deadline = std::min(position.earliest_deadline, call.deadline);
@@ -60,7 +60,7 @@ void Judge::on_start(Dossier& peer, ModelCall& call) {
   if (call.buffer != call.input) {
     fail("restore", "{} runs call #{} again on an input that is overwritten", name, call.number);
   }
-  if (!call.retry && call.believed->roster != peer.epoch->epoch->roster) {
+  if (!call.arguments.retry && call.believed->roster != peer.epoch->epoch->roster) {
     fail("belief", "{} runs call #{} among other members than it believes", name, call.number);
   }
   ++call.attempts;
@@ -123,8 +123,9 @@ std::uint64_t Judge::check_success(Dossier& peer, const ModelCall& call) {
     if (!peer.attached) world_.count(Counter::commit_without_master);
   }
   if (call.attempts > 1) {
-    world_.count(call.roster == reported.epoch->roster ? Counter::commit_rerun_same_members
-                                                       : Counter::commit_retried_other_members);
+    world_.count(call.policy.believed_roster() == reported.epoch->roster
+                     ? Counter::commit_rerun_same_members
+                     : Counter::commit_retried_other_members);
   }
   return mix(reported.epoch->id, call.digest);
 }
@@ -162,11 +163,11 @@ void Judge::check_failure(const Dossier& peer, const ModelCall& call) {
     case ErrorCode::unreachable:
       return expect(peer.epoch->history->had_impasse, Counter::failed_unreachable);
     case ErrorCode::interrupted:
-      return expect(!call.repeatable || position.deviant, Counter::failed_interrupted);
+      return expect(!call.policy.keeps_input || position.deviant, Counter::failed_interrupted);
     default:
       return expect(call.outcome->error().code == ErrorCode::peer_lost &&
                         position.oldest_belief < peer.epoch->epoch->roster &&
-                        (!call.retry || call.has_root() || position.deviant),
+                        (!call.arguments.retry || call.has_root() || position.deviant),
                     Counter::failed_peer_lost);
   }
 }

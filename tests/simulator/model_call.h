@@ -23,15 +23,12 @@ struct Arguments {
 };
 
 struct ModelCall final : Call {
-  Result<Terms> prepare(const Epoch& epoch) override {
-    if (has_root()) {
-      root = epoch.rank_of(believed->members[arguments.root % believed->members.size()].id);
-      if (root < 0) return Error{ErrorCode::peer_lost, "its root is gone"};
-    }
+  Terms prepare(const Epoch& epoch) override {
+    root = policy.root_in(epoch);
     digest = 0;
     for (const int field :
          {static_cast<int>(arguments.collective), static_cast<int>(arguments.purpose), root,
-          int{retry}, int{arguments.large}, int{arguments.ring}}) {
+          int{arguments.retry}, int{arguments.large}, int{arguments.ring}}) {
       digest = mix(digest, field);
     }
     return Terms{digest, early()};

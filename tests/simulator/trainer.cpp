@@ -80,13 +80,13 @@ std::shared_ptr<ModelCall> Trainer::call(Arguments arguments) {
   call->believed = believed_;
   call->deviant = mistake == Mistake::mismatch || mistake == Mistake::refusal;
   call->input = call->buffer = world_.random.next();
-  call->roster = believed_ ? believed_->roster : 0;
-  call->retry = arguments.retry;
+  call->policy = {arguments.retry ? OnPeerLoss::retry : OnPeerLoss::fail, believed_.get()};
+  if (call->has_root()) call->policy.root = arguments.root % believed_->members.size();
   if (arguments.purpose == Purpose::admit) call->ends_epoch = EpochReport::Cause::admit;
   if (mistake == Mistake::refusal) {
     call->refusal = invalid("its arguments are wrong");
   } else {
-    call->repeatable = arguments.restore;
+    call->policy.keeps_input = arguments.restore;
     const Duration timeout = mistake == Mistake::short_timeout
                                  ? world_.random.up_to(8 * world_.latency)
                                  : program_.call_timeout;
