@@ -15,7 +15,7 @@ from ferrule.torch._flat_gradients import FlatGradients
 from ferrule.torch._gradients import Gradients
 from ferrule.torch._membership import Evicted
 from ferrule.torch._schedules import Rates
-from ferrule.torch._training_state import Standing, TrainingState
+from ferrule.torch._training_state import TrainingState
 
 # What each peer tells the others beside its gradients. Its rates follow these columns.
 _STEPS, _IS_STALE, _HAS_OVERFLOWED, _LOSS, _DEAL, _RATES = 0, 1, 2, 3, slice(4, 6), slice(6, None)
@@ -67,7 +67,7 @@ class GradientAveraging(Elastic):
         if training.device != self._first_device:
             self._flat = FlatGradients(list(training.trained.values()))
         if self._has_ignored_a_state:  # The model is of that checkpoint, so it starts over.
-            training.standing = Standing.FRESH
+            training.lifecycle.start_over()
 
     def _update(self, gradients: Gradients) -> None:
         training = self._training

@@ -11,9 +11,10 @@ import ferrule
 from ferrule._options import CHOICES, choose
 from ferrule.torch._elastic import Elastic, check_count
 from ferrule.torch._gradients import Gradients
+from ferrule.torch._lifecycle import Phase
 from ferrule.torch._outer import Outer
 from ferrule.torch._sync import Sync, wait_for_all
-from ferrule.torch._training_state import Standing, TrainingState
+from ferrule.torch._training_state import TrainingState
 
 _log = logging.getLogger("ferrule")
 
@@ -67,7 +68,7 @@ class DiLoCo(Elastic):
 
     def _sync(self) -> Sync:
         sync = super()._sync()
-        if sync.anyone_is_behind or sync.is_founding:
+        if sync.roles.behind or sync.roles.is_founding:
             self._in_flight = []  # Not every member is in those calls.
         return sync
 
@@ -82,7 +83,7 @@ class DiLoCo(Elastic):
     def _before_first_step(self, gradients: Gradients) -> None:
         if not self._is_between_rounds() or self._outer.is_at_start():
             return
-        if self._training.standing == Standing.ADMITTED:
+        if self._training.lifecycle.phase == Phase.ADMITTED:
             self._outer.begin_round(is_pending=False)
             gradients.are_stale = True
         else:

@@ -16,10 +16,11 @@ import ferrule
 from ferrule._options import Seconds, milliseconds
 from ferrule.torch import _checkpoint
 from ferrule.torch._gradients import Gradients, unscale
+from ferrule.torch._lifecycle import Phase
 from ferrule.torch._membership import Evicted, SiteMembership
 from ferrule.torch._site import Site
-from ferrule.torch._sync import Sync, wait_for_all
-from ferrule.torch._training_state import Standing, TrainingState
+from ferrule.torch._sync import Sync, agree_on_roles, wait_for_all
+from ferrule.torch._training_state import TrainingState
 
 _log = logging.getLogger("ferrule")
 
@@ -81,7 +82,7 @@ class Elastic(torch.optim.Optimizer, abc.ABC):
             with torch.no_grad():
                 _checkpoint.load(training, resume, with_inner=training.inner.is_unused())
         with self._aborting_on_failure():
-            interrupts_a_step = self._enter().interrupts_a_step
+            interrupts_a_step = self._enter().roles.interrupts_a_step
         self._membership.communicator.set_alone(interrupts_a_step)
 
     @abc.abstractmethod
@@ -186,7 +187,7 @@ class Elastic(torch.optim.Optimizer, abc.ABC):
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Every member calls it at the same step. A peer that has just joined a run ignores it."""
         training = self._training
-        if training.standing == Standing.ADMITTED and not self._has_stepped:
+        if training.lifecycle.phase == Phase.ADMITTED and not self._has_stepped:
             if state_dict.get("steps") != self.steps:
                 self._has_ignored_a_state = True
                 _log.warning(
@@ -244,7 +245,7 @@ class Elastic(torch.optim.Optimizer, abc.ABC):
     def _enter(self) -> Sync:
         self._someone_waits = False
         while True:
-            self._training.standing = min(self._training.standing, Standing.FRESH)
+            self._training.lifecycle.start_over()
             self._membership.join()
             try:
                 sync = self._sync()
@@ -252,7 +253,7 @@ class Elastic(torch.optim.Optimizer, abc.ABC):
                 _log.warning("joining the run again, after %s", cause)
                 continue
             self._after_entry()
-            if sync.is_founding:
+            if sync.roles.is_founding:
                 _log.log(
                     logging.INFO if self._may_found else logging.WARNING,
                     "found no run to join, and founded one at step %d with %s",
@@ -278,8 +279,11 @@ class Elastic(torch.optim.Optimizer, abc.ABC):
 
         def attempt(group: ferrule.Communicator) -> tuple[tuple[ferrule.Peer, ...], int]:
             latest.clear()
-            latest.append(Sync(group, self._training, may_found, is_in_step=self._has_stepped))
-            return latest[0].members, latest[0].steps
+            roles = agree_on_roles(group, self._training, may_found, is_in_step=self._has_stepped)
+            sync = Sync(group, self._training, roles)
+            sync.transfer()
+            latest.append(sync)
+            return sync.members, roles.steps
 
         steps = self._membership.agree(attempt)
         if len(set(steps)) > 1:

@@ -1,6 +1,5 @@
 """All that one peer holds of a run, sorted by whether the members keep it identical."""
 
-import enum
 from typing import Any
 
 import torch
@@ -9,18 +8,12 @@ from torch import Tensor
 import ferrule
 from ferrule.torch._deal import Deal
 from ferrule.torch._inner import Inner
+from ferrule.torch._lifecycle import Lifecycle
 from ferrule.torch._model_state import ModelState
 from ferrule.torch._outer import Outer
 from ferrule.torch._parcel import Slot, on_host
 from ferrule.torch._schedules import Schedules
 from ferrule.torch._tensors import local
-
-
-class Standing(enum.IntEnum):
-    BROKEN = 0  # A mixture of two states.
-    FRESH = 1
-    ADMITTED = 2  # It got a live run's state, but its program may since have loaded another.
-    MEMBER = 3
 
 
 class TrainingState:
@@ -44,7 +37,7 @@ class TrainingState:
         self.outer: Outer | None = None  # With one, the inner optimiser is each peer's own.
         self.deal = Deal()
         self.steps = 0
-        self.standing = Standing.FRESH
+        self.lifecycle = Lifecycle()
         self.method = f"{method}, with {type(optimizer).__name__} and " + (
             "no scheduler" if scheduler is None else type(scheduler).__name__
         )
