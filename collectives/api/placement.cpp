@@ -13,13 +13,21 @@
 namespace ferrule {
 namespace {
 
-/// Device memory has addresses that the host may not touch. Asking CUDA would start it in programs
-/// that have no use for it, so ask the kernel: this call reads a mask before it refuses the
-/// command.
+/// Whether the CPU may read that address. It may not read device memory, and would crash if it
+/// tried.
+///
+/// Asking CUDA would start it in programs that have no use for it, so this asks the kernel, with a
+/// call that is sure to change nothing. `rt_sigprocmask` first copies the signal mask from the
+/// address, and fails with EFAULT if it cannot. Only then does it look at the command, and -1 is
+/// none. Any other error counts as readable, so a sandbox that forbids the call refuses no buffer.
+/// The C library's wrapper would read the mask itself, which is why this is a raw system call.
 bool host_can_read(const std::byte* address) {
-  constexpr std::size_t mask_bytes = 8;
+  constexpr int no_such_command = -1;
+  constexpr std::size_t mask_bytes = 8;  // The kernel refuses any other size before it reads.
+  // Aligned, the mask lies in the same page as the address, however short the buffer is.
   const std::byte* mask = address - reinterpret_cast<std::uintptr_t>(address) % mask_bytes;
-  return ::syscall(SYS_rt_sigprocmask, -1, mask, nullptr, mask_bytes) == 0 || errno != EFAULT;
+  return ::syscall(SYS_rt_sigprocmask, no_such_command, mask, nullptr, mask_bytes) == 0 ||
+         errno != EFAULT;
 }
 
 }  // namespace

@@ -195,24 +195,40 @@ std::byte* Wave::claim_output(std::uint32_t node) {
   return address_of(target);
 }
 
+/// The step that reads a received scratch block, if there is only one and it can finish at once.
+/// A send or a store cannot, since it goes on reading the block after it has been started.
+std::optional<std::uint32_t> Wave::sole_reader_if_ready(std::uint32_t receive) const {
+  const Plan::Node& planned = plan_->nodes[receive];
+  if (planned.step.target.area != Area::scratch || planned.next.size() != 1) return std::nullopt;
+  const std::uint32_t reader = planned.next.front();
+  const Kind kind = plan_->nodes[reader].step.kind;
+  const bool waits_only_for_this = waits_[reader] == 1;
+  if (!waits_only_for_this || kind == Kind::send || kind == Kind::store) return std::nullopt;
+  return reader;
+}
+
 bool Wave::consume(std::uint32_t node, const std::byte* payload) {
   const Plan::Node& planned = plan_->nodes[node];
   const Block& target = planned.step.target;
+  // A final value is copied straight to the output.
   if (std::byte* place = claim_output(node)) {
     copy_for(planned, place, payload, bytes_of(target));
     complete(node);
     return true;
   }
-  if (target.area != Area::scratch || planned.next.size() != 1) return false;
-  const std::uint32_t reader = planned.next.front();
-  const Kind use = plan_->nodes[reader].step.kind;
-  if (waits_[reader] != 1 || use == Kind::send || use == Kind::store) return false;
+
+  // An operand is read where it lies. Its block points at the payload and has no slot, so the
+  // result cannot take that memory over, and nothing reads the pointer after this one step.
+  const auto reader = sole_reader_if_ready(node);
+  if (!reader) return false;
   scratch_[target.offset].data = const_cast<std::byte*>(payload);
-  if (!compute(plan_->nodes[reader])) return false;
-  // Neither goes through `due`, which would run it again.
-  waits_[node] = waits_[reader] = 0;
+  if (!compute(plan_->nodes[*reader])) return false;
+
+  // Both steps have now run. `complete` on the receive would make the reader due a second time, so
+  // the receive is only counted. It has no operand to free, and no other successor.
+  waits_[node] = waits_[*reader] = 0;
   --remaining_;
-  complete(reader);
+  complete(*reader);
   return true;
 }
 

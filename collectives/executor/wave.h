@@ -2,6 +2,7 @@
 // operands lie, and the arithmetic. The executor moves the slices between peers.
 #pragma once
 
+#include <optional>
 #include <vector>
 
 #include "collectives/executor/job.h"
@@ -48,11 +49,14 @@ class Wave {
 
   /// Its place in the output if it may be written now, else null. `complete` follows.
   [[nodiscard]] std::byte* claim_output(std::uint32_t node);
-  /// Uses the bytes where they lie if that can be done at once, and says whether it could.
+  /// Uses bytes that are valid only until this returns, if that can be done at once. If it says
+  /// false, the receive is still blocked.
   [[nodiscard]] bool consume(std::uint32_t node, const std::byte* payload);
+  /// Takes a slot with the slice, which waits there until the receive is due.
   void deliver(std::uint32_t node, Slot slot);
 
  private:
+  /// The part of `waits_` that stands for a slice or a credit that has yet to come.
   static constexpr std::uint32_t outside = 1U << 31;
 
   struct Scratch {
@@ -62,6 +66,7 @@ class Wave {
   };
 
   void lower(std::uint32_t node, std::uint32_t amount);
+  [[nodiscard]] std::optional<std::uint32_t> sole_reader_if_ready(std::uint32_t receive) const;
   [[nodiscard]] bool save(const Block& block, std::size_t offset, std::size_t bytes);
   [[nodiscard]] bool make_scratch(const Step& step);
   [[nodiscard]] bool compute(const Plan::Node& node);
@@ -72,8 +77,10 @@ class Wave {
   const Plan* plan_ = nullptr;
   UndoLog* undo_ = nullptr;
   std::uint32_t index_ = 0;
-  std::size_t remaining_ = 0;
+  std::size_t remaining_ = 0;  // The steps that have not completed.
   bool starved_ = false;
+  /// By node: how many earlier steps it waits for, plus `outside`. `lower` puts a node into `due`
+  /// when it brings this to 0. So a step that runs out of turn must set it to 0 directly.
   std::vector<std::uint32_t> waits_;
   std::vector<Slot> arrived_;
   std::vector<Scratch> scratch_;

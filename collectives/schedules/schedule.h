@@ -88,6 +88,7 @@ class Builder {
  public:
   explicit Builder(const Shape& call_shape) : shape(call_shape) {}
 
+  /// With `premul_sum`, this is a scaled copy of that part of the input.
   Block input(std::size_t offset, std::size_t count) {
     const Block block{Block::Area::input, offset, count};
     return shape.scaled ? add({Step::Kind::scale, -1, {}, block}, count, 1) : block;
@@ -109,7 +110,8 @@ class Builder {
     return add({Step::Kind::copy, -1, target, block}, block.count, block.peers);
   }
 
-  /// A target for a step whose result will be sent. `offset` is that of its values in the input.
+  /// Not a block yet, but a wish for one: as a target it makes a scratch block in the form in which
+  /// it will be sent. `offset` is that of its values in the input, and so in the residual.
   [[nodiscard]] Block for_sending(std::size_t offset) const {
     return {.offset = offset, .form = shape.quantized ? Form::wire : Form::native};
   }
@@ -128,20 +130,25 @@ class Builder {
   Schedule schedule;
 
  private:
+  /// Appends the step and returns its target, which holds `count` elements from `peers` inputs.
   Block add(Step step, std::size_t count, std::uint32_t peers) {
-    if (step.target.area == Block::Area::none) {
-      Form form = Form::native;
-      if (shape.quantized) {
-        const bool sent = step.kind == Step::Kind::receive || step.target.form == Form::wire;
-        form = sent ? Form::wire : Form::wide;
-      }
-      if (shape.error_feedback && step.target.form == Form::wire) {
-        step.residual = {Block::Area::residual, step.target.offset, count, 1, Form::wide};
-      }
-      step.target = {Block::Area::scratch, schedule.scratch_blocks++, count, 1, form};
-    }
+    if (step.target.area == Block::Area::none) give_scratch_target(step, count);
     step.target.peers = peers;
     return schedule.steps.emplace_back(step).target;
+  }
+
+  /// The step's target is either empty or a wish from `for_sending`.
+  void give_scratch_target(Step& step, std::size_t count) {
+    const bool encodes = step.target.form == Form::wire;
+    // Only the rank that encodes a value knows its rounding error, so that step updates the
+    // residual.
+    if (encodes && shape.error_feedback) {
+      step.residual = {Block::Area::residual, step.target.offset, count, 1, Form::wide};
+    }
+    // In a quantised call, what crosses the network is encoded, and all other scratch is float32.
+    const bool crosses_network = encodes || step.kind == Step::Kind::receive;
+    const Form form = !shape.quantized ? Form::native : crosses_network ? Form::wire : Form::wide;
+    step.target = {Block::Area::scratch, schedule.scratch_blocks++, count, 1, form};
   }
 };
 

@@ -7,15 +7,33 @@
 namespace ferrule {
 namespace {
 
+/// Peers whose claims have the same key vote for one another.
+auto key_of(const Claim& claim) {
+  return std::tuple(claim.effective_standing(), claim.revision, claim.layout_digest, claim.hash);
+}
+
+/// The members are compared in the order in which they stand here, and the first that differs
+/// decides. docs/state.md promises that order to users.
+struct Strength {
+  bool electable;
+  /// Before the revision, so that no checkpoint that a joiner brings overwrites a live state.
+  Standing standing;
+  /// Before the votes, so that a step that only a few have finished is not undone.
+  std::uint64_t revision;
+  int votes;
+
+  auto operator<=>(const Strength&) const =
+      default;  // NOLINT(modernize-use-nullptr): a false alarm
+};
+
+/// The rank of the winner, or -1. It may read nothing but the claims, or peers would elect
+/// different winners.
 int elect(std::span<const Claim> claims) {
-  const auto party_of = [](const Claim& claim) {
-    return std::tuple(claim.effective_standing(), claim.revision, claim.layout_digest, claim.hash);
-  };
-  std::map<decltype(party_of({})), int> votes;
-  for (const Claim& claim : claims) votes[party_of(claim)] += claim.electable();
+  std::map<decltype(key_of({})), int> votes;
+  for (const Claim& claim : claims) votes[key_of(claim)] += claim.electable();
   const auto strength = [&](const Claim& claim) {
-    return std::tuple(claim.electable(), claim.effective_standing(), claim.revision,
-                      votes[party_of(claim)]);
+    return Strength{claim.electable(), claim.effective_standing(), claim.revision,
+                    votes[key_of(claim)]};
   };
   // The first of equals wins, which is the one that has been a member longest.
   const auto best = std::max_element(
@@ -29,6 +47,23 @@ bool is_new_to(const Claim& claim, const Claim& winner) {
   return claim.standing == Standing::joiner || claim.standing < winner.standing;
 }
 
+/// Whether that cause keeps a peer that needs the winner's state from getting it.
+bool applies(Refusal::Cause cause, const Claim& claim, const Claim& winner, bool out_of_time) {
+  switch (cause) {
+    case Refusal::Cause::layout:
+      return claim.layout_digest != winner.layout_digest;
+    case Refusal::Cause::send_only:
+      return claim.strategy == SyncStrategy::send_only;
+    case Refusal::Cause::gave_up:
+      return claim.gave_up != 0;
+    case Refusal::Cause::timeout:
+      return out_of_time;
+  }
+  return false;
+}
+
+/// A round deals with one cause. The timeout comes last, since it applies to every peer that still
+/// needs the state, and would hide the more exact causes.
 Refusal find_refusal(std::span<const Claim> claims, const Claim& winner) {
   const bool out_of_time = std::any_of(claims.begin(), claims.end(),
                                        [](const Claim& claim) { return claim.out_of_time != 0; });
@@ -37,10 +72,7 @@ Refusal find_refusal(std::span<const Claim> claims, const Claim& winner) {
     Refusal refusal{cause};
     for (int rank = 0; rank < std::ssize(claims); ++rank) {
       const Claim& claim = claims[rank];
-      const bool applies[] = {claim.layout_digest != winner.layout_digest,
-                              claim.strategy == SyncStrategy::send_only, claim.gave_up != 0,
-                              out_of_time};
-      if (is_current(claim, winner) || !applies[static_cast<std::size_t>(cause)]) continue;
+      if (is_current(claim, winner) || !applies(cause, claim, winner, out_of_time)) continue;
       refusal.ranks.push_back(rank);
       // A member that passes other tensors has made a mistake, and is not new.
       const bool may_leave =

@@ -12,8 +12,9 @@
 
 namespace ferrule {
 
+/// How much a peer's word counts. A later enumerator beats an earlier one.
 enum class Standing : std::uint8_t {
-  joiner,
+  joiner,        ///< It has not synced since it joined.
   synced_other,  ///< It has synced in this run, but only states with other tensors.
   synced,
 };
@@ -34,7 +35,8 @@ struct Claim {
   std::uint8_t gave_up = 0;  ///< Its downloads fail although its donors live.
   std::uint8_t reserved[2] = {};
 
-  /// How it ranks in the election.
+  /// The standing with which it enters the election. A send-only peer counts as one that has
+  /// synced.
   [[nodiscard]] Standing effective_standing() const {
     return strategy == SyncStrategy::send_only ? Standing::synced : standing;
   }
