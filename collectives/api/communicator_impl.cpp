@@ -357,10 +357,10 @@ void CommunicatorImpl::close() noexcept {
 void CommunicatorImpl::free_if_unused() noexcept {
   if (inherited()) return;
   const std::lock_guard lock(freeing_mutex_);
-  if (freed_ || device_calls_ > 0 || local_peer_->holds_calls()) return;
+  if (freed_ || device_calls_ > 0 || local_peer_->channels().holds_calls()) return;
   freed_ = true;
   copier_->stop();
-  local_peer_->free_memory();
+  local_peer_->channels().free_memory();
   for (const auto& reactor : reactors_) reactor->stop();
 }
 
@@ -375,7 +375,7 @@ Census CommunicatorImpl::census() const { return local_peer_->census(); }
 bool CommunicatorImpl::lacked_verdict() const { return local_peer_->lacked_verdict(); }
 
 std::vector<Flow> CommunicatorImpl::flows() const {
-  return inherited() ? std::vector<Flow>() : local_peer_->flows();
+  return inherited() ? std::vector<Flow>() : local_peer_->channels().flows();
 }
 
 bool CommunicatorImpl::in_local_peer(const std::function<void(LocalPeer&)>& task) {

@@ -10,7 +10,7 @@
 #include <vector>
 
 #include "collectives/api/placement.h"
-#include "collectives/calls/operation.h"
+#include "collectives/calls/collective_call.h"
 #include "collectives/state/sync.h"
 #include "engine/base/diagnostics.h"
 #include "engine/base/fork.h"

@@ -9,7 +9,6 @@
 #include "collectives/calls/loan.h"
 #include "collectives/calls/request.h"
 #include "collectives/executor/job.h"
-#include "collectives/protocol/call.h"
 #include "cuda/lease.h"
 #include "engine/base/latch.h"
 
@@ -61,7 +60,8 @@ class Operation : public Borrower {
   std::shared_ptr<CommunicatorImpl> impl;
   std::shared_ptr<void> device_use;  ///< A `CommunicatorImpl::DeviceUse`, if it has a lease.
   std::array<Loan, 3> loans;
-  bool runs_inline = false;  ///< Worth turning the reactor for on the caller's thread.
+  /// It is so small that the caller's thread turns the reactor itself, and saves two wake-ups.
+  bool runs_inline = false;
 
  private:
   void on_returned() noexcept override;
@@ -72,36 +72,6 @@ class Operation : public Borrower {
 };
 
 }  // namespace detail
-
-class CollectiveCall final : public detail::Operation, public Call {
- public:
-  CollectiveCall(Request arguments, Algorithm preferred)
-      : request(std::move(arguments)), preferred_(preferred) {}
-
-  Terms prepare(const Epoch& epoch) override;
-  [[nodiscard]] std::string_view name() const override { return request.name(); }
-  [[nodiscard]] std::string describe() const override;
-  [[nodiscard]] std::span<std::byte> result() const override { return bytes_of(request.output); }
-  void finish(Result<void> result, const EpochPtr& epoch) override;
-
-  Request request;
-
-  // Set by `prepare`. The shape lacks the rank and the ring.
-  Shape shape;
-  Algorithm algorithm = Algorithm::automatic;
-  std::uint64_t digest = 0;
-
-  /// The buffers of the calls that ask who waits: how many this peer knows of, and whether it is
-  /// without a master. They are reduced by `max`.
-  std::array<std::uint32_t, 2> ballot{};
-  std::array<std::uint32_t, 2> tally{};
-  [[nodiscard]] bool is_poll() const {
-    return request.purpose == Purpose::count_waiting || request.purpose == Purpose::poll_newcomers;
-  }
-
- private:
-  Algorithm preferred_;
-};
 
 /// Set in the tags of the library's own messages. A user's have 32 bits.
 inline constexpr std::uint64_t internal_tag_bit = std::uint64_t{1} << 63;

@@ -34,6 +34,8 @@ class Call {
 
   /// Before each attempt, once the policy has allowed it in that epoch.
   virtual Terms prepare(const Epoch& epoch) = 0;
+  /// Runs the schedule as prepared. The end goes to `Ledger::on_held`, but not from within this.
+  virtual void start() = 0;
   /// "all_reduce". It must outlive the call.
   [[nodiscard]] virtual std::string_view name() const = 0;
   /// "called all_reduce with 1024 x float32, sum".

@@ -67,11 +67,13 @@ void Ledger::on_held(std::uint64_t call, TimePoint now) {
   advance(now);
 }
 
-bool Ledger::on_frame(const FrameHeader& header, TimePoint now) {
-  if (frozen_ || header.call < first_) return true;
+void Ledger::on_frame(int rank, const FrameHeader& header, TimePoint now) {
+  if (frozen_ || header.call < first_) return;
   const std::uint64_t index = header.call - first_;
   const bool is_vote = header.kind == FrameKind::vote;
-  if (index > 2 * call_window || (is_vote && header.wave >= rounds_)) return false;
+  if (index > 2 * call_window || (is_vote && header.wave >= rounds_)) {
+    return freeze(Cause::link_failed, rank, "it sent a vote that cannot be");
+  }
   const std::uint32_t round = is_vote ? 1U << header.wave : 0;
   if (index >= started_) {
     Heard& heard = heard_.try_emplace(header.call, Heard{header.digest}).first->second;
@@ -83,7 +85,6 @@ bool Ledger::on_frame(const FrameHeader& header, TimePoint now) {
     entries_[index].rounds_heard |= round;
     advance(now);
   }
-  return true;
 }
 
 void Ledger::advance(TimePoint now) {
@@ -121,7 +122,7 @@ bool Ledger::start_next(TimePoint now) {
     entry.rounds_heard = heard.mapped().rounds;
     if (heard.mapped().digest != entry.terms.digest) freeze(Cause::mismatch, first_ + index);
   }
-  if (entry.call && !frozen_) io_.start(*entry.call);
+  if (entry.call && !frozen_) entry.call->start();
   return true;
 }
 

@@ -21,8 +21,6 @@ namespace ferrule {
 /// None of these may call back into the ledger before it returns.
 class LedgerIo {
  public:
-  /// Runs the call's schedule, and reports the end to `on_held`.
-  virtual void start(Call& call) = 0;
   /// The call has committed, so its undo data can go.
   virtual void release(std::uint64_t call) = 0;
   virtual void send(int rank, const FrameHeader& header) = 0;
@@ -37,8 +35,8 @@ class Ledger {
 
   void submit(std::shared_ptr<Call> call, TimePoint now);
   void on_held(std::uint64_t call, TimePoint now);
-  /// Takes a vote or an announcement. False if no member that follows the protocol sends it.
-  [[nodiscard]] bool on_frame(const FrameHeader& header, TimePoint now);
+  /// Takes a vote or an announcement. One that breaks the protocol counts as a failed link.
+  void on_frame(int rank, const FrameHeader& header, TimePoint now);
   void tick(TimePoint now);
   [[nodiscard]] TimePoint next_tick() const;
 

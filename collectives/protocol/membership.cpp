@@ -20,34 +20,12 @@ Error closed() { return {ErrorCode::closed, "the communicator is closed"}; }
 
 }  // namespace
 
-Membership::Membership(MembershipIo& io, MembershipOptions options)
-    : io_(io), options_(std::move(options)), ledger_(io) {}
+Membership::Membership(MembershipIo& io, Ledger& ledger, MembershipOptions options)
+    : io_(io), options_(std::move(options)), ledger_(ledger) {}
 
 void Membership::join(TimePoint now) {
   joined_at_ = master_heard_ = now;
   io_.connect_master();
-}
-
-void Membership::submit(std::shared_ptr<Call> call, TimePoint now) {
-  ledger_.submit(std::move(call), now);
-  follow_up(now);
-}
-
-void Membership::on_held(std::uint64_t call, TimePoint now) {
-  ledger_.on_held(call, now);
-  follow_up(now);
-}
-
-void Membership::on_frame(int rank, const FrameHeader& header, TimePoint now) {
-  if (!ledger_.on_frame(header, now)) {
-    ledger_.freeze(Cause::link_failed, rank, "it sent a vote that cannot be");
-  }
-  follow_up(now);
-}
-
-void Membership::suspend(Cause cause, std::uint64_t subject, std::string detail, TimePoint now) {
-  ledger_.freeze(cause, subject, std::move(detail));
-  follow_up(now);
 }
 
 void Membership::leave(TimePoint now) {
@@ -65,7 +43,6 @@ void Membership::expel(const Error& error) {
   io_.on_out(error);
 }
 
-/// Tells the master what the ledger's last step calls for.
 void Membership::follow_up(TimePoint now) {
   if (out_ || !epoch_) return;
   if (!acknowledged_ && attached_ && can_acknowledge()) send_heartbeat(now);

@@ -1,5 +1,6 @@
 // One peer's side of its conversation with the master: attaching, heartbeats, reports, verdicts
-// and leaving. It owns the ledger, and does no I/O.
+// and leaving. It takes a frozen ledger to the master, and the verdict back to the ledger. It does
+// no I/O.
 #pragma once
 
 #include <optional>
@@ -9,15 +10,14 @@
 namespace ferrule {
 
 /// None of these may call back into the membership before it returns.
-class MembershipIo : public LedgerIo {
+class MembershipIo {
  public:
   /// Leads to `on_master_closed`, and before it to `on_master_open` if a master answers.
   virtual void connect_master() = 0;
   virtual void disconnect_master() = 0;
   virtual void send_master(const Message& message) = 0;
   /// Closes the links, and restores the inputs of the calls from `first_failed` on. If that takes
-  /// time, the host neither starts such a call again nor lets its caller have the outcome
-  /// meanwhile.
+  /// time, such a call does not start again meanwhile, and its caller does not get the outcome.
   virtual void end_epoch(std::uint64_t first_failed) = 0;
   virtual void begin_epoch(const EpochPtr& epoch, int rank) = 0;
   /// The last call, after `end_epoch`.
@@ -37,11 +37,9 @@ struct MembershipOptions {
 
 class Membership {
  public:
-  Membership(MembershipIo& io, MembershipOptions options);
+  Membership(MembershipIo& io, Ledger& ledger, MembershipOptions options);
 
   void join(TimePoint now);
-  /// Calls may come before admission: the first of them matches the members' next one.
-  void submit(std::shared_ptr<Call> call, TimePoint now);
   /// Once all outcomes are known, tells the group and goes.
   void leave(TimePoint now);
   /// Goes at once.
@@ -54,25 +52,21 @@ class Membership {
   /// What a connection that is not open yet waits for, in case this peer gives up meanwhile.
   void on_master_obstacle(Error obstacle) { master_fault_ = std::move(obstacle); }
 
-  void on_held(std::uint64_t call, TimePoint now);
-  void on_frame(int rank, const FrameHeader& header, TimePoint now);
-  /// Asks the master to end the epoch.
-  void suspend(EpochReport::Cause cause, std::uint64_t subject, std::string detail, TimePoint now);
+  /// Tells the master what the state of the ledger calls for. Whoever changes the ledger must call
+  /// this afterwards.
+  void follow_up(TimePoint now);
 
+  /// Includes the ledger's.
   void tick(TimePoint now);
   [[nodiscard]] TimePoint next_tick() const;
   /// Whether `tick` would now take this member out of its group, for want of a verdict.
   [[nodiscard]] bool lacks_verdict(TimePoint now) const;
 
-  /// The calls before this one have their outcomes.
-  [[nodiscard]] std::uint64_t committed() const { return ledger_.committed(); }
   [[nodiscard]] bool out() const { return out_; }
-  [[nodiscard]] bool busy() const { return ledger_.busy(); }
   [[nodiscard]] const HeartbeatReply& last_reply() const { return last_reply_; }
   [[nodiscard]] bool attached() const { return attached_; }
 
  private:
-  void follow_up(TimePoint now);
   void on_verdict(const EpochPtr& epoch, TimePoint now);
   void send_heartbeat(TimePoint now);
   void send_report();
@@ -86,7 +80,7 @@ class Membership {
 
   MembershipIo& io_;
   MembershipOptions options_;
-  Ledger ledger_;
+  Ledger& ledger_;
   bool out_ = false;
   TimePoint joined_at_;
 

@@ -12,8 +12,10 @@ constexpr std::uint64_t least_telling_rate = 1 * mib;
 
 }  // namespace
 
-Surveyor::Surveyor(Reactor& reactor, SurveyorIo& io, Duration patience)
-    : io_(io), patience_(patience), timer_(reactor, [this] { finish(false); }) {}
+Surveyor::Surveyor(Reactor& reactor, Duration patience, Callbacks callbacks)
+    : callbacks_(std::move(callbacks)),
+      patience_(patience),
+      timer_(reactor, [this] { finish(false); }) {}
 
 void Surveyor::begin_epoch(EpochPtr epoch, int rank) {
   epoch_ = std::move(epoch);
@@ -39,13 +41,14 @@ void Surveyor::probe(PeerId peer, Done done) {
 }
 
 void Surveyor::send_due_frames() {
-  while (const auto bytes = probe_->next_frame(Clock::now())) io_.send_probe(probed_, *bytes);
+  while (const auto bytes = probe_->next_frame(Clock::now()))
+    callbacks_.send_probe(probed_, *bytes);
 }
 
 void Surveyor::on_echo(int rank, std::size_t bytes) {
   if (!probe_ || rank != probed_) return;
   probe_->on_echo(bytes, Clock::now());
-  const auto rate = io_.is_relayed(rank) ? std::optional<std::uint64_t>(0) : probe_->rate();
+  const auto rate = callbacks_.is_relayed(rank) ? std::optional<std::uint64_t>(0) : probe_->rate();
   if (!rate) return send_due_frames();
   log_debug("the link to rank {} carries {:.1f} Mbit/s", rank, 8e-6 * static_cast<double>(*rate));
   figures_[epoch_->members[rank].id] = {*rate, Clock::now()};
@@ -61,7 +64,8 @@ void Surveyor::on_link_failed(int rank) {
 
 void Surveyor::on_loads(std::span<const LinkLoad> loads) {
   for (const LinkLoad& load : loads) {
-    if (std::cmp_not_equal(load.to, next_in_ring_) || io_.is_relayed(next_in_ring_)) continue;
+    if (std::cmp_not_equal(load.to, next_in_ring_) || callbacks_.is_relayed(next_in_ring_))
+      continue;
     const auto found = figures_.find(epoch_->members[next_in_ring_].id);
     if (found == figures_.end()) continue;
     // A link that was not what held the traffic back has only shown that it can do that much.
@@ -84,11 +88,11 @@ void Surveyor::consult(std::uint64_t roster, std::uint64_t survey, Done done) {
                                                                 : found->second.bytes_per_second);
   }
   timer_.fire_by(Clock::now() + patience_);
-  io_.send_survey(*survey_);
+  callbacks_.send_survey(*survey_);
 }
 
 void Surveyor::on_master_open() {
-  if (survey_) io_.send_survey(*survey_);
+  if (survey_) callbacks_.send_survey(*survey_);
 }
 
 void Surveyor::on_heartbeat_reply(const HeartbeatReply& reply) {

@@ -11,23 +11,19 @@
 
 namespace ferrule {
 
-class SurveyorIo {
- public:
-  /// A probe frame of that many zeros.
-  virtual void send_probe(int rank, std::size_t bytes) = 0;
-  [[nodiscard]] virtual bool is_relayed(int rank) const = 0;
-  virtual void send_survey(const Survey& survey) = 0;
-
- protected:
-  ~SurveyorIo() = default;
-};
-
 class Surveyor {
  public:
+  struct Callbacks {
+    /// Sends a probe frame of that many zeros.
+    std::function<void(int rank, std::size_t bytes)> send_probe;
+    std::function<bool(int rank)> is_relayed;
+    std::function<void(const Survey&)> send_survey;
+  };
+
   /// Comes exactly once, and in bounded time.
   using Done = std::function<void(bool succeeded)>;
 
-  Surveyor(Reactor& reactor, SurveyorIo& io, Duration patience);
+  Surveyor(Reactor& reactor, Duration patience, Callbacks callbacks);
 
   /// Null once this peer is out.
   void begin_epoch(EpochPtr epoch, int rank);
@@ -54,7 +50,7 @@ class Surveyor {
   void send_due_frames();
   void finish(bool succeeded);
 
-  SurveyorIo& io_;
+  Callbacks callbacks_;
   Duration patience_;
   Timer timer_;
   EpochPtr epoch_;

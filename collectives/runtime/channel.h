@@ -1,28 +1,26 @@
-// One reactor's share of a communicator: its slots and, for the current epoch, its links and its
-// executor. Lives inside that reactor.
+// One reactor's share of a communicator. It joins an executor to a set of links: what the executor
+// sends goes to the link of that rank, and what arrives goes to the executor or, if it is not
+// data, to the owner. It lives inside its reactor.
 #pragma once
 
 #include <functional>
-#include <map>
 #include <optional>
-#include <set>
 
+#include "collectives/runtime/channel_memory.h"
+#include "collectives/runtime/device_copies.h"
 #include "collectives/runtime/executors.h"
+#include "collectives/runtime/link_table.h"
+#include "collectives/runtime/probe_frames.h"
 #include "collectives/telemetry/flow_sampler.h"
-#include "engine/link/link.h"
-#include "master/control/messages.h"
 
 namespace ferrule {
 
-namespace cuda {
-class Copier;
-}
-
+/// Why a channel cannot go on in this epoch.
 struct ChannelFault {
   enum class Kind : std::uint8_t { link, mismatch, memory };
 
   Kind kind;
-  std::uint64_t subject;  ///< A rank, or a call.
+  std::uint64_t subject;  ///< The rank of the link, or the number of the call.
   std::string detail;
 };
 
@@ -43,51 +41,39 @@ class Channel final : LinkHandler, ExecutorIo {
     std::function<void(EpochId, const std::vector<LinkSample>&)> on_samples;
   };
 
-  Channel(Reactor& reactor, std::uint32_t index, ChannelOptions options, Callbacks callbacks);
+  Channel(Reactor& reactor, std::uint32_t index, const ChannelOptions& options,
+          Callbacks callbacks);
 
-  /// Links open on first use.
   void begin_epoch(EpochPtr epoch, int rank, std::uint32_t channels);
   /// As `MembershipIo::end_epoch`. False if memory ran out, after which the peer must not go on.
   [[nodiscard]] bool end_epoch(std::uint64_t first_failed) noexcept;
   /// An exception has left the channel's state half changed. From here on only `end_epoch`, the
-  /// flows and the two calls below may be asked of it.
+  /// flows and the three calls below may be asked of it.
   void break_down() noexcept;
   [[nodiscard]] bool broken() const { return broken_; }
   [[nodiscard]] bool holds_calls() const { return executors_.holds_calls(); }
   /// After the last epoch, and as `Executors::clear`.
   void free_memory();
 
-  /// The hello's `tag` is the rank of another member.
-  void accept(Greeting greeting);
   void start(Job job);
   void release(std::uint64_t key);
-  void send(int rank, const FrameHeader& header) { link_to(rank).send(header); }
-  /// As `Link::check_alive`.
-  void check_links(int patience, Duration interval);
-  [[nodiscard]] bool has_unproven_link() const;
-  // As `SurveyorIo`.
-  void send_probe(int rank, std::size_t bytes);
-  [[nodiscard]] bool is_relayed(int rank) const;
-
+  [[nodiscard]] LinkTable& links() { return links_; }
   void append_flows(std::vector<Flow>& flows) { sampler_.append_flows(flows); }
 
  private:
-  Link& link_to(int rank);
   void pump();
-
   void deepen();
-  void trim();
-  void report(ChannelFault fault);
-  /// A task for the copier's thread that brings the news to the executor of this epoch.
-  template <void (Executor::*handler)(std::uint64_t)>
-  Task relay(std::uint64_t argument);
+  void note_fault(ChannelFault fault);
+  void on_device_news(void (Executor::*handler)(std::uint64_t), std::uint64_t argument);
 
+  // From the links.
   void on_frame(int rank, const FrameHeader& header, std::span<const std::byte> payload) override;
   std::byte* place(int rank, const FrameHeader& header) override;
   void on_placed(int rank, const FrameHeader& header) override;
   void on_sent(std::uint64_t token) override;
   void on_link_failed(int rank, const Error& cause) override;
 
+  // From the executor.
   bool send(int rank, const FrameHeader& header, const std::byte* payload,
             std::uint64_t token) override;
   void copy(cuda::Lease* lease, const cuda::Copy& copy,
@@ -100,27 +86,22 @@ class Channel final : LinkHandler, ExecutorIo {
 
   Reactor& reactor_;
   std::uint32_t index_;
-  ChannelOptions options_;
   Callbacks callbacks_;
-  SlotPool slots_;
-  SlotPool undo_pages_;
+  ChannelMemory memory_;
+  DeviceCopies device_copies_;
+  ProbeFrames probes_;
   Deferred pump_;
   Timer resume_;
-  Timer trim_;
-  Deferred report_;
+  Deferred tell_fault_;
   bool broken_ = false;
-  bool serves_device_ = false;
   std::optional<ChannelFault> fault_;
   EpochPtr epoch_;
   int rank_ = 0;
-  std::size_t affordable_streams_ = 0;
-  std::set<PeerId> relayed_;  // In the last epoch.
-  FlowSampler sampler_;
-  std::vector<std::byte> probe_sink_;
   Executors executors_;
-  Executor* executor_ = nullptr;    // Null between epochs.
-  cuda::Copier* copier_ = nullptr;  // Set once this epoch has used it.
-  std::map<int, Link> links_;       // Last, since they borrow the executor's slots.
+  Executor* executor_ = nullptr;  // Null between epochs.
+  LinkTable
+      links_;  // After the executors, so that it is destroyed first: links borrow their slots.
+  FlowSampler sampler_;
 };
 
 }  // namespace ferrule

@@ -32,10 +32,6 @@ void Executors::on_fence() {
   wind_up();
 }
 
-bool Executors::awaits_fence() const {
-  return std::any_of(entries_.begin(), entries_.end(), std::mem_fn(&Entry::fenced));
-}
-
 void Executors::clear() {
   timer_.cancel();
   entries_.clear();

@@ -27,7 +27,6 @@ class Executors {
   /// The device copies of the oldest fenced epoch have ended.
   void on_fence();
 
-  [[nodiscard]] bool awaits_fence() const;
   /// Whether the memory of some call has yet to go back to its caller.
   [[nodiscard]] bool holds_calls() const { return holds_calls_; }
   /// Needs that no call is held, and that no copy with a device is under way.

@@ -4,7 +4,7 @@
 #include <unordered_map>
 #include <vector>
 
-#include "collectives/calls/operation.h"
+#include "collectives/calls/collective_call.h"
 
 namespace ferrule {
 
@@ -14,8 +14,6 @@ class Planner {
 
   /// The call must have been prepared for this epoch.
   std::shared_ptr<const Plan> plan_for(const CollectiveCall& call);
-
-  [[nodiscard]] int rank() const { return rank_; }
 
  private:
   int rank_;

@@ -5,6 +5,7 @@
 #include <list>
 #include <numeric>
 
+#include "collectives/calls/collective_call.h"
 #include "collectives/executor/executor.h"
 #include "collectives/protocol/ledger.h"
 #include "collectives/runtime/mailbox.h"
@@ -104,6 +105,7 @@ class Peer final : LedgerIo, ExecutorIo, MailboxIo {
     const auto call = std::make_shared<CollectiveCall>(std::move(request), recipe.algorithm);
     call->view = view_;
     call->policy = call->request.retry_policy(view_->epoch.get());
+    call->on_start = [this](const CollectiveCall& due) { start(due); };
     loaned.operation = call;
     ledger_.submit(call, now);
     settle();
@@ -139,7 +141,8 @@ class Peer final : LedgerIo, ExecutorIo, MailboxIo {
     } else if (!payload.empty()) {
       faulted = true;
     } else if (header.kind == FrameKind::vote || header.kind == FrameKind::announce) {
-      faulted |= !ledger_.on_frame(header, now);
+      ledger_.on_frame(rank, header, now);
+      faulted |= ledger_.frozen();
     } else {
       faulted |= !mailbox_.on_frame(rank, header);
     }
@@ -189,8 +192,7 @@ class Peer final : LedgerIo, ExecutorIo, MailboxIo {
     loans_.remove_if([](const Loaned& loaned) { return loaned.operation->done.is_set(); });
   }
 
-  void start(Call& started) override {
-    auto& call = static_cast<CollectiveCall&>(started);
+  void start(const CollectiveCall& call) {
     Shape shape = call.shape;
     shape.rank = view_->rank;
     shape.ring = ring_;

@@ -16,6 +16,10 @@ constexpr std::size_t result_bytes = 4;
 
 struct FakeCall final : Call {
   Terms prepare(const Epoch& /*epoch*/) override { return terms; }
+  void start() override {
+    started = true;
+    on_start(number);
+  }
   [[nodiscard]] std::string_view name() const override { return "call"; }
   [[nodiscard]] std::string describe() const override { return "called"; }
   [[nodiscard]] std::span<std::byte> result() const override {
@@ -33,23 +37,28 @@ struct FakeCall final : Call {
 
   Terms terms;
   EpochPtr believed;
+  std::function<void(std::uint64_t number)> on_start;
   bool started = false;
   bool finished = false;
   std::unique_ptr<std::byte[]> memory = std::make_unique<std::byte[]>(result_bytes);
 };
 
-class Harness final : MembershipIo {
+class Harness final : LedgerIo, MembershipIo {
  public:
   explicit Harness(Input& input)
       : input_(input),
-        membership_(*this, {.request = {.self = member_with(self)},
-                            .connect_timeout = 3s,
-                            .join_timeout = 20s,
-                            .master_timeout = 10s}) {}
+        membership_(*this, ledger_,
+                    {.request = {.self = member_with(self)},
+                     .connect_timeout = 3s,
+                     .join_timeout = 20s,
+                     .master_timeout = 10s}) {}
 
   void run() {
     membership_.join(now_);
-    while (!input_.empty()) act(input_.below(16));
+    while (!input_.empty()) {
+      act(input_.below(16));
+      membership_.follow_up(now_);
+    }
     membership_.expel({ErrorCode::outcome_unknown, "the input has ended"});
     for (const auto& call : calls_) FERRULE_ASSERT(call->finished);
   }
@@ -81,7 +90,7 @@ class Harness final : MembershipIo {
       case 12:
         return lose_line(input_.rarely() ? ErrorCode::protocol : ErrorCode::unreachable);
       case 13:
-        if (epoch_) membership_.suspend(EpochReport::Cause::link_failed, 0, "reset", now_);
+        if (epoch_) ledger_.freeze(EpochReport::Cause::link_failed, 0, "reset");
         return;
       case 14:
         if (input_.rarely()) membership_.leave(now_);
@@ -139,7 +148,8 @@ class Harness final : MembershipIo {
       call->terms.early = true;
     }
     if (bits >> 5 == 7) call->refusal = Error{ErrorCode::invalid_argument, "refused"};
-    membership_.submit(call, now_);
+    call->on_start = [this](std::uint64_t number) { start(number); };
+    ledger_.submit(call, now_);
   }
 
   void hold() {
@@ -147,7 +157,7 @@ class Harness final : MembershipIo {
     const auto at = running_.begin() + static_cast<std::ptrdiff_t>(input_.below(running_.size()));
     const std::uint64_t call = *at;
     running_.erase(at);
-    membership_.on_held(call, now_);
+    ledger_.on_held(call, now_);
   }
 
   /// Our own vote, as the rank behind us would send it.
@@ -160,7 +170,7 @@ class Harness final : MembershipIo {
     }
     if (input_.rarely()) input_.mutate(header);
     if (header.kind != FrameKind::announce) header.kind = FrameKind::vote;
-    membership_.on_frame(static_cast<int>(input_.below(epoch_->members.size())), header, now_);
+    ledger_.on_frame(static_cast<int>(input_.below(epoch_->members.size())), header, now_);
   }
 
   void pass(Duration time) {
@@ -174,10 +184,9 @@ class Harness final : MembershipIo {
     now_ = end;
   }
 
-  void start(Call& call) override {
+  void start(std::uint64_t call) {
     FERRULE_ASSERT(links_open_);
-    static_cast<FakeCall&>(call).started = true;
-    running_.push_back(call.number);
+    running_.push_back(call);
   }
   void release(std::uint64_t call) override {
     FERRULE_ASSERT(std::count(running_.begin(), running_.end(), call) == 0);
@@ -210,6 +219,7 @@ class Harness final : MembershipIo {
 
   Input& input_;
   TimePoint now_{1h};
+  Ledger ledger_{*this};
   Membership membership_;
   Line line_ = Line::closed;
   bool links_open_ = false;

@@ -34,6 +34,8 @@ struct ModelCall final : Call {
     return Terms{digest, early()};
   }
 
+  void start() override { on_start(*this); }
+
   [[nodiscard]] std::string_view name() const override {
     constexpr std::string_view collectives[] = {"all_reduce", "broadcast", "reduce", "barrier",
                                                 "count_waiting"};
@@ -70,6 +72,7 @@ struct ModelCall final : Call {
   EpochPtr believed;
   bool deviant = false;  ///< Made wrongly on purpose.
   std::uint64_t input = 0;
+  std::function<void(ModelCall&)> on_start;
   std::function<void(ModelCall&)> on_finish;
 
   std::uint64_t position = 0;  ///< The judge's own count, which the ledger's must equal.

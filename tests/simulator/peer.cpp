@@ -36,9 +36,7 @@ PeerProcess::PeerProcess(World& world, Judge& judge, Fabric& fabric, std::size_t
                on_frame(rank, header, payload);
              },
              [this](int rank, const char* cause) {
-               report({}, [this, rank, cause] {
-                 membership_.suspend(Cause::link_failed, rank, cause, world_.now());
-               });
+               report({}, [this, rank, cause] { ledger_.freeze(Cause::link_failed, rank, cause); });
              }}),
       trainer(world, *this, *this, options.program),
       world_(world),
@@ -53,16 +51,14 @@ PeerProcess::PeerProcess(World& world, Judge& judge, Fabric& fabric, std::size_t
             {[this](std::uint64_t call) {
                report(world_.random.up_to(world_.latency), [this, call] {
                  data_.call(call).held = true;
-                 membership_.on_held(call, world_.now());
+                 ledger_.on_held(call, world_.now());
                });
              },
              [this](std::uint64_t call) {
-               report({}, [this, call] {
-                 membership_.suspend(Cause::mismatch, call, {}, world_.now());
-               });
+               report({}, [this, call] { ledger_.freeze(Cause::mismatch, call, {}); });
              }}),
       membership_(
-          *this,
+          *this, ledger_,
           {.request = {.self = self_, .group = options.group, .min_peers = options.min_peers},
            .master = "master",
            .connect_timeout = 2 * peer_timeout,
@@ -89,9 +85,10 @@ void PeerProcess::report(Duration delay, Function task) {
 }
 
 void PeerProcess::follow_up() {
+  membership_.follow_up(world_.now());
   dossier.attached = membership_.attached();
   alarm_.fire_by(membership_.next_tick());
-  if (epoch_ && membership_.busy()) schedule_link_check();
+  if (epoch_ && ledger_.busy()) schedule_link_check();
 }
 
 void PeerProcess::schedule_link_check() {
@@ -99,7 +96,7 @@ void PeerProcess::schedule_link_check() {
 }
 
 void PeerProcess::check_links() {
-  if (!epoch_ || !(membership_.busy() || links.has_unproven_link())) return;
+  if (!epoch_ || !(ledger_.busy() || links.has_unproven_link())) return;
   links.check_alive();
   schedule_link_check();
 }
@@ -114,7 +111,7 @@ void PeerProcess::on_frame(int rank, const FrameHeader& header, std::uint64_t pa
   if (header.kind == FrameKind::slice) {
     data_.on_slice(rank, header, payload);
   } else {
-    membership_.on_frame(rank, header, world_.now());
+    ledger_.on_frame(rank, header, world_.now());
     follow_up();
   }
   world_.on_moment(Moment::frame, *this);
@@ -130,13 +127,14 @@ void PeerProcess::die(State how) {
 // From the application.
 
 void PeerProcess::submit(const std::shared_ptr<ModelCall>& call) {
+  call->on_start = [this](ModelCall& due) { start(due); };
   call->on_finish = [this](ModelCall& finished) {
     judge_.on_finish(dossier, finished, membership_.out());
     trainer.wake();
     world_.on_moment(Moment::commit, *this);
   };
   judge_.on_submit(dossier, call);
-  membership_.submit(call, world_.now());
+  ledger_.submit(call, world_.now());
   follow_up();
 }
 
@@ -155,8 +153,7 @@ void PeerProcess::abort() {
 
 // From the state machines.
 
-void PeerProcess::start(Call& started) {
-  auto& call = static_cast<ModelCall&>(started);
+void PeerProcess::start(ModelCall& call) {
   if (call.arguments.collective == Collective::poll) {
     call.input = call.buffer =
         std::uint64_t{!membership_.attached()} << 32 | membership_.last_reply().waiting;

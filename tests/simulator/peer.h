@@ -18,7 +18,7 @@ struct PeerOptions {
   bool in_container = false;  ///< Otherwise it shares its `Member::host` with its machine.
 };
 
-class PeerProcess final : public Process, MembershipIo, TrainerIo {
+class PeerProcess final : public Process, LedgerIo, MembershipIo, TrainerIo {
  public:
   PeerProcess(World& world, Judge& judge, Fabric& fabric, std::size_t host, PeerOptions options);
 
@@ -42,11 +42,11 @@ class PeerProcess final : public Process, MembershipIo, TrainerIo {
   /// Runs the task soon, unless the epoch has ended by then.
   template <class Function>
   void report(Duration delay, Function task);
+  void start(ModelCall& call);
   void forge_votes(const ModelCall& call);
 
   void submit(const std::shared_ptr<ModelCall>& call) override;
 
-  void start(Call& call) override;
   void release(std::uint64_t call) override { data_.release(call); }
   void send(int rank, const FrameHeader& header) override { links.send(rank, header); }
   void connect_master() override { line.connect(); }
@@ -60,6 +60,7 @@ class PeerProcess final : public Process, MembershipIo, TrainerIo {
   Judge& judge_;
   Member self_;
   DataPlane data_;
+  Ledger ledger_{*this};
   Membership membership_;
   Alarm alarm_;
   Alarm link_alarm_;

@@ -2,7 +2,7 @@
 // or to a peer message by message.
 #include <gtest/gtest.h>
 
-#include "collectives/calls/operation.h"
+#include "collectives/calls/collective_call.h"
 #include "collectives/protocol/membership.h"
 #include "master/core/coordinator.h"
 
@@ -121,7 +121,7 @@ TEST_F(Scripted, NewcomersAloneNeedAQuorum) {
 }
 
 /// A peer that has just been admitted to a group of one.
-class ScriptedPeer : public testing::Test, public MembershipIo {
+class ScriptedPeer : public testing::Test, public LedgerIo, public MembershipIo {
  protected:
   ScriptedPeer() {
     membership_.join({});
@@ -134,7 +134,6 @@ class ScriptedPeer : public testing::Test, public MembershipIo {
     heartbeats_ += std::holds_alternative<Heartbeat>(message) ? 1 : 0;
     if (const auto* report = std::get_if<EpochReport>(&message)) report_ = *report;
   }
-  void start(Call&) override {}
   void release(std::uint64_t) override {}
   void send(int, const FrameHeader&) override {}
   void connect_master() override {}
@@ -144,7 +143,8 @@ class ScriptedPeer : public testing::Test, public MembershipIo {
   void on_out(const Error&) override {}
 
   const Member self_{.id = 1, .timeout_ms = 1000};
-  Membership membership_{*this, {.master_timeout = 1h}};
+  Ledger ledger_{*this};
+  Membership membership_{*this, ledger_, {.master_timeout = 1h}};
   int heartbeats_ = 0;
   EpochReport report_;
 };
@@ -164,7 +164,7 @@ TEST_F(ScriptedPeer, ADeafPeerFallsSilent) {
 TEST_F(ScriptedPeer, VoidCallsAreNoProgress) {
   const auto call = std::make_shared<CollectiveCall>(Request{}, Algorithm::automatic);
   call->refusal = Error{};
-  membership_.submit(call, {});
+  ledger_.submit(call, {});
   membership_.on_master_message(Freeze{1}, {});
   ASSERT_EQ(report_.held, 1U);
   EXPECT_FALSE(report_.fruitful) << "progress: a void call counts as a success";

@@ -1,0 +1,48 @@
+// A collective operation: the caller's request, in the form that the ledger commits.
+#pragma once
+
+#include <array>
+#include <functional>
+
+#include "collectives/calls/operation.h"
+#include "collectives/protocol/call.h"
+
+namespace ferrule {
+
+class CollectiveCall final : public detail::Operation, public Call {
+ public:
+  CollectiveCall(Request arguments, Algorithm preferred)
+      : request(std::move(arguments)), preferred_(preferred) {}
+
+  Terms prepare(const Epoch& epoch) override;
+  void start() override { on_start(*this); }
+  [[nodiscard]] std::string_view name() const override { return request.name(); }
+  [[nodiscard]] std::string describe() const override;
+  [[nodiscard]] std::span<std::byte> result() const override { return bytes_of(request.output); }
+  void finish(Result<void> result, const EpochPtr& epoch) override;
+
+  Request request;
+  /// Runs one attempt. Whoever submits the call to a ledger sets it.
+  std::function<void(CollectiveCall&)> on_start;
+
+  // Set by `prepare`. The shape lacks the rank and the ring.
+  Shape shape;
+  Algorithm algorithm = Algorithm::automatic;
+  std::uint64_t digest = 0;
+
+  /// The buffers of the calls that ask who waits: how many this peer knows of, and whether it is
+  /// without a master. They are reduced by `max`.
+  std::array<std::uint32_t, 2> ballot{};
+  std::array<std::uint32_t, 2> tally{};
+  void fill_ballot(std::uint64_t waiting, bool has_master) {
+    ballot = {static_cast<std::uint32_t>(waiting), !has_master};
+  }
+  [[nodiscard]] bool is_poll() const {
+    return request.purpose == Purpose::count_waiting || request.purpose == Purpose::poll_newcomers;
+  }
+
+ private:
+  Algorithm preferred_;
+};
+
+}  // namespace ferrule

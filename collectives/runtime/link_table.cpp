@@ -1,0 +1,84 @@
+#include "collectives/runtime/link_table.h"
+
+#include <sys/resource.h>
+
+#include <algorithm>
+
+#include "collectives/runtime/link_target.h"
+
+namespace ferrule {
+namespace {
+
+/// For each of that many links, so that they leave the application half of its descriptors.
+std::size_t streams_within_limit(std::size_t links) {
+  rlimit files{};
+  ::getrlimit(RLIMIT_NOFILE, &files);
+  return std::clamp<std::size_t>(files.rlim_cur / (2 * links), 2, max_streams);
+}
+
+}  // namespace
+
+LinkTable::LinkTable(Reactor& reactor, SlotPool& slots, std::uint32_t channel, ZeroCopy zero_copy,
+                     SecretPtr secret, LinkHandler& handler)
+    : reactor_(reactor),
+      slots_(slots),
+      channel_(channel),
+      zero_copy_(zero_copy),
+      secret_(std::move(secret)),
+      handler_(handler) {}
+
+void LinkTable::begin_epoch(EpochPtr epoch, int rank, std::uint32_t channels) {
+  epoch_ = std::move(epoch);
+  rank_ = rank;
+  affordable_streams_ = streams_within_limit(epoch_->members.size() * channels);
+  // The other end of a bypass may be unable to knock.
+  for (const Bypass& bypass : epoch_->bypasses) {
+    const int listener =
+        bypass.dialler == epoch_->members[rank].id ? epoch_->rank_of(bypass.listener) : -1;
+    if (listener >= 0 && listener != rank) to(listener).open();
+  }
+}
+
+void LinkTable::remember_relays() {
+  relayed_before_.clear();
+  for (const auto& [rank, link] : links_) {
+    if (link.relayed()) relayed_before_.insert(epoch_->members[rank].id);
+  }
+}
+
+Link& LinkTable::to(int rank) {
+  if (const auto found = links_.find(rank); found != links_.end()) return found->second;
+  LinkTarget target = link_target(*epoch_, rank_, rank, channel_,
+                                  relayed_before_.contains(epoch_->members[rank].id));
+  target.zero_copy = zero_copy_;
+  target.affordable_streams = affordable_streams_;
+  target.routes.secret = secret_;
+  return links_.try_emplace(rank, reactor_, slots_, std::move(target), handler_).first->second;
+}
+
+void LinkTable::accept(Greeting greeting) {
+  const auto rank = static_cast<int>(greeting.hello.tag);
+  to(rank).accept(std::move(greeting));
+}
+
+void LinkTable::check_alive(int patience, Duration interval) {
+  for (auto& [rank, link] : links_) link.check_alive(patience, interval);
+}
+
+bool LinkTable::has_unproven_link() const {
+  return std::any_of(links_.begin(), links_.end(),
+                     [](const auto& entry) { return entry.second.unproven(); });
+}
+
+bool LinkTable::is_relayed(int rank) const {
+  const auto found = links_.find(rank);
+  return found != links_.end() && found->second.relayed();
+}
+
+std::size_t LinkTable::most_bytes_on_the_way() const {
+  std::size_t most = 0;
+  for (const auto& [rank, link] : links_) most = std::max(most, link.bytes_on_the_way());
+  return most;
+}
+
+}  // namespace ferrule

@@ -1,0 +1,49 @@
+// One channel's links to the other members, for the current epoch. A link opens on first use.
+#pragma once
+
+#include <map>
+#include <set>
+
+#include "engine/link/link.h"
+#include "master/control/messages.h"
+
+namespace ferrule {
+
+class LinkTable {
+ public:
+  LinkTable(Reactor& reactor, SlotPool& slots, std::uint32_t channel, ZeroCopy zero_copy,
+            SecretPtr secret, LinkHandler& handler);
+
+  /// The links of the previous epoch must be closed. Every member has that many channels.
+  void begin_epoch(EpochPtr epoch, int rank, std::uint32_t channels);
+  /// Notes which links go through a relay, so that their successors try one sooner.
+  void remember_relays();
+  void close_all() noexcept { links_.clear(); }
+
+  Link& to(int rank);
+  /// The hello's `tag` is the rank of another member.
+  void accept(Greeting greeting);
+  /// As `Link::check_alive`, for each link.
+  void check_alive(int patience, Duration interval);
+
+  [[nodiscard]] const std::map<int, Link>& by_rank() const { return links_; }
+  [[nodiscard]] bool has_unproven_link() const;
+  [[nodiscard]] bool is_relayed(int rank) const;
+  /// The largest `Link::bytes_on_the_way`.
+  [[nodiscard]] std::size_t most_bytes_on_the_way() const;
+
+ private:
+  Reactor& reactor_;
+  SlotPool& slots_;
+  std::uint32_t channel_;
+  ZeroCopy zero_copy_;
+  SecretPtr secret_;
+  LinkHandler& handler_;
+  EpochPtr epoch_;
+  int rank_ = 0;
+  std::size_t affordable_streams_ = 0;
+  std::set<PeerId> relayed_before_;
+  std::map<int, Link> links_;
+};
+
+}  // namespace ferrule
