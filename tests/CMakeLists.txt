@@ -51,6 +51,8 @@ if(NOT FERRULE_SANITIZE)
     set_tests_properties(docs.${case} PROPERTIES
       TIMEOUT 300 ENVIRONMENT BUILD=${PROJECT_BINARY_DIR} RESOURCE_LOCK install)
   endforeach()
+  add_test(NAME layers
+    COMMAND Python3::Interpreter ${CMAKE_CURRENT_SOURCE_DIR}/layers/layers_test.py)
   add_test(NAME api.surface COMMAND Python3::Interpreter ${CMAKE_CURRENT_SOURCE_DIR}/api/surface.py
     check native ${PROJECT_BINARY_DIR})
   foreach(case averaging diloco bad_data)

@@ -7,7 +7,7 @@ ROOT = Path(__file__).resolve().parents[2]
 
 
 def pages(root=ROOT):
-    return [root / "README.md", *sorted(root.glob("docs/*.md"))]
+    return sorted([*root.glob("*.md"), *root.glob("docs/*.md")])
 
 
 def blocks(language, root=ROOT):
