@@ -6,7 +6,7 @@ ferrule_layer(engine
   net/acceptor.cpp net/address.cpp net/connection.cpp net/dialer.cpp net/frame.cpp net/secret.cpp
   net/socket.cpp
   stream/bundle.cpp stream/bundled_stream.cpp stream/gauge.cpp stream/path_meter.cpp
-  stream/shared_stream.cpp stream/tcp_stream.cpp)
+  stream/retransmitter.cpp stream/shared_stream.cpp stream/tcp_stream.cpp)
 target_link_libraries(ferrule_engine
   PUBLIC fmt::fmt PRIVATE OpenSSL::SSL PkgConfig::liburing PkgConfig::xxhash)
 set_source_files_properties(base/memory.cpp PROPERTIES
