@@ -4,12 +4,12 @@
 #include <optional>
 
 #include "engine/base/slot_pool.h"
-#include "engine/stream/envelope.h"
+#include "engine/stream/carrier_io.h"
 #include "engine/stream/stream.h"
 
 namespace ferrule {
 
-class BundledStream final : public Retirable, StreamHandler {
+class BundledStream final : public CarrierIo, StreamHandler {
  public:
   /// Each may close the stream, and none is called from `send`.
   class Owner {
@@ -29,16 +29,12 @@ class BundledStream final : public Retirable, StreamHandler {
   BundledStream(Reactor& reactor, Connection connection, SlotPool& slots, bool checksums,
                 Owner& owner);
 
-  /// An ordered frame is copied, and a bulk one borrowed.
-  void send(const Envelope& envelope, const FrameHeader& header = {},
-            const std::byte* payload = nullptr);
-  /// An orderly close of the last stream tells the other end that the bundle has ended.
-  void close(bool orderly);
+  void send(const Envelope& envelope, const FrameHeader& header, const std::byte* payload) override;
+  void close(bool orderly) override;
 
-  [[nodiscard]] std::size_t backlog_bytes() const { return stream_->backlog_bytes(); }
-  [[nodiscard]] Gauge gauge() const;
-  /// Whether a frame, or part of a slice, has come since the last call.
-  bool heard();
+  [[nodiscard]] std::size_t backlog_bytes() const override { return stream_->backlog_bytes(); }
+  [[nodiscard]] Gauge gauge() const override;
+  bool heard() override;
 
  private:
   [[nodiscard]] bool awaits(const FrameHeader& header) const;

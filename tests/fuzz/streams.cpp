@@ -135,7 +135,7 @@ struct Forger final : BundledStream::Owner {
                        .call = input.number(),
                        .digest = envelope.number,
                        .wave = static_cast<std::uint32_t>(envelope.content)};
-    if (envelope.content == Envelope::Content::none) return stream.send(envelope);
+    if (envelope.content == Envelope::Content::none) return stream.send(envelope, {}, nullptr);
     header.length = std::min<std::uint64_t>(input.number(), max_placed_bytes);
     stream.send(envelope, header, filler(header.length).data());
   }
