@@ -2,7 +2,8 @@ add_executable(ferrule-simulator
   control_plane.cpp data_plane.cpp judge_calls.cpp judge_peers.cpp links.cpp mailbox_judge.cpp
   mailbox_peer.cpp mailbox_scenario.cpp main.cpp peer.cpp scenario.cpp sync_scenario.cpp
   sync_world.cpp trainer.cpp world.cpp)
-add_executable(simulator_scripted_tests blame_test.cpp scale_test.cpp scripted_test.cpp)
+add_executable(simulator_scripted_tests
+  blame_test.cpp bundle_model.cpp bundle_test.cpp scale_test.cpp scripted_test.cpp)
 set(targets ferrule-simulator simulator_scripted_tests)
 
 # A mutant is one of those programs with copies of these files, in which rules can be switched off.
