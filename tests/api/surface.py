@@ -73,7 +73,7 @@ def native(build):
                 f"native: {command} {flag}"
                 for flag in re.findall(r"(?<![\w\[{])--?[a-zA-Z][\w-]*", line)
             )
-    sources = "".join(path.read_text() for path in ROOT.glob("[ec]*/*.cpp"))
+    sources = "".join(path.read_text() for path in ROOT.glob("[ec]*/**/*.cpp"))
     yield from (f"native: variable {name}" for name in re.findall(r'"(FERRULE_\w+)"', sources))
     frame = (ROOT / "engine/net/frame.h").read_text()
     yield from (f"native: {each}" for each in re.findall(r"wire_\w+ = \w+", frame))
