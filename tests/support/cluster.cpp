@@ -115,12 +115,17 @@ JoinOptions Cluster::options_for(int index, std::size_t min_peers) const {
 
 std::vector<pid_t> Cluster::spawn_group(int peers, const std::function<void(Communicator&)>& body) {
   std::vector<pid_t> group(peers);
+  Flags& joined = make_flags();
   for (int index = 0; index < peers; ++index) {
     group[index] = spawn([&] {
       Communicator comm = Communicator::join(options_for(index, peers)).value();
+      // A founder that dies before the others' `join` has returned makes them wait for another.
+      ++joined[0];
+      eventually([&] { return joined[0] == peers; });
       body(comm);
     });
   }
+  ::munmap(&joined, sizeof(Flags));
   return group;
 }
 

@@ -79,7 +79,7 @@ class Cluster {
   pid_t spawn(const std::function<void()>& body);
   /// A child that runs until the test ends.
   pid_t spawn_service(const std::function<void()>& body);
-  /// Peer `i` gets rank `i` and the name "peer-i".
+  /// Peer `i` gets rank `i` and the name "peer-i". The bodies start once all have joined.
   std::vector<pid_t> spawn_group(int peers, const std::function<void(Communicator&)>& body);
   /// For a peer of that number, with `options` as they are now.
   [[nodiscard]] JoinOptions options_for(int index, std::size_t min_peers = 1) const;
