@@ -3,7 +3,7 @@ add_executable(ferrule-simulator
   mailbox_peer.cpp mailbox_scenario.cpp main.cpp peer.cpp scenario.cpp sync_scenario.cpp
   sync_world.cpp trainer.cpp world.cpp)
 add_executable(simulator_scripted_tests
-  blame_test.cpp bundle_model.cpp bundle_test.cpp scale_test.cpp scripted_test.cpp)
+  blame_test.cpp bundle_model.cpp bundle_test.cpp commit_test.cpp scale_test.cpp scripted_test.cpp)
 set(targets ferrule-simulator simulator_scripted_tests)
 
 # A mutant is one of those programs with copies of these files, in which rules can be switched off.
@@ -34,7 +34,8 @@ foreach(target ${targets})
   target_link_libraries(${target} PRIVATE ferrule::ferrule fmt::fmt)
 endforeach()
 target_link_libraries(simulator_scripted_tests PRIVATE GTest::gtest_main)
-gtest_discover_tests(simulator_scripted_tests TEST_PREFIX simulator. PROPERTIES TIMEOUT 30)
+gtest_discover_tests(simulator_scripted_tests TEST_PREFIX simulator. NO_PRETTY_VALUES
+  PROPERTIES TIMEOUT 30)
 
 function(simulator_test name)
   add_test(NAME simulator.${name} COMMAND ferrule-simulator ${ARGN})
