@@ -1,7 +1,8 @@
 // Whether a collective call may run in an epoch other than the one in which it was made.
 //
-// All the rules of `OnPeerLoss` and `restore` are here. They read only what is the same on every
-// peer that made the same call, so the call either runs on all of them or fails on all of them.
+// All the rules of `OnPeerLoss` and `restore` are here. Peers can get different answers, since
+// their clocks and their progress differ. The ledger catches that: a call that fails here becomes
+// void, and a call that is void on only some peers is a mismatch, which fails it on all.
 #pragma once
 
 #include <ferrule/options.h>

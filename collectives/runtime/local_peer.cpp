@@ -96,7 +96,7 @@ void LocalPeer::submit(std::shared_ptr<CollectiveCall> call) {
   };
   const TimePoint now = Clock::now();
   ledger_.submit(std::move(call), now);
-  follow_up(now);
+  follow_up_ledger(now);
 }
 
 void LocalPeer::submit(const std::shared_ptr<Transmission>& transmission) {
@@ -179,25 +179,28 @@ void LocalPeer::on_findings(const Result<Findings>& findings) {
 }
 
 void LocalPeer::on_control(int rank, const FrameHeader& header) {
-  const TimePoint now = Clock::now();
   if (header.kind == FrameKind::vote || header.kind == FrameKind::announce) {
+    const TimePoint now = Clock::now();
     ledger_.on_frame(rank, header, now);
-  } else if (header.kind == FrameKind::probe_echo) {
+    return follow_up_ledger(now);
+  }
+  if (header.kind == FrameKind::probe_echo) {
     surveyor_.on_echo(rank, header.tag);
   } else if (!mailbox_.on_frame(rank, header)) {
-    ledger_.freeze(Cause::link_failed, rank, "it sent a frame that cannot be");
+    return freeze(Cause::link_failed, rank, "it sent a frame that cannot be");
   }
-  follow_up(now);
+  follow_up();
 }
 
 void LocalPeer::on_done(std::uint64_t key) {
-  const TimePoint now = Clock::now();
   if ((key & transfer_bit) != 0) {
     mailbox_.on_done(key);
+    follow_up();
   } else if (runner_.on_part_done(key)) {
+    const TimePoint now = Clock::now();
     ledger_.on_held(key, now);
+    follow_up_ledger(now);
   }
-  follow_up(now);
 }
 
 void LocalPeer::on_fault(const ChannelFault& fault) {
@@ -206,8 +209,12 @@ void LocalPeer::on_fault(const ChannelFault& fault) {
   }
   const bool of_link = fault.kind == ChannelFault::Kind::link;
   if (of_link) surveyor_.on_link_failed(static_cast<int>(fault.subject));
-  ledger_.freeze(of_link ? Cause::link_failed : Cause::mismatch, fault.subject, fault.detail);
-  follow_up();
+  freeze(of_link ? Cause::link_failed : Cause::mismatch, fault.subject, fault.detail);
+}
+
+void LocalPeer::freeze(Cause cause, std::uint64_t subject, std::string detail) {
+  ledger_.freeze(cause, subject, std::move(detail));
+  follow_up_ledger(Clock::now());
 }
 
 // From the clock.
@@ -221,7 +228,7 @@ void LocalPeer::on_timer() {
     ledger_.freeze(Cause::asked);
     overdue_timer_.fire_by(now + options_.peer_timeout + std::chrono::seconds(1));
   }
-  follow_up(now);
+  follow_up_ledger(now);
 }
 
 void LocalPeer::on_message_overdue() {
@@ -244,10 +251,14 @@ void LocalPeer::schedule_link_check() {
   }
 }
 
-void LocalPeer::follow_up(TimePoint now) {
-  if (collapsed_ || membership_.out()) return;
+void LocalPeer::follow_up_ledger(TimePoint now) {
   membership_.follow_up(now);
-  if (leaving_ && !mailbox_.busy()) membership_.leave(now);
+  follow_up();
+}
+
+void LocalPeer::follow_up() {
+  if (collapsed_ || membership_.out()) return;
+  if (leaving_ && !mailbox_.busy()) membership_.leave(Clock::now());
   timer_.fire_by(std::min(membership_.next_tick(), mailbox_.next_tick()));
   if (in_epoch() && busy()) schedule_link_check();
   load_meter_.set_in_call(busy());

@@ -72,12 +72,15 @@ class LocalPeer final : MembershipIo {
   void on_control(int rank, const FrameHeader& header);
   void on_done(std::uint64_t key);
   void on_fault(const ChannelFault& fault);
+  void freeze(EpochReport::Cause cause, std::uint64_t subject, std::string detail);
   void on_timer();
   void on_message_overdue();
   void check_links();
   void schedule_link_check();
   /// Must end every event that may have changed a state machine.
-  void follow_up(TimePoint now = Clock::now());
+  void follow_up();
+  /// In its place, for an event that may have changed the ledger. Messages thus need no clock.
+  void follow_up_ledger(TimePoint now);
 
   // From the membership.
   void connect_master() override { line_.connect(); }
