@@ -27,18 +27,18 @@ TEST(Bounds, ReadyWithinAndAnInterruptAreHonouredWhileThereIsAlwaysWork) {
     JoinOptions options = cluster.options_for(0);
     options.call_timeout = 1h;
     options.interrupt = [&] { return interrupted; };
-    const auto caller =
+    const auto impl =
         detail::CommunicatorImpl::join(resolve_options(options).value(), false).value();
     std::optional<Busy> busy;
-    caller->in_local_peer([&, guest = std::this_thread::get_id()](LocalPeer& local_peer) {
+    impl->in_local_peer([&, guest = std::this_thread::get_id()](LocalPeer& local_peer) {
       busy.emplace(local_peer.reactor()).guest = guest;
     });
     int word = 0;
-    Pending unmatched = caller->transmit(false, borrow(&word, 1), any_rank, 0, {});
+    Pending unmatched = impl->transmit(false, borrow(&word, 1), any_rank, 0, {});
     for (int tries = 0; tries < 20; ++tries) EXPECT_FALSE(unmatched.ready_within(2ms));
     interrupted = true;
     EXPECT_TRUE(fails(std::move(unmatched).wait(), ErrorCode::outcome_unknown, {"interrupted"}));
-    caller->in_local_peer([&](LocalPeer&) { busy.reset(); });
+    impl->in_local_peer([&](LocalPeer&) { busy.reset(); });
   });
 }
 
@@ -48,21 +48,21 @@ TEST(Bounds, ARollBackLeavesTheReactorFree) {
   for (const int rank : {0, 1}) {
     cluster.spawn([&] {
       const JoinOptions options = resolve_options(cluster.options_for(rank, 2)).value();
-      const auto caller = detail::CommunicatorImpl::join(options, false).value();
+      const auto impl = detail::CommunicatorImpl::join(options, false).value();
       std::vector<std::uint8_t> data(64 * mib, 1);
-      Pending call = caller->start({.input = borrow(data), .output = borrow_mut(data)});
+      Pending call = impl->start({.input = borrow(data), .output = borrow_mut(data)});
       if (rank == 0) {
         cluster.await_flag(0);
-        caller->in_local_peer([&](LocalPeer& local_peer) {
+        impl->in_local_peer([&](LocalPeer& local_peer) {
           local_peer.abort("it is a test");
           EXPECT_FALSE(call.ready()) << "all was restored in one turn of the reactor";
         });
-        caller->close();
+        impl->close();
       }
       EXPECT_FALSE(std::move(call).wait());
       EXPECT_EQ(std::count(data.begin(), data.end(), 1), std::ssize(data));
-      caller->close();
-      EXPECT_EQ(caller->statistics().undo_bytes, 0U);
+      impl->close();
+      EXPECT_EQ(impl->statistics().undo_bytes, 0U);
     });
   }
 }

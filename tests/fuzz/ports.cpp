@@ -68,19 +68,20 @@ void fuzz_hello(Input& input, Reactor& reactor) {
   const bool is_members =
       hello && HelloTerms::of(*hello).channel < channels && (hello->tag == 0 || hello->tag == 2);
 
-  std::optional<Port> port;
+  std::optional<PeerListener> peer_listener;
   int links = 0;
   const bool comes_early = input.flag();
   reactor.call([&] {
-    port.emplace(reactor, nullptr, [&](Greeting greeting) {
+    peer_listener.emplace(reactor, nullptr, [&](Greeting greeting) {
       ++links;
       Recorder unused;
       // A socket in place of sealed memory.
       FERRULE_ASSERT(
           !accept_shared_stream(reactor, greeting.connection.release(), greeting.attached, unused));
     });
-    FERRULE_ASSERT(port->open({.port = 0}, *Address::numeric("127.0.0.1"), {}, self).has_value());
-    if (!comes_early) port->begin_epoch(epoch, channels);
+    FERRULE_ASSERT(
+        peer_listener->open({.port = 0}, *Address::numeric("127.0.0.1"), {}, self).has_value());
+    if (!comes_early) peer_listener->begin_epoch(epoch, channels);
   });
   const Descriptor socket = connect_to(local_address_of(self.id)).value();
   SocketPair attached;
@@ -99,19 +100,19 @@ void fuzz_hello(Input& input, Reactor& reactor) {
     const Descriptor second = connect_to(local_address_of(self.id)).value();
     ::shutdown(second.get(), SHUT_WR);
     turn_until(reactor, [&] { return has_hung_up(second); });
-    reactor.call([&] { port->begin_epoch(epoch, channels); });
+    reactor.call([&] { peer_listener->begin_epoch(epoch, channels); });
   }
   // A hello for another epoch is kept until the next one begins.
   turn_until(reactor, [&] {
-    port->begin_epoch(epoch, channels);
+    peer_listener->begin_epoch(epoch, channels);
     return has_hung_up(socket);
   });
   turn_until(reactor, [&] { return has_hung_up(attached.ours); });
-  reactor.call([&] { port.reset(); });
+  reactor.call([&] { peer_listener.reset(); });
   FERRULE_ASSERT(links == (is_members ? 1 : 0));
 }
 
-/// Only a sound request makes the port dial, and then the bytes pass unchanged each way.
+/// Only a sound request makes the listener dial, and then the bytes pass unchanged each way.
 void fuzz_relay(Input& input, Reactor& reactor) {
   const Descriptor listener = listen_on(*Address::numeric("127.0.0.1")).value();
   const auto accept = [&] { return Descriptor(::accept(listener.get(), nullptr, nullptr)); };
@@ -124,11 +125,12 @@ void fuzz_relay(Input& input, Reactor& reactor) {
   const Bytes bytes = spoilt(input, model);
   const auto request = hello_like(model, bytes);
 
-  std::optional<Port> port;
+  std::optional<PeerListener> peer_listener;
   reactor.call([&] {
-    port.emplace(reactor, nullptr, [](Greeting) {});
-    FERRULE_ASSERT(port->open({.port = 0}, *Address::numeric("127.0.0.1"), {}, self).has_value());
-    port->begin_epoch(epoch, 1);
+    peer_listener.emplace(reactor, nullptr, [](Greeting) {});
+    FERRULE_ASSERT(
+        peer_listener->open({.port = 0}, *Address::numeric("127.0.0.1"), {}, self).has_value());
+    peer_listener->begin_epoch(epoch, 1);
   });
   const Descriptor asking = connect_to(local_address_of(self.id)).value();
   if (request && request->tag == model.tag) {
@@ -148,12 +150,12 @@ void fuzz_relay(Input& input, Reactor& reactor) {
     ::send(asking.get(), bytes.data(), bytes.size(), MSG_NOSIGNAL);
     ::shutdown(asking.get(), SHUT_WR);
     turn_until(reactor, [&] {
-      port->begin_epoch(epoch, 1);
+      peer_listener->begin_epoch(epoch, 1);
       return has_hung_up(asking);
     });
     FERRULE_ASSERT(!accept());
   }
-  reactor.call([&] { port.reset(); });
+  reactor.call([&] { peer_listener.reset(); });
 }
 
 /// A real client, and a path that cuts and changes the bytes of either end. Only a holder of the
