@@ -31,7 +31,12 @@ BELOW: dict[str, list[str]] = {
     "collectives/executor": ["collectives/schedules", "collectives/protocol", "cuda"],
     "collectives/calls": ["collectives/executor"],
     "collectives/state": ["collectives/calls"],
-    "collectives/runtime": ["collectives/calls", "collectives/ring", "collectives/telemetry"],
+    "collectives/runtime": [
+        "collectives/calls",
+        "collectives/ring",
+        "collectives/telemetry",
+        "engine/link",
+    ],
     "collectives/api": ["collectives/runtime", "collectives/state"],
     "c": ["include/ferrule"],
     "python/native": ["collectives/api"],
