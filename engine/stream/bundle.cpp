@@ -11,7 +11,7 @@ Bundle::Bundle(Reactor& reactor, SlotPool& slots, BundleOptions options, Connect
       checksums_(options.checksums),
       protocol_(std::move(options), path, read_gauge(first.socket()).least_round_trip, *this,
                 handler, reactor.counters()),
-      flush_(reactor, [this] { flush(); }),
+      flush_(reactor, [this] { protocol_.flush(); }),
       timer_(reactor, [this] { protocol_.tick(); }) {
   add(std::move(first), path);
 }
@@ -27,13 +27,6 @@ void Bundle::on_envelope(const Envelope& envelope, const FrameHeader& header,
                          std::span<const std::byte> payload) {
   ++arrivals_;
   protocol_.on_envelope(envelope, header, payload);
-}
-
-void Bundle::flush() {
-  while (const auto frame = protocol_.next_frame()) {
-    // All our streams are of this final class, so the cast makes the call a direct one.
-    static_cast<BundledStream&>(frame->stream).send(frame->envelope, frame->header, frame->payload);
-  }
 }
 
 void Bundle::retire(std::unique_ptr<CarrierIo> stream) { reactor_.retire(std::move(stream)); }

@@ -40,7 +40,6 @@ class Bundle final : public Stream, BundledStream::Owner, BundleIo {
     protocol_.on_lost(stream, cause);
   }
 
-  void flush() override;
   void schedule_flush() override { flush_.schedule(); }
   [[nodiscard]] TimePoint now() const override { return Clock::now(); }
   void tick_by(TimePoint time) override { timer_.fire_by(time); }

@@ -25,7 +25,7 @@ BundleProtocol::BundleProtocol(BundleOptions options, Path path, Duration round_
 void BundleProtocol::add(std::unique_ptr<CarrierIo> stream, Path path) {
   chooser_.add(std::move(stream), path);
   wake();
-  schedule_flush();
+  io_.schedule_flush();
 }
 
 void BundleProtocol::close() {
@@ -62,27 +62,24 @@ bool BundleProtocol::send(const FrameHeader& header, const std::byte* payload,
                           std::uint64_t token) {
   if (closed_) return true;
   wake();
-  schedule_flush();
+  io_.schedule_flush();
   const bool copied = retransmitter_.queue(header, payload, token);
   if (!copied) chooser_.on_bulk_queued();
   return copied;
 }
 
-void BundleProtocol::schedule_flush() {
-  if (!std::exchange(flush_scheduled_, true)) io_.schedule_flush();
-}
+void BundleProtocol::flush() {
+  Carrier* oldest = closed_ ? nullptr : chooser_.carrier_for_ordered();
+  if (oldest == nullptr) return;
+  while (const auto frame = retransmitter_.next_ordered(*oldest)) send_on_carrier(*frame);
 
-std::optional<BundleProtocol::Outgoing> BundleProtocol::next_frame() {
-  flush_scheduled_ = false;
-  Carrier* carrier = closed_ ? nullptr : chooser_.carrier_for_ordered();
-  if (carrier == nullptr) return std::nullopt;
-  if (const auto frame = retransmitter_.next_ordered(*carrier)) return enveloped(*frame);
-
-  carrier = retransmitter_.bulk_waits() ? chooser_.carrier_for_bulk() : nullptr;
-  if (carrier == nullptr) return std::nullopt;
-  const Retransmitter::Outgoing frame = retransmitter_.next_bulk(*carrier);
-  chooser_.on_bulk_sent(*carrier, frame.header.length);
-  return enveloped(frame);
+  while (retransmitter_.bulk_waits()) {
+    Carrier* carrier = chooser_.carrier_for_bulk();
+    if (carrier == nullptr) return;
+    const Retransmitter::Outgoing frame = retransmitter_.next_bulk(*carrier);
+    chooser_.on_bulk_sent(*carrier, frame.header.length);
+    send_on_carrier(frame);
+  }
 }
 
 Envelope BundleProtocol::envelope(Envelope::Content content, std::uint64_t number) const {
@@ -90,14 +87,13 @@ Envelope BundleProtocol::envelope(Envelope::Content content, std::uint64_t numbe
           static_cast<std::uint8_t>(chooser_.streams_wanted()), retransmitter_.busy()};
 }
 
-BundleProtocol::Outgoing BundleProtocol::enveloped(const Retransmitter::Outgoing& frame) const {
-  return {*frame.carrier.stream, envelope(frame.content, frame.number), frame.header,
-          frame.payload};
+void BundleProtocol::send_on_carrier(const Retransmitter::Outgoing& frame) {
+  frame.carrier.stream->send(envelope(frame.content, frame.number), frame.header, frame.payload);
 }
 
 void BundleProtocol::on_written(std::uint64_t number) {
   PathChooser::on_bulk_written(retransmitter_.on_written(number));
-  schedule_flush();
+  io_.schedule_flush();
   release_if_done(number);
 }
 
@@ -105,7 +101,7 @@ void BundleProtocol::on_delivered(std::uint64_t number) {
   const auto delivery = retransmitter_.on_delivered(number);
   if (!delivery) return;
   chooser_.on_bulk_delivered(delivery->carrier, delivery->bytes);
-  schedule_flush();
+  io_.schedule_flush();
   release_if_done(number);
 }
 
@@ -156,7 +152,7 @@ void BundleProtocol::tick() {
   if (ticks_without_carrier_ > max_ticks_without_carrier) return fail(last_loss_);
   chooser_.choose_path();
   chooser_.dial();
-  io_.flush();
+  flush();
   // An empty envelope acknowledges what has come, and shows that its stream works.
   for (const Carrier& carrier : carriers) {
     if (carrier.stream->backlog_bytes() == 0) {
@@ -192,7 +188,7 @@ void BundleProtocol::drop(Carrier& carrier, const Error& cause) {
                            Retransmitter::max_setbacks, cause.message));
   }
   chooser_.choose_path();
-  schedule_flush();
+  io_.schedule_flush();
   for (const std::uint64_t number : loss.delivered) {
     if (!closed_) release_if_done(number);
   }

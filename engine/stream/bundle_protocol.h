@@ -11,12 +11,9 @@
 
 namespace ferrule {
 
-/// None of these is called for each frame.
 class BundleIo {
  public:
-  /// Sends all that `next_frame` returns.
-  virtual void flush() = 0;
-  /// Calls `flush` after the current callback.
+  /// Calls `flush` once after the current callback, however often it is asked to.
   virtual void schedule_flush() = 0;
   [[nodiscard]] virtual TimePoint now() const = 0;
   /// Calls `tick` once, at `time` or at the time already set, whichever is earlier.
@@ -34,14 +31,6 @@ class BundleIo {
 
 class BundleProtocol {
  public:
-  /// The arguments for a call of `stream.send`.
-  struct Outgoing {
-    CarrierIo& stream;
-    Envelope envelope;
-    const FrameHeader& header;
-    const std::byte* payload;
-  };
-
   /// `path` and `round_trip` are those of the first stream, which the caller adds next.
   BundleProtocol(BundleOptions options, Path path, Duration round_trip, BundleIo& io,
                  StreamHandler& handler, Counters& counters);
@@ -49,8 +38,8 @@ class BundleProtocol {
   /// Whether it has too many streams to add another.
   [[nodiscard]] bool full() const { return chooser_.full(); }
   void add(std::unique_ptr<CarrierIo> stream, Path path);
-  /// The caller must send the frame at once. Handing it out spares a virtual call for each frame.
-  std::optional<Outgoing> next_frame();
+  /// Sends every frame for which a stream has room.
+  void flush();
   void tick();
 
   // As in `Stream`.
@@ -69,8 +58,7 @@ class BundleProtocol {
 
  private:
   [[nodiscard]] Envelope envelope(Envelope::Content content, std::uint64_t number = 0) const;
-  [[nodiscard]] Outgoing enveloped(const Retransmitter::Outgoing& frame) const;
-  void schedule_flush();
+  void send_on_carrier(const Retransmitter::Outgoing& frame);
   void on_delivered(std::uint64_t number);
   void release_if_done(std::uint64_t number);
 
@@ -85,7 +73,6 @@ class BundleProtocol {
   Retransmitter retransmitter_;
   PathChooser chooser_;
   bool closed_ = false;
-  bool flush_scheduled_ = false;
   Error last_loss_;
 
   TimePoint ticked_at_;

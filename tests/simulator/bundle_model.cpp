@@ -56,18 +56,12 @@ void BundleEnd::close() {
 }
 
 void BundleEnd::settle() {
-  if (std::exchange(flush_scheduled_, false)) flush();
+  if (std::exchange(flush_scheduled_, false)) protocol.flush();
   retired_.clear();
   require(!closed || (held.empty() && tick_at == never), "a closed bundle lets go of everything");
 }
 
 bool BundleEnd::done() const { return lent.empty() && other().ordered_taken_ == ordered_sent_; }
-
-void BundleEnd::flush() {
-  while (const auto frame = protocol.next_frame()) {
-    frame->stream.send(frame->envelope, frame->header, frame->payload);
-  }
-}
 
 void BundleEnd::on_frame(const FrameHeader& header, std::span<const std::byte> payload) {
   require(!closed, "a closed bundle is silent");

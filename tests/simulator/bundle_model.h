@@ -40,7 +40,6 @@ class BundleEnd final : BundleIo, StreamHandler {
  private:
   [[nodiscard]] BundleEnd& other() const;
 
-  void flush() override;
   void schedule_flush() override { flush_scheduled_ = true; }
   [[nodiscard]] TimePoint now() const override;
   void tick_by(TimePoint time) override { tick_at = std::min(tick_at, time); }
