@@ -33,6 +33,8 @@ Result<void> check(CollectiveCall& call) {
   if (auto valid = request.validate(view ? view->rank : 0, view ? view->size() : 1); !valid) {
     return valid;
   }
+  call.policy = request.retry_policy(view ? view->epoch.get() : nullptr);
+  if (auto valid = call.policy.validate(); !valid) return valid;
   const auto input = bytes_of(request.input);
   const auto output = bytes_of(as_borrow(request.output));
   const auto residual = bytes_of(request.options.quantize.residual);
@@ -209,7 +211,6 @@ std::shared_ptr<CollectiveCall> CommunicatorImpl::submit(Request request,
     return call;
   }
   call->deadline = *deadline;
-  call->policy = arguments.retry_policy(call->view ? call->view->epoch.get() : nullptr);
   const Borrow output = as_borrow(arguments.output);
   valid = reach(*call, arguments.options.stream,
                 {{arguments.input, "input"},

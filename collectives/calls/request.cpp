@@ -127,7 +127,6 @@ Result<void> check_overlap(const Request& request, int rank) {
                                                    : input == output && !request.uneven;
   if (!exact || request.input.memory != request.output.memory)
     return invalid("the input and output overlap, and not as this call does in place");
-
   return {};
 }
 
@@ -176,8 +175,7 @@ Result<void> Request::validate(int rank, int peers) {
   if (auto valid = reduces() ? check_op(*this) : Result<void>(); !valid) return valid;
   if (auto valid = check_quantization(*this); !valid) return valid;
   if (auto valid = check_sizes(*this, rank, peers); !valid) return valid;
-  if (auto valid = check_overlap(*this, rank); !valid) return valid;
-  return retry_policy(nullptr).validate();
+  return check_overlap(*this, rank);
 }
 
 std::string_view Request::name() const {
