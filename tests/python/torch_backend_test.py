@@ -116,6 +116,15 @@ eventually(lambda: sys._current_frames()[thread.ident].f_code.co_name == "conclu
 """
 
 
+# The exit wakes the daemon, which is slow to end. The last handler sees whether it had the time.
+WAKING_AT_EXIT = """
+import atexit, os, threading, time
+atexit.register(lambda: thread.is_alive() and os._exit(1))
+threading.excepthook = lambda _: time.sleep(0.1)
+"""
+WAKING_AT_EXIT += BLOCKED_AT_EXIT
+
+
 # Whichever group is closed first, its callback is waiting for the other.
 CALLBACKS_BLOCKED_AT_EXIT = """
 import sys, threading, torch, torch.distributed as dist
@@ -144,7 +153,9 @@ def bystander(store, folder, script):
 
 
 @pytest.mark.parametrize(
-    "script", [BLOCKED_AT_EXIT, CALLBACKS_BLOCKED_AT_EXIT], ids=["daemon", "callbacks"]
+    "script",
+    [BLOCKED_AT_EXIT, WAKING_AT_EXIT, CALLBACKS_BLOCKED_AT_EXIT],
+    ids=["daemon", "waking", "callbacks"],
 )
 def test_exit_does_not_wait_for_a_thread_in_a_call(cluster, tmp_path, script):
     store = f"file://{tmp_path}/store"

@@ -5,6 +5,7 @@ import os
 import sys
 import threading
 import time
+import traceback
 import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
@@ -29,6 +30,8 @@ _FOREVER = 10**12  # In any unit.
 _SEND_PATIENCE_S = 3
 # How long an exit waits for collectives that the program has made and not waited for.
 _EXIT_PATIENCE_S = 10
+# How long an exit waits for the end of the daemon threads that it has woken from a call.
+_DAEMON_PATIENCE_S = 2
 
 
 class FixedGroup:
@@ -250,8 +253,18 @@ os.register_at_fork(after_in_child=_open.clear)
 os.register_at_fork(after_in_child=_closers.clear)
 
 
+def _threads_in_calls() -> set[int]:
+    waits = FixedGroup.conclude.__code__, Work.wait.__code__
+    return {
+        thread
+        for thread, innermost in sys._current_frames().items()
+        if any(frame.f_code in waits for frame, _ in traceback.walk_stack(innermost))
+    }
+
+
 @atexit.register
 def _close_all() -> None:
+    daemons = _threads_in_calls() if _open else set()
     now = time.monotonic()
     # After a crash the launcher should hear at once.
     is_patient = not hasattr(sys, "last_value")
@@ -264,3 +277,8 @@ def _close_all() -> None:
         group.close(abort=not group.has_ended_collectives(now), is_exiting=True)
     for closer in list(_closers):
         closer.join()
+    # Their calls have failed, and they are on their way out through PyTorch's C++. An interpreter
+    # that shuts down ends a thread there by an unwinding that aborts the process.
+    deadline = time.monotonic() + _DAEMON_PATIENCE_S
+    while daemons & sys._current_frames().keys() and time.monotonic() < deadline:
+        time.sleep(0.001)
