@@ -116,13 +116,27 @@ eventually(lambda: sys._current_frames()[thread.ident].f_code.co_name == "conclu
 """
 
 
-# The exit wakes the daemon, which is slow to end. The last handler sees whether it had the time.
-WAKING_AT_EXIT = """
+# The daemon is woken, and is slow to end. The last handler sees whether it had the time.
+SLOW_TO_END = """
 import atexit, os, threading, time
 atexit.register(lambda: thread.is_alive() and os._exit(1))
 threading.excepthook = lambda _: time.sleep(0.1)
 """
-WAKING_AT_EXIT += BLOCKED_AT_EXIT
+
+NEVER_ENDING = """
+import threading
+threading.excepthook = lambda _: threading.Event().wait()
+"""
+
+RECEIVING_AT_EXIT = """
+import sys, threading, traceback, torch, torch.distributed as dist
+from support import eventually
+dist.init_process_group("ferrule", sys.argv[1], rank=1, world_size=2)
+thread = threading.Thread(target=dist.recv, args=(torch.empty(1), 0), daemon=True)
+thread.start()
+stack = lambda: traceback.extract_stack(sys._current_frames()[thread.ident])
+eventually(lambda: "is_ready" in [frame.name for frame in stack()])
+"""
 
 
 # Whichever group is closed first, its callback is waiting for the other.
@@ -154,8 +168,14 @@ def bystander(store, folder, script):
 
 @pytest.mark.parametrize(
     "script",
-    [BLOCKED_AT_EXIT, WAKING_AT_EXIT, CALLBACKS_BLOCKED_AT_EXIT],
-    ids=["daemon", "waking", "callbacks"],
+    [
+        pytest.param(BLOCKED_AT_EXIT, id="daemon"),
+        pytest.param(NEVER_ENDING + BLOCKED_AT_EXIT, id="living_on"),
+        pytest.param(SLOW_TO_END + BLOCKED_AT_EXIT, id="waking"),
+        pytest.param(SLOW_TO_END + RECEIVING_AT_EXIT, id="receiving"),
+        pytest.param(SLOW_TO_END + RECEIVING_AT_EXIT + "dist.destroy_process_group()", id="closed"),
+        pytest.param(CALLBACKS_BLOCKED_AT_EXIT, id="callbacks"),
+    ],
 )
 def test_exit_does_not_wait_for_a_thread_in_a_call(cluster, tmp_path, script):
     store = f"file://{tmp_path}/store"

@@ -5,7 +5,6 @@ import os
 import sys
 import threading
 import time
-import traceback
 import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
@@ -20,6 +19,7 @@ from ferrule._memory import lend
 from ferrule._native import Operation
 from ferrule._options import choose, for_native
 from ferrule.torch import _rendezvous
+from ferrule.torch._daemons import await_woken, waking
 from ferrule.torch._order import Line, PlaceLost, in_present_turns, note_call
 from ferrule.torch._profiling import begin_range, is_profiling
 from ferrule.torch._threads import Task, Threads
@@ -30,8 +30,6 @@ _FOREVER = 10**12  # In any unit.
 _SEND_PATIENCE_S = 3
 # How long an exit waits for collectives that the program has made and not waited for.
 _EXIT_PATIENCE_S = 10
-# How long an exit waits for the end of the daemon threads that it has woken from a call.
-_DAEMON_PATIENCE_S = 2
 
 
 class FixedGroup:
@@ -49,7 +47,7 @@ class FixedGroup:
         self._lock = threading.RLock()
         self._collectives: OrderedDict[Work, None] = OrderedDict()  # Those not finished.
         self._messages: OrderedDict[Work, None] = OrderedDict()  # Likewise.
-        self._blocking: set[Operation] = set()  # Calls in flight that have no `Work`.
+        self._blocking: dict[Operation, int] = {}  # Calls that have no `Work`, and their threads.
         self._is_closing = False
         self._closer: threading.Thread | None = None  # It waits for sends that outlast `close`.
         self._threads = Threads()
@@ -82,7 +80,7 @@ class FixedGroup:
             try:
                 work.enter(self._line, begin, reads, is_slow)
             except PlaceLost as error:
-                self.communicator.abort()  # Or the others would match it with another call.
+                self.abort()  # Or the others would match it with another call.
                 raise ferrule.OutcomeUnknown(f"{name}: {error}") from None
         note_call(work)
         with self._lock:
@@ -114,11 +112,11 @@ class FixedGroup:
             operation = self.communicator._member.start(
                 "all_reduce", (lent, lent), choose("op", op), 0, None, None, self._usual_options
             )
-            self._blocking.add(operation)
+            self._blocking[operation] = threading.get_ident()
         try:
             self.conclude(operation)
         finally:
-            self._blocking.discard(operation)
+            del self._blocking[operation]
         return True
 
     def _check_whole(self) -> None:
@@ -202,13 +200,22 @@ class FixedGroup:
             messages = sorted(self._messages, key=lambda work: work.name == "send")
         for work in messages:
             if work.name != "send" or work.is_interrupted() or not _await_all([work], deadline):
-                work.expire()
+                with waking(work.waiters()):
+                    work.expire()
+
+    def abort(self) -> None:
+        with waking(self._waiters()):
+            self.communicator.abort()
+
+    def _waiters(self) -> list[int]:
+        in_works = [thread for work in self._unfinished() for thread in work.waiters()]
+        return in_works + list(self._blocking.values())
 
     def close(self, abort: bool = False, is_exiting: bool = False) -> None:
         if self not in _open:
             return
         if abort:
-            self.communicator.abort()
+            self.abort()
         if self._closer is not None:
             return
         # In a signal handler, the callbacks may be waiting for the wait that it has interrupted.
@@ -233,7 +240,8 @@ class FixedGroup:
 
     def _leave(self, deadline_of_sends: float, joins_threads: bool) -> None:
         self.end_messages(deadline_of_sends)
-        self.communicator.close()
+        with waking(self._waiters()):
+            self.communicator.close()
         _open.discard(self)
         for work in self._unfinished():
             work.finish()
@@ -253,32 +261,18 @@ os.register_at_fork(after_in_child=_open.clear)
 os.register_at_fork(after_in_child=_closers.clear)
 
 
-def _threads_in_calls() -> set[int]:
-    waits = FixedGroup.conclude.__code__, Work.wait.__code__
-    return {
-        thread
-        for thread, innermost in sys._current_frames().items()
-        if any(frame.f_code in waits for frame, _ in traceback.walk_stack(innermost))
-    }
-
-
 @atexit.register
 def _close_all() -> None:
-    daemons = _threads_in_calls() if _open else set()
     now = time.monotonic()
     # After a crash the launcher should hear at once.
     is_patient = not hasattr(sys, "last_value")
     # Closing a group waits for its callbacks, and those may be waiting for another group.
     for group in list(_open):
         if not group.has_ended_collectives(now + is_patient * _EXIT_PATIENCE_S):
-            group.communicator.abort()
+            group.abort()
         group.end_messages(now + is_patient * _SEND_PATIENCE_S)
     for group in list(_open):
         group.close(abort=not group.has_ended_collectives(now), is_exiting=True)
     for closer in list(_closers):
         closer.join()
-    # Their calls have failed, and they are on their way out through PyTorch's C++. An interpreter
-    # that shuts down ends a thread there by an unwinding that aborts the process.
-    deadline = time.monotonic() + _DAEMON_PATIENCE_S
-    while daemons & sys._current_frames().keys() and time.monotonic() < deadline:
-        time.sleep(0.001)
+    await_woken()

@@ -179,6 +179,9 @@ class Work(dist.Work):
         finally:
             self._waiters.remove(threading.get_ident())
 
+    def waiters(self) -> list[int]:
+        return self._waiters.copy()
+
     def is_interrupted(self) -> bool:
         """Whether this thread is in a signal handler that was called from a wait for this work."""
         return threading.get_ident() in self._waiters
