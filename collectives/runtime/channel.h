@@ -99,8 +99,8 @@ class Channel final : LinkHandler, ExecutorIo {
   int rank_ = 0;
   Executors executors_;
   Executor* executor_ = nullptr;  // Null between epochs.
-  LinkTable
-      links_;  // After the executors, so that it is destroyed first: links borrow their slots.
+  // Links borrow the executors' slots, so they stand after them and are destroyed first.
+  LinkTable links_;
   FlowSampler sampler_;
 };
 

@@ -22,8 +22,8 @@ struct Strength {
   std::uint64_t revision;
   int votes;
 
-  auto operator<=>(const Strength&) const =
-      default;  // NOLINT(modernize-use-nullptr): a false alarm
+  // NOLINTNEXTLINE(modernize-use-nullptr): a false alarm
+  auto operator<=>(const Strength&) const = default;
 };
 
 /// The rank of the winner, or -1. It may read nothing but the claims, or peers would elect
