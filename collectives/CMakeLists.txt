@@ -4,14 +4,14 @@ ferrule_layer(collectives
   calls/collective_call.cpp calls/digest.cpp calls/loan.cpp calls/operation.cpp calls/request.cpp
   executor/executor.cpp executor/plan.cpp executor/roll_back.cpp executor/staging.cpp
   executor/undo_log.cpp executor/wave.cpp
-  protocol/ledger.cpp protocol/membership.cpp protocol/retry_policy.cpp
+  protocol/ledger.cpp protocol/membership.cpp protocol/resumption.cpp protocol/retry_policy.cpp
   ring/probe.cpp ring/surveyor.cpp
   runtime/call_runner.cpp runtime/channel.cpp runtime/channel_memory.cpp runtime/channel_set.cpp
   runtime/device_copies.cpp runtime/executors.cpp runtime/link_checks.cpp runtime/link_table.cpp
   runtime/link_target.cpp runtime/local_peer.cpp runtime/mailbox.cpp runtime/matcher.cpp
   runtime/peer_listener.cpp runtime/planner.cpp
-  schedules/cost_model.cpp schedules/doubling.cpp schedules/routing.cpp schedules/scan.cpp
-  schedules/schedule.cpp schedules/trees.cpp
+  schedules/all_reduce.cpp schedules/cost_model.cpp schedules/doubling.cpp schedules/routing.cpp
+  schedules/scan.cpp schedules/schedule.cpp schedules/trees.cpp
   state/chunk_access.cpp state/election.cpp state/replica.cpp state/sync.cpp state/tensors.cpp
   telemetry/flow_log.cpp telemetry/flow_sampler.cpp telemetry/load_meter.cpp telemetry/trace.cpp)
 target_link_libraries(ferrule_collectives PUBLIC fmt::fmt PRIVATE PkgConfig::xxhash nlohmann_json::nlohmann_json)

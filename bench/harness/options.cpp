@@ -90,6 +90,8 @@ void add_ferrule_flags(CLI::App& app, Options& options, Sweep& sweep) {
       ->excludes("--pin");
   add_parsed(app, "--device", options.on_device, parse_device, "Buffers on cpu or cuda [cpu]");
   add_off_switch(app, "--no-restore", options.restore, "Keep no undo copy in place");
+  app.add_flag("--resume", options.resume, "all_reduce, recovery: use OnPeerLoss::resume");
+  app.add_flag("--shared-buffers", options.shared_buffers, "Use Buffer::allocate_shared");
   app.add_option("--reactors", options.join.reactors, "Reactor threads")->check(CLI::Range(1, 256));
   add_parsed(app, "--zero-copy", options.join.zero_copy, parse_zero_copy, "auto, always or never");
   add_parsed(app, "--peer-timeout", options.join.peer_timeout, parse_duration,
@@ -187,6 +189,9 @@ std::optional<Options> parse(Program program, int argc, char** argv) {
     if (!sweep.max_bytes) sweep.max_bytes = sweep.min_bytes;
   } else {
     sweep.collective = look_up(collective_words(), name, "collective");
+  }
+  if (is_ferrule && (options.sync || sweep.collective != Collective::all_reduce)) {
+    refuse(app, {"--resume"}, "applies only to all_reduce and recovery");
   }
   if (is_ferrule && app.count("--master") > 0 && options.join.master.empty()) {
     throw std::invalid_argument("--master must not be empty");

@@ -33,6 +33,8 @@ struct Options {
   // Ferrule.
   JoinOptions join;
   bool restore = true;
+  bool resume = false;
+  bool shared_buffers = false;
   bool recovery = false;
   bool sync = false;
   bool on_device = false;

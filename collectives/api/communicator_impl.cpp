@@ -35,6 +35,7 @@ Result<void> check(CollectiveCall& call) {
   }
   call.policy = request.retry_policy(view ? view->epoch.get() : nullptr);
   if (auto valid = call.policy.validate(); !valid) return valid;
+  if (request.resumes()) call.resumption.emplace();
   const auto input = bytes_of(request.input);
   const auto output = bytes_of(as_borrow(request.output));
   const auto residual = bytes_of(request.options.quantize.residual);
@@ -318,7 +319,7 @@ Result<Report> CommunicatorImpl::wait(Operation& operation) noexcept {
     if (!finished) return inherited_error();
     const auto view = operation.learned ? learn(operation) : operation.view;
     if (!operation.outcome) return operation.outcome.error();
-    Report report = operation.report;
+    Report report = std::move(operation.report);
     report.contributors = view->members;
     return report;
   });

@@ -29,11 +29,28 @@ Terms CollectiveCall::prepare(const Epoch& epoch) {
   algorithm =
       choose_algorithm(shape, shape.quantized ? sent_bytes : size_of(request.type), preferred_);
   digest = digest_of_values(collective, request.purpose, request.type, request.count, request.op,
-                            root, request.uneven, policy.retries(), algorithm, quantize.codec);
+                            root, request.uneven, policy.on_peer_loss, algorithm, quantize.codec);
   if (request.uneven && collective != Collective::all_to_all) {
     digest = digest_of(request.counts, digest);
   }
   return Terms{digest, request.commits_early()};
+}
+
+void CollectiveCall::begin_attempt(const std::shared_ptr<const View>& members, const Plan& plan) {
+  ++report.attempts;
+  report.bytes_sent = plan.bytes_sent;
+  report.bytes_received = plan.bytes_received;
+  ran_in = members;
+  report.ranges.clear();
+  if (resumption) {
+    rosters_.emplace(members->epoch->roster, members->members);
+    resumption->begin_attempt(request.count, members->epoch);
+    for (const Resumption::Origin& origin : resumption->origins()) {
+      report.ranges.push_back({origin.offset, origin.count, rosters_.at(origin.epoch->roster)});
+    }
+  } else if (policy.on_peer_loss == OnPeerLoss::resume && request.count > 0) {
+    report.ranges.push_back({0, request.count, members->members});
+  }
 }
 
 std::string CollectiveCall::describe() const {
@@ -50,7 +67,9 @@ std::string CollectiveCall::describe() const {
     const Codec codec = request.options.quantize.codec;
     if (codec != Codec::none) text += fmt::format(", codec {}", name_of(codec));
   }
-  if (request.purpose == Purpose::user && policy.retries()) text += ", retry";
+  if (request.purpose == Purpose::user && policy.retries()) {
+    text += policy.on_peer_loss == OnPeerLoss::resume ? ", resume" : ", retry";
+  }
   if (preferred_ != Algorithm::automatic) text += fmt::format(", algorithm {}", name_of(algorithm));
   return text;
 }

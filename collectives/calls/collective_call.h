@@ -3,6 +3,7 @@
 
 #include <array>
 #include <functional>
+#include <map>
 
 #include "collectives/calls/operation.h"
 #include "collectives/protocol/call.h"
@@ -20,6 +21,9 @@ class CollectiveCall final : public detail::Operation, public Call {
   [[nodiscard]] std::string describe() const override;
   [[nodiscard]] std::span<std::byte> result() const override { return bytes_of(request.output); }
   void finish(Result<void> result, const EpochPtr& epoch) override;
+
+  /// Fills the report in for an attempt, so that a success needs no memory.
+  void begin_attempt(const std::shared_ptr<const View>& members, const Plan& plan);
 
   Request request;
   /// Runs one attempt. Whoever submits the call to a ledger sets it.
@@ -43,6 +47,7 @@ class CollectiveCall final : public detail::Operation, public Call {
 
  private:
   Algorithm preferred_;
+  std::map<std::uint64_t, Members> rosters_;  // Those in which it has run, if it resumes.
 };
 
 }  // namespace ferrule

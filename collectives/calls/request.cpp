@@ -44,6 +44,15 @@ Result<void> check_op(const Request& request) {
   return {};
 }
 
+Result<void> check_policy(const Request& request) {
+  const OnPeerLoss policy = request.options.on_peer_loss;
+  if (policy > OnPeerLoss::resume) {
+    return invalid("on_peer_loss {} is unknown", static_cast<int>(policy));
+  }
+  if (policy != OnPeerLoss::resume || request.collective == all_reduce) return {};
+  return invalid("only all_reduce can resume; use `retry` or `fail`");
+}
+
 Result<void> check_quantization(const Request& request) {
   const auto& [codec, rounding, residual] = request.options.quantize;
   if (codec > Codec::bf16) return invalid("codec {} is unknown", static_cast<int>(codec));
@@ -173,6 +182,7 @@ Result<void> Request::validate(int rank, int peers) {
   }
   type = input.type;
   if (auto valid = reduces() ? check_op(*this) : Result<void>(); !valid) return valid;
+  if (auto valid = check_policy(*this); !valid) return valid;
   if (auto valid = check_quantization(*this); !valid) return valid;
   if (auto valid = check_sizes(*this, rank, peers); !valid) return valid;
   return check_overlap(*this, rank);
@@ -210,6 +220,10 @@ bool Request::commits_early() const {
          bytes_of(output).size() <= max_early_bytes;
 }
 
+bool Request::resumes() const {
+  return options.on_peer_loss == OnPeerLoss::resume && !commits_early();
+}
+
 bool Request::overwrites_input() const {
   if (options.quantize.codec != Codec::none) return in_place();
   return in_place() && !collects(collective) && collective != scatter && collective != broadcast;
@@ -218,7 +232,8 @@ bool Request::overwrites_input() const {
 RetryPolicy Request::retry_policy(const Epoch* believed) const {
   return {.on_peer_loss = options.on_peer_loss,
           .believed = believed,
-          .keeps_input = options.restore || !overwrites_input(),
+          .keeps_input = options.restore || options.on_peer_loss == OnPeerLoss::resume ||
+                         !overwrites_input(),
           .has_parts = has_parts(),
           .root = has_root() ? std::optional(root) : std::nullopt};
 }
@@ -227,7 +242,8 @@ Layout Request::layout(const Shape& shape) const {
   Layout layout{.type = type,
                 .codec = shape.quantized ? options.quantize.codec : Codec::none,
                 .input_count = input.count,
-                .restore = options.restore,
+                .restore = options.on_peer_loss == OnPeerLoss::resume ? !resumes() : options.restore,
+                .resumable = resumes(),
                 .compare_extents = collective == all_to_all && uneven,
                 .input_on_device = is_on_device(input),
                 .output_on_device = is_on_device(as_borrow(output)),

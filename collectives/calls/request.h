@@ -53,6 +53,9 @@ struct Request {
   [[nodiscard]] bool in_place() const;
   /// See `Terms::early`.
   [[nodiscard]] bool commits_early() const;
+  /// Whether it goes on from where it was. A call that commits early is so small that it keeps a
+  /// copy instead, and starts again.
+  [[nodiscard]] bool resumes() const;
   /// Whether it overwrites its input on any rank that calls it in place. Only the root of a
   /// broadcast has an input.
   [[nodiscard]] bool overwrites_input() const;

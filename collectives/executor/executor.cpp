@@ -46,13 +46,10 @@ void Executor::deepen(std::size_t extra_bytes) {
 void Executor::start(Job job) {
   const std::uint64_t key = job.key;
   const Plan& plan = *job.plan;
-  const std::uint32_t stride = (key & transfer_bit) != 0 ? 1 : share_.channels;
+  UndoLog undo(undo_pages_, plan.resumable ? 0 : plan.undo_bytes);
   Execution& execution =
-      executions_
-          .emplace(
-              key,
-              Execution{std::move(job), {undo_pages_, plan.undo_bytes}, share_.channel, stride})
-          .first->second;
+      executions_.emplace(key, Execution{std::move(job), std::move(undo)}).first->second;
+  choose_waves(execution);
   execution.credits.resize(plan.partners.size());
   if (plan.compare_extents && share_.channel == 0) {
     execution.extents_due = plan.partners.size();
@@ -75,6 +72,21 @@ void Executor::start(Job job) {
     await(execution.job.store_lease);
   replay(key);
   execution.is_transfer() ? begin_waves(execution) : beginning_.push(&execution);
+}
+
+void Executor::choose_waves(Execution& execution) const {
+  const Plan& plan = *execution.job.plan;
+  execution.end_wave = plan.waves;
+  if (plan.resumable) {
+    const std::uint64_t waves = plan.waves;
+    const std::uint32_t channels = std::min(share_.channels, plan.waves);
+    execution.first_wave = static_cast<std::uint32_t>(waves * share_.channel / channels);
+    execution.end_wave = static_cast<std::uint32_t>(waves * (share_.channel + 1) / channels);
+  } else if (!execution.is_transfer()) {
+    execution.first_wave = share_.channel;
+    execution.stride = share_.channels;
+  }
+  execution.next_wave = execution.first_wave;
 }
 
 void Executor::on_stream_ready(std::uint64_t key) {
@@ -172,7 +184,11 @@ void Executor::begin_waves(Execution& execution) {
     ActiveWave& active = *execution.waves.emplace_back(idle_waves_.back());
     idle_waves_.pop_back();
     active.execution = &execution;
-    active.wave.begin(execution.job, execution.undo, execution.next_wave);
+    if (plan.resumable && plan.undo_bytes > 0) {
+      active.undo.emplace(undo_pages_, plan.undo_bytes / plan.waves + sizeof(float));
+    }
+    active.wave.begin(execution.job, active.undo ? *active.undo : execution.undo,
+                      execution.next_wave);
     execution.next_wave += execution.stride;
     bytes_in_flight(execution) += wave_cost(execution);
     unblock_sends(active);
@@ -211,6 +227,7 @@ void Executor::wake(ActiveWave& active) {
 }
 
 void Executor::advance(ActiveWave& active) {
+  if (active.execution->halted) return;
   Wave& wave = active.wave;
   while (!wave.due.empty() && !wave.starved()) {
     const std::uint32_t node = wave.due.pop();
@@ -268,6 +285,7 @@ void Executor::on_copied(std::uint64_t token) {
 void Executor::end_wave(ActiveWave& active) {
   Execution& execution = *std::exchange(active.execution, nullptr);
   active.wave.clear();
+  active.undo.reset();
   idle_waves_.push_back(&active);
   std::erase(execution.waves, &active);
   bytes_in_flight(execution) -= wave_cost(execution);
@@ -321,7 +339,8 @@ void Executor::on_frame(int rank, const FrameHeader& header, std::span<const std
   }
   const auto [state, active, node] = find_destination(rank, header);
   if (state == Destination::State::refused) return;
-  if (state == Destination::State::found && active->wave.consume(node, payload.data())) {
+  if (state == Destination::State::found && !active->execution->halted &&
+      active->wave.consume(node, payload.data())) {
     return wake(*active);
   }
   if (Slot slot = take_slot(payload.size())) {
@@ -332,19 +351,22 @@ void Executor::on_frame(int rank, const FrameHeader& header, std::span<const std
 
 std::byte* Executor::place(int rank, const FrameHeader& header) {
   if (header.kind != FrameKind::slice || header.length > max_slot_bytes) return nullptr;
-  IncomingSlice& incoming = incoming_[rank];
-  incoming.direct = find_destination(rank, header);
-  if (incoming.direct.state == Destination::State::found) {
-    if (std::byte* output = incoming.direct.active->wave.claim_output(incoming.direct.node)) {
-      return output;
-    }
+  IncomingSlice incoming{nullptr, find_destination(rank, header)};
+  const auto [state, active, node] = incoming.direct;
+  // A slice can break off halfway, which the output of a resumable job must never show.
+  const bool may_go_direct =
+      state == Destination::State::found && !active->execution->job.plan->resumable;
+  std::byte* place = may_go_direct ? active->wave.claim_output(node) : nullptr;
+  if (place == nullptr) {
+    incoming.slot = take_slot(header.length);
+    place = incoming.slot.get();
   }
-  incoming.slot = take_slot(header.length);
-  return incoming.slot.get();
+  if (place != nullptr) incoming_[rank].push(std::move(incoming));
+  return place;
 }
 
 void Executor::on_placed(int rank, const FrameHeader& header) {
-  IncomingSlice& incoming = incoming_[rank];
+  IncomingSlice incoming = incoming_[rank].pop();
   if (incoming.slot) return accept({rank, header, std::move(incoming.slot)});
   incoming.direct.active->wave.complete(incoming.direct.node);
   wake(*incoming.direct.active);

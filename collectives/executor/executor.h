@@ -40,7 +40,8 @@ class ExecutorIo {
 
 class Executor {
  public:
-  /// This one takes the waves whose index is `channel` modulo `channels`.
+  /// This one takes the waves whose index is `channel` modulo `channels`. Of a resumable job it
+  /// takes a run of consecutive waves instead, so that what is finished forms few ranges.
   struct Share {
     std::uint32_t channel = 0;
     std::uint32_t channels = 1;
@@ -53,6 +54,9 @@ class Executor {
   void start(Job job);
   /// Forgets a job that is done, or a receiving one whose sender will never begin.
   void release(std::uint64_t key);
+
+  /// Keeps a resumable job from writing any more. Appends the elements that it has written here.
+  void halt(std::uint64_t key, std::vector<Range>& finished);
 
   /// Ends the epoch, whose links must be closed, and holds the calls from `first_failed` on until
   /// `restore` has given them back. Their device memory is restored by copies that use this
@@ -87,23 +91,34 @@ class Executor {
     std::uint32_t id;
     Execution* execution = nullptr;
     bool queued = false;
+    /// A resumable job saves only its residual, and only for the waves in flight.
+    std::optional<UndoLog> undo{};
   };
 
   struct Execution {
     Job job;
     UndoLog undo;
-    std::uint32_t next_wave;
-    std::uint32_t stride;
+    std::uint32_t first_wave = 0;
+    std::uint32_t end_wave = 0;
+    std::uint32_t stride = 1;
+    std::uint32_t next_wave = 0;
     std::vector<ActiveWave*> waves{};
     std::vector<std::uint32_t> credits{};  ///< By partner: it takes the waves below this.
     std::size_t extents_due = 0;
     int streams_due = 0;
     bool reported = false;
     bool unfunded = false;  ///< It is in `unfunded_`.
+    bool halted = false;
     bool restoring = false;
-    std::size_t restored_pieces = 0;
 
-    [[nodiscard]] bool has_waves_to_begin() const { return next_wave < job.plan->waves; }
+    [[nodiscard]] bool has_waves_to_begin() const { return next_wave < end_wave; }
+    template <class Function>
+    void for_each_log(const Function& visit) {
+      visit(undo);
+      for (ActiveWave* active : waves) {
+        if (active->undo) visit(*active->undo);
+      }
+    }
     [[nodiscard]] bool is_transfer() const { return (job.key & transfer_bit) != 0; }
   };
 
@@ -126,6 +141,7 @@ class Executor {
     Destination direct;
   };
 
+  void choose_waves(Execution& execution) const;
   Destination find_destination(int rank, const FrameHeader& header);
   void accept(Arrival arrival);
   void hold_back(Arrival arrival);
@@ -166,7 +182,7 @@ class Executor {
   Fifo<std::uint64_t> done_;
   std::multimap<std::uint64_t, Arrival> held_back_;
   std::size_t held_back_bytes_ = 0;
-  std::map<int, IncomingSlice> incoming_;
+  std::map<int, Fifo<IncomingSlice>> incoming_;  // Placed, in order, and not yet whole.
 };
 
 }  // namespace ferrule

@@ -8,6 +8,7 @@
 #include <span>
 
 #include "collectives/executor/plan.h"
+#include "collectives/protocol/resumption.h"
 
 namespace ferrule {
 
@@ -57,6 +58,7 @@ struct Job {
   std::shared_ptr<cuda::Lease> load_lease{};
   std::shared_ptr<cuda::Lease> store_lease{};
   Borrower* borrower = nullptr;  ///< It lives for as long as the job may be rolled back.
+  const Resumption* resumption = nullptr;  ///< Likewise. It is read only in the roll-back.
 };
 
 }  // namespace ferrule

@@ -54,7 +54,7 @@ bool Layout::must_restore(const Location& location) const {
 
 Plan::Plan(const Schedule& unstaged, const Layout& layout, std::size_t slice_limit,
            std::size_t budget_bytes)
-    : type(layout.type), codec(layout.codec), compare_extents(layout.compare_extents) {
+    : type(layout.type), codec(layout.codec), compare_extents(layout.compare_extents), resumable(layout.resumable) {
   const Schedule schedule = stage_device_blocks(unstaged, layout);
   scratch_readers.resize(schedule.scratch_blocks);
   const std::size_t wave_limit = std::min(target_wave_bytes, budget_bytes);

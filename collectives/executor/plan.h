@@ -24,6 +24,8 @@ struct Layout {
   /// The output's start minus the input's, if they overlap.
   std::optional<std::ptrdiff_t> output_shift;
   bool restore = true;
+  /// The call may resume, so a slice of its output is written all at once, or not at all.
+  bool resumable = false;
   /// Each pair of ranks compares its sizes first, since the call's digest does not cover them.
   bool compare_extents = false;
   bool input_on_device = false;
@@ -102,6 +104,7 @@ struct Plan {
   std::size_t wave_bytes = 0;  ///< What one wave may hold in slots.
   std::size_t undo_bytes = 0;
   bool compare_extents;
+  bool resumable;
   std::uint64_t bytes_sent = 0;
   std::uint64_t bytes_received = 0;
 

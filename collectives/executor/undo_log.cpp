@@ -42,4 +42,13 @@ bool UndoLog::save(std::byte* original, const std::byte* data, std::size_t bytes
   return true;
 }
 
+void UndoLog::restore(std::size_t& budget) noexcept {
+  for (; budget > 0 && !pieces_.empty(); pieces_.pop_back()) {
+    const auto& [original, copy, on_device] = pieces_.back();
+    if (on_device) continue;
+    std::memcpy(original, copy.data(), copy.size());
+    budget -= std::min(budget, copy.size());
+  }
+}
+
 }  // namespace ferrule

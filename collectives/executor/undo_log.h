@@ -24,7 +24,14 @@ class UndoLog {
   /// `data` is `original`, or its copy on the host if that is on a device. False if memory is
   /// exhausted.
   [[nodiscard]] bool save(std::byte* original, const std::byte* data, std::size_t bytes);
+  /// Those that have not been put back.
   [[nodiscard]] std::span<const Piece> pieces() const { return pieces_; }
+  template <class Predicate>
+  void forget_if(Predicate is_unwanted) {
+    std::erase_if(pieces_, is_unwanted);
+  }
+  /// Puts up to about `budget` bytes of host memory back, and deducts them.
+  void restore(std::size_t& budget) noexcept;
 
  private:
   SlotPool& pool_;

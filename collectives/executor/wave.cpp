@@ -60,6 +60,7 @@ void Wave::complete(std::uint32_t node) {
     if (--scratch.readers == 0) scratch.slot.reset();
   }
   for (const std::uint32_t next : planned.next) lower(next, 1);
+  waits_[node] = ran;
   --remaining_;
 }
 
@@ -95,7 +96,10 @@ bool Wave::perform(std::uint32_t node) {
     return bytes_of(step.left) == 0 || save(planned.saved, 0, bytes_of(step.left));
   }
   const std::size_t bytes = bytes_of(step.target);
-  if (step.kind == Kind::store) return true;
+  if (step.kind == Kind::store) {
+    waits_[node] = ran;
+    return true;
+  }
   if (step.kind == Kind::load) return bytes == 0 || make_scratch(step);
   if (bytes == 0) {
     if (step.target.area == Area::scratch) scratch_[step.target.offset].data = nullptr;
@@ -171,9 +175,9 @@ bool Wave::transcode(const Plan::Node& node) {
   }
   if (step.kind == Kind::scale) work.factor = job_->scale;
   if (job_->noise) {
-    // An odd multiplier far from a power of two keeps the blocks' runs of numbers apart.
-    work.noise = static_cast<std::uint32_t>(*job_->noise + step.target.offset * 0x9E3779B9 +
-                                            index_ * plan_->slice_count);
+    // A rank encodes each element once, and draws the same number for it if the call resumes.
+    work.noise =
+        static_cast<std::uint32_t>(*job_->noise + step.position + index_ * plan_->slice_count);
   }
   if (step.residual.area != Area::none) {
     work.residual = address_of(step.residual);

@@ -35,6 +35,8 @@ class Wave {
   [[nodiscard]] bool blocked(std::uint32_t node) const { return (waits_[node] & outside) != 0; }
   void unblock(std::uint32_t node) { lower(node, outside); }
   void complete(std::uint32_t node);
+  /// Whether the step has written its target. A store has, once its copy is ordered.
+  [[nodiscard]] bool has_written(std::uint32_t node) const { return waits_[node] == ran; }
 
   /// The steps that can run now.
   Fifo<std::uint32_t> due;
@@ -58,6 +60,8 @@ class Wave {
  private:
   /// The part of `waits_` that stands for a slice or a credit that has yet to come.
   static constexpr std::uint32_t outside = 1U << 31;
+  /// In `waits_`, marks a step that has run.
+  static constexpr std::uint32_t ran = 1U << 30;
 
   struct Scratch {
     Slot slot;

@@ -8,6 +8,7 @@
 #include <span>
 #include <string>
 
+#include "collectives/protocol/resumption.h"
 #include "collectives/protocol/retry_policy.h"
 #include "engine/base/clock.h"
 #include "master/control/messages.h"
@@ -47,6 +48,8 @@ class Call {
 
   std::uint64_t number = 0;  ///< Given by the ledger before the call starts.
   RetryPolicy policy;
+  /// Set for a call that goes on from where it was. `start` tells it of each attempt.
+  std::optional<Resumption> resumption;
   /// It runs alone, and ends the epoch for this cause: to admit newcomers, or for a new ring.
   std::optional<EpochReport::Cause> ends_epoch;
   TimePoint deadline = never;

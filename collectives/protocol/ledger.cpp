@@ -16,6 +16,13 @@ constexpr std::chrono::milliseconds announce_after{50};
 
 constexpr Terms void_terms{0, false};
 
+std::span<const KeptRange> kept_of(const Epoch& verdict, std::uint64_t call) {
+  for (const Repair& repair : verdict.repairs) {
+    if (repair.call == call) return repair.kept;
+  }
+  return {};
+}
+
 }  // namespace
 
 void Ledger::submit(std::shared_ptr<Call> call, TimePoint now) {
@@ -206,6 +213,12 @@ void Ledger::recompute_deadline() {
 void Ledger::freeze(Cause cause, std::uint64_t subject, std::string detail) {
   if (std::exchange(frozen_, true)) return;
   grounds_ = {.cause = cause, .subject = subject, .detail = std::move(detail)};
+  // The verdict goes by the report, so no input may be overwritten after it.
+  for (std::size_t index = 0; index < started_; ++index) {
+    if (Resumption* resumption = entries_[index].resumption()) {
+      resumption->add_finished(io_.halt(first_ + index));
+    }
+  }
 }
 
 EpochReport Ledger::epoch_report() const {
@@ -223,6 +236,12 @@ EpochReport Ledger::epoch_report() const {
                     : fmt::format("gave up {} ({})", entry.name, entry.failure.message),
          entry.call ? ErrorCode{} : entry.failure.code});
   }
+  for (std::size_t index = 0; index < entries_.size(); ++index) {
+    const Resumption* resumption = entries_[index].resumption();
+    if (resumption != nullptr && !resumption->finished().empty()) {
+      report.progress.push_back({first_ + index, resumption->finished()});
+    }
+  }
   for (const std::optional<KeptResult>& kept : kept_) {
     if (kept) report.results.push_back(*kept);
   }
@@ -234,7 +253,7 @@ std::string Ledger::last_call() const {
   return fmt::format("{} #{}", last_name_, first_ + entries_.size() - 1);
 }
 
-bool Ledger::can_adopt(const Epoch& epoch) const {
+bool Ledger::can_adopt(const Epoch& epoch, PeerId self) const {
   if (!epoch_) return true;
   if (!frozen_ || epoch.first_call < first_ || epoch.first_call - first_ > started_) return false;
   for (std::size_t index = held_; index < epoch.first_call - first_; ++index) {
@@ -246,7 +265,22 @@ bool Ledger::can_adopt(const Epoch& epoch) const {
       return false;
     }
   }
+  for (std::size_t index = epoch.first_call - first_; index < entries_.size(); ++index) {
+    const Resumption* resumption = entries_[index].resumption();
+    if (resumption && !resumption->agrees_with(kept_of(epoch, first_ + index), epoch, self)) {
+      return false;
+    }
+  }
   return true;
+}
+
+void Ledger::take_repairs(const Epoch& verdict) {
+  for (std::size_t index = 0; index < entries_.size(); ++index) {
+    Resumption* resumption = entries_[index].resumption();
+    if (resumption != nullptr && first_ + index >= verdict.first_call) {
+      resumption->keep(kept_of(verdict, first_ + index));
+    }
+  }
 }
 
 void Ledger::commit_by(const Epoch& verdict) {

@@ -24,6 +24,9 @@ class LedgerIo {
   /// The call has committed, so its undo data can go.
   virtual void release(std::uint64_t call) = 0;
   virtual void send(int rank, const FrameHeader& header) = 0;
+  /// Stops a call that resumes from writing anything more in this epoch. Returns the elements to
+  /// which this attempt has given their final values.
+  virtual std::vector<Range> halt(std::uint64_t call) = 0;
 
  protected:
   ~LedgerIo() = default;
@@ -46,7 +49,9 @@ class Ledger {
   [[nodiscard]] EpochReport epoch_report() const;
 
   /// Whether the verdict agrees with what this peer knows.
-  [[nodiscard]] bool can_adopt(const Epoch& epoch) const;
+  [[nodiscard]] bool can_adopt(const Epoch& epoch, PeerId self) const;
+  /// Tells the calls that resume what the verdict keeps. It comes before their jobs are stopped.
+  void take_repairs(const Epoch& verdict);
   /// Finishes the calls that the verdict commits. It allocates nothing, and `adopt` includes it.
   void commit_by(const Epoch& verdict);
   /// The jobs of the previous epoch must have been stopped.
@@ -77,6 +82,10 @@ class Ledger {
     bool announced = false;
     unsigned rounds_sent = 0;
     std::uint32_t rounds_heard = 0;
+
+    [[nodiscard]] Resumption* resumption() const {
+      return call && call->resumption ? &*call->resumption : nullptr;
+    }
   };
 
   /// Frames for a call that has not started here.

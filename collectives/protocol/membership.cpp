@@ -114,8 +114,9 @@ void Membership::on_master_message(const Message& message, TimePoint now) {
 }
 
 void Membership::on_verdict(const EpochPtr& epoch, TimePoint now) {
-  const int rank = epoch->rank_of(options_.request.self.id);
-  if (rank < 0 || (epoch_ && epoch->parent != epoch_->id) || !ledger_.can_adopt(*epoch)) {
+  const PeerId self = options_.request.self.id;
+  const int rank = epoch->rank_of(self);
+  if (rank < 0 || (epoch_ && epoch->parent != epoch_->id) || !ledger_.can_adopt(*epoch, self)) {
     return expel({ErrorCode::outcome_unknown, "the master's verdict contradicts this peer"});
   }
   log_debug("group {}: epoch {} begins, as rank {} of {}: {}", epoch->group, epoch->number, rank,
@@ -126,6 +127,7 @@ void Membership::on_verdict(const EpochPtr& epoch, TimePoint now) {
   confirmed_ = acknowledged_ = false;
   reported_at_ = linger_until_ = never;
   try {
+    ledger_.take_repairs(*epoch);
     io_.end_epoch(epoch->first_call);
     io_.begin_epoch(epoch, rank);
   } catch (...) {

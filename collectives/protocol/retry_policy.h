@@ -19,7 +19,7 @@ struct RetryPolicy {
   /// The epoch that the caller knew when it made the call. It is null before admission, and the
   /// call keeps it alive.
   const Epoch* believed = nullptr;
-  /// An attempt that fails leaves the input as it was, or restores it.
+  /// An attempt that fails leaves all the input that the next one needs, or restores it.
   bool keeps_input = true;
   /// One of the buffers has a part for each rank, so it fits only the believed members.
   bool has_parts = false;
@@ -40,7 +40,7 @@ struct RetryPolicy {
 
   /// The rank that the root has in that epoch, or -1 if it is gone. It is 0 without a root.
   [[nodiscard]] int root_in(const Epoch& epoch) const;
-  [[nodiscard]] bool retries() const { return on_peer_loss == OnPeerLoss::retry; }
+  [[nodiscard]] bool retries() const { return on_peer_loss != OnPeerLoss::fail; }
   [[nodiscard]] std::uint64_t believed_roster() const { return believed ? believed->roster : 0; }
 };
 

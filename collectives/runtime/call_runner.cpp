@@ -22,9 +22,18 @@ void CallRunner::begin_epoch(std::shared_ptr<const View> view) {
 }
 
 void CallRunner::end_epoch() noexcept {
+  drop_waiting_jobs();
+  planner_.reset();
+}
+
+void CallRunner::drop_waiting_jobs() noexcept {
   timer_.cancel();
   while (!waiting_jobs_.empty()) waiting_jobs_.pop();
-  planner_.reset();
+}
+
+std::vector<Range> CallRunner::halt(std::uint64_t call) {
+  drop_waiting_jobs();
+  return channels_.halt(call);
 }
 
 void CallRunner::start(CollectiveCall& call) {
@@ -40,14 +49,12 @@ void CallRunner::start(CollectiveCall& call) {
           .peers = static_cast<std::uint32_t>(call.shape.peers),
           .load_lease = call.lease,
           .store_lease = call.lease,
-          .borrower = &call};
+          .borrower = &call,
+          .resumption = call.resumption ? &*call.resumption : nullptr};
   if (request.options.quantize.rounding == Rounding::stochastic) {
     job.noise = static_cast<std::uint32_t>(digest_of_values(call.number, view_->rank));
   }
-  ++call.report.attempts;
-  call.report.bytes_sent = job.plan->bytes_sent;
-  call.report.bytes_received = job.plan->bytes_received;
-  call.ran_in = view_;
+  call.begin_attempt(view_, *job.plan);
   if (waiting_jobs_.empty() && !call.is_held()) return share_out(job);
   waiting_jobs_.push(std::move(job));
   timer_.fire_by(Clock::now() + restore_interval);

@@ -28,6 +28,7 @@ class CallRunner final : public LedgerIo {
     channels_.release(call, progress_[call % call_window].channels);
   }
   void send(int rank, const FrameHeader& header) override { channels_.send(rank, header); }
+  std::vector<Range> halt(std::uint64_t call) override;
 
  private:
   /// A call that has started: the channels that it uses, and how many of them are still at work.
@@ -37,6 +38,7 @@ class CallRunner final : public LedgerIo {
   };
 
   void start_waiting_jobs();
+  void drop_waiting_jobs() noexcept;
   void share_out(const Job& job);
 
   ChannelSet& channels_;

@@ -57,6 +57,7 @@ class Channel final : LinkHandler, ExecutorIo {
 
   void start(Job job);
   void release(std::uint64_t key);
+  void halt(std::uint64_t key, std::vector<Range>& finished) { executor_->halt(key, finished); }
   [[nodiscard]] LinkTable& links() { return links_; }
   void append_flows(std::vector<Flow>& flows) { sampler_.append_flows(flows); }
 

@@ -110,6 +110,22 @@ void ChannelSet::release(std::uint64_t key, std::uint32_t count) {
   }
 }
 
+std::vector<Range> ChannelSet::halt(std::uint64_t key) {
+  std::vector<Range> finished;
+  channels_[0]->halt(key, finished);
+  for (std::uint32_t index = 1; index < in_use_; ++index) {
+    bool whole = false;
+    reactors_[index]->call([&] {
+      if (channels_[index]->broken()) return;
+      channels_[index]->halt(key, finished);
+      whole = true;
+    });
+    // A report that left out a channel's work would have that work reduced twice.
+    if (!whole) throw std::bad_alloc();
+  }
+  return finished;
+}
+
 void ChannelSet::accept(Greeting greeting) {
   const auto shared = std::make_shared<Greeting>(std::move(greeting));
   on_channel(HelloTerms::of(shared->hello).channel,

@@ -45,6 +45,8 @@ class ChannelSet final : public MailboxIo {
   // For a collective that the first `count` channels share.
   void start(const Job& job, std::uint32_t count);
   void release(std::uint64_t key, std::uint32_t count);
+  /// As `LedgerIo::halt`. It waits for every channel.
+  std::vector<Range> halt(std::uint64_t key);
 
   // Votes, probes and messages all use the first channel.
   [[nodiscard]] LinkTable& first_links() { return channels_[0]->links(); }

@@ -11,10 +11,27 @@ constexpr std::size_t max_cached_nodes = 16384;
 }  // namespace
 
 Planner::Planner(const Epoch& epoch, int rank, Budget budget)
-    : rank_(rank), budget_(budget), ring_(epoch.ring()) {}
+    : epoch_(epoch), rank_(rank), budget_(budget), ring_(epoch.ring()) {}
+
+std::shared_ptr<const Plan> Planner::make_plan(const CollectiveCall& call, const Layout& layout,
+                                               std::span<const FinishedPart> finished) const {
+  Shape shape = call.shape;
+  shape.rank = rank_;
+  shape.ring = ring_;
+  shape.finished = finished;
+  return std::make_shared<const Plan>(make_schedule(shape, call.algorithm), layout, max_slot_bytes,
+                                      budget_.collective_bytes);
+}
 
 std::shared_ptr<const Plan> Planner::plan_for(const CollectiveCall& call) {
   const Layout layout = call.request.layout(call.shape);
+  if (call.resumption && !call.resumption->kept().empty()) {
+    std::vector<FinishedPart> finished;
+    for (const KeptRange& range : call.resumption->kept()) {
+      finished.push_back({{range.offset, range.count}, epoch_.rank_of(range.holder)});
+    }
+    return make_plan(call, layout, finished);
+  }
   std::uint64_t key = digest_of_values(call.digest, layout.output_shift.has_value(), layout.restore,
                                        call.shape.error_feedback, layout.input_on_device,
                                        layout.output_on_device, layout.residual_on_device);
@@ -23,11 +40,7 @@ std::shared_ptr<const Plan> Planner::plan_for(const CollectiveCall& call) {
   }
   if (const auto found = plans_.find(key); found != plans_.end()) return found->second;
 
-  Shape shape = call.shape;
-  shape.rank = rank_;
-  shape.ring = ring_;
-  auto plan = std::make_shared<const Plan>(make_schedule(shape, call.algorithm), layout,
-                                           max_slot_bytes, budget_.collective_bytes);
+  auto plan = make_plan(call, layout, {});
   cached_nodes_ += plan->nodes.size() + 1;
   if (cached_nodes_ > max_cached_nodes) {
     plans_.clear();

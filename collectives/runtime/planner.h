@@ -10,12 +10,18 @@ namespace ferrule {
 
 class Planner {
  public:
+  /// The epoch must outlive it.
   Planner(const Epoch& epoch, int rank, Budget budget);
 
   /// The call must have been prepared for this epoch.
   std::shared_ptr<const Plan> plan_for(const CollectiveCall& call);
 
  private:
+  [[nodiscard]] std::shared_ptr<const Plan> make_plan(const CollectiveCall& call,
+                                                      const Layout& layout,
+                                                      std::span<const FinishedPart> finished) const;
+
+  const Epoch& epoch_;
   int rank_;
   Budget budget_;
   std::vector<int> ring_;

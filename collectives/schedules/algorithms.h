@@ -7,12 +7,6 @@
 
 namespace ferrule {
 
-/// A range of a buffer, in elements.
-struct Part {
-  std::size_t offset;
-  std::size_t count;
-};
-
 /// Moves one block to or from a root along a spanning tree. Most collectives are one such tree, or
 /// one for each rank's part, and the algorithm is the tree's form (see trees.cpp).
 class Trees {
@@ -23,6 +17,8 @@ class Trees {
   Block reduce(int root, Part part, const Block& target);
   /// The root's `source` reaches `target` on every rank.
   void broadcast(int root, const Block& source, const Block& target);
+  /// The same for a block that the root has in its output, which is never encoded.
+  void replicate(int root, const Block& block);
 
  private:
   struct Branch {
@@ -41,7 +37,9 @@ class Trees {
   std::vector<int> positions_;
 };
 
-void all_reduce_by_doubling(Builder& builder);
+/// Returns how many parts it treats. It writes each block of the output once, with its final value.
+std::size_t all_reduce(Builder& builder, Algorithm algorithm);
+void all_reduce_by_doubling(Builder& builder, Part part);
 void barrier_by_dissemination(Builder& builder);
 void scan_by_doubling(Builder& builder);
 void scan_by_chain(Builder& builder);

@@ -9,26 +9,26 @@ namespace ferrule {
 /// Ranks beyond the largest power of two hand their input to a partner first, and get the result
 /// from it last. Both sides of an exchange put the lower ranks on the left, and so get the same
 /// bits.
-void all_reduce_by_doubling(Builder& builder) {
+void all_reduce_by_doubling(Builder& builder, Part part) {
   const Shape& shape = builder.shape;
   const int core = static_cast<int>(std::bit_floor(static_cast<unsigned>(shape.peers)));
   const int extra = shape.peers - core;
-  const Block result = Builder::output(0, shape.count);
-  Block partial = builder.input(0, shape.count);
+  const Block result = Builder::output(part.offset, part.count);
+  Block partial = builder.input(part.offset, part.count);
   if (shape.rank >= core) {
     builder.send(partial, shape.rank - core);
-    builder.receive(shape.rank - core, shape.count, shape.peers, result);
+    builder.receive(shape.rank - core, part.count, shape.peers, result);
     return;
   }
   if (shape.rank < extra) {
-    partial = builder.reduce(partial, builder.receive(shape.rank + core, shape.count, 1));
+    partial = builder.reduce(partial, builder.receive(shape.rank + core, part.count, 1));
   }
   for (int bit = 1; bit < core; bit *= 2) {
     const int partner = shape.rank ^ bit;
     const int partners_first = partner / bit * bit;
     const int behind_partner = bit + std::clamp(extra - partners_first, 0, bit);
     builder.send(partial, partner);
-    const Block theirs = builder.receive(partner, shape.count, behind_partner);
+    const Block theirs = builder.receive(partner, part.count, behind_partner);
     const Block target = 2 * bit == core ? result : Block{};
     partial = shape.rank < partner ? builder.reduce(partial, theirs, target)
                                    : builder.reduce(theirs, partial, target);

@@ -16,33 +16,7 @@ std::vector<Part> parts_of(const Shape& shape, std::span<const std::size_t> coun
   return parts;
 }
 
-/// Shares that start on a cache line, whatever the element's size.
-std::vector<Part> split(std::size_t count, int shares) {
-  const std::size_t share = ((count + shares - 1) / shares + 63) / 64 * 64;
-  std::vector<Part> parts;
-  for (int index = 0; index < shares; ++index) {
-    const std::size_t offset = std::min(count, share * index);
-    parts.push_back({offset, std::min(share, count - offset)});
-  }
-  return parts;
-}
-
 Block output(Part part) { return Builder::output(part.offset, part.count); }
-
-void all_reduce(Builder& builder, Algorithm algorithm) {
-  if (algorithm == Algorithm::doubling) return all_reduce_by_doubling(builder);
-  Trees trees(builder, algorithm);
-  const auto parts =
-      split(builder.shape.count, algorithm == Algorithm::tree ? 1 : builder.shape.peers);
-  std::vector<Block> results;
-  results.reserve(parts.size());
-  for (int root = 0; root < std::ssize(parts); ++root) {
-    results.push_back(trees.reduce(root, parts[root], output(parts[root])));
-  }
-  for (int root = 0; root < std::ssize(parts); ++root) {
-    trees.broadcast(root, results[root], output(parts[root]));
-  }
-}
 
 void all_gather(Builder& builder, Algorithm algorithm, std::span<const Part> parts) {
   Trees trees(builder, algorithm);
@@ -58,13 +32,14 @@ void reduce_scatter(Builder& builder, Algorithm algorithm, std::span<const Part>
   }
 }
 
+/// For an all-reduce, that of each of its parts.
 std::size_t width_of(const Shape& shape, Algorithm algorithm) {
   const auto peers = static_cast<std::size_t>(shape.peers);
   switch (shape.collective) {
     case Collective::broadcast:
       return 1;
     case Collective::all_reduce:
-      if (algorithm != Algorithm::doubling && algorithm != Algorithm::tree) return peers;
+      if (algorithm != Algorithm::doubling && algorithm != Algorithm::tree) return 1;
       [[fallthrough]];
     case Collective::barrier:
     case Collective::reduce:
@@ -83,9 +58,10 @@ Schedule make_schedule(const Shape& shape, Algorithm algorithm) {
   Builder builder(shape);
   const Part whole{0, shape.count};
   const std::vector<Part> parts = parts_of(shape, shape.counts);
+  std::size_t width = width_of(shape, algorithm);
   switch (shape.collective) {
     case Collective::all_reduce:
-      all_reduce(builder, algorithm);
+      width *= std::max<std::size_t>(all_reduce(builder, algorithm), 1);
       break;
     case Collective::barrier:
       barrier_by_dissemination(builder);
@@ -118,7 +94,7 @@ Schedule make_schedule(const Shape& shape, Algorithm algorithm) {
       algorithm == Algorithm::ring ? scan_by_chain(builder) : scan_by_doubling(builder);
       break;
   }
-  builder.schedule.width = width_of(shape, algorithm);
+  builder.schedule.width = width;
   return std::move(builder.schedule);
 }
 

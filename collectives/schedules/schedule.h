@@ -33,6 +33,18 @@ enum class Collective : std::uint8_t {
   exclusive_scan,
 };
 
+/// A range of a buffer, in elements.
+struct Part {
+  std::size_t offset;
+  std::size_t count;
+};
+
+/// Elements of an all-reduce that an earlier attempt has finished.
+struct FinishedPart {
+  Part part;
+  int holder;  ///< The rank that has them in its output, or -1 if all have.
+};
+
 /// All that a schedule depends on. Sizes are in elements.
 struct Shape {
   Collective collective = Collective::all_reduce;
@@ -52,6 +64,8 @@ struct Shape {
   bool quantized = false;
   /// Each encoding also updates the residual.
   bool error_feedback = false;
+  /// In order. The schedule copies these, and reduces only the rest.
+  std::span<const FinishedPart> finished{};
 };
 
 struct Block {
@@ -74,6 +88,7 @@ struct Step {
   Block left{};  ///< The one operand of all but a receive and a reduce.
   Block right{};
   Block residual{};  ///< Read and written by a step that encodes.
+  std::size_t position = 0;  ///< For a step that encodes, the offset of its values in the input.
 };
 
 struct Schedule {
@@ -116,6 +131,11 @@ class Builder {
     return {.offset = offset, .form = shape.quantized ? Form::wire : Form::native};
   }
 
+  /// A target with the precision of the output, for values that are not final yet.
+  Block like_output(std::size_t count) {
+    return {Block::Area::scratch, schedule.scratch_blocks++, count};
+  }
+
   /// The block in the form in which it is sent.
   Block sendable(const Block& block, std::size_t offset) {
     return shape.quantized && block.form != Form::wire ? copy(block, for_sending(offset)) : block;
@@ -140,6 +160,7 @@ class Builder {
   /// The step's target is either empty or a wish from `for_sending`.
   void give_scratch_target(Step& step, std::size_t count) {
     const bool encodes = step.target.form == Form::wire;
+    if (encodes) step.position = step.target.offset;
     // Only the rank that encodes a value knows its rounding error, so that step updates the
     // residual.
     if (encodes && shape.error_feedback) {

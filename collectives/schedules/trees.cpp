@@ -74,4 +74,10 @@ void Trees::broadcast(int root, const Block& source, const Block& target) {
   if (parent < 0 || quantized) builder_.copy(block, target);
 }
 
+void Trees::replicate(int root, const Block& block) {
+  const auto [parent, children] = neighbours(root, 1);
+  if (parent >= 0) builder_.receive(parent, block.count, 1, block);
+  for (const Branch& child : children) builder_.send(block, child.rank);
+}
+
 }  // namespace ferrule

@@ -12,6 +12,7 @@ namespace ferrule {
 
 namespace detail {
 Result<void*> allocate_buffer(std::size_t count, std::size_t element_bytes);
+Result<void*> allocate_shared_buffer(std::size_t count, std::size_t element_bytes);
 void free_buffer(void* data, std::size_t bytes) noexcept;
 }  // namespace detail
 
@@ -23,6 +24,14 @@ class Buffer {
   /// The elements start with unspecified values.
   static Result<Buffer> allocate(std::size_t count) {
     auto data = detail::allocate_buffer(count, sizeof(T));
+    if (!data) return data.error();
+    return Buffer(static_cast<T*>(*data), count);
+  }
+
+  /// Memory that the peers of this host map, and read without any copy. It holds a descriptor, and
+  /// a forked child shares it with its parent.
+  static Result<Buffer> allocate_shared(std::size_t count) {
+    auto data = detail::allocate_shared_buffer(count, sizeof(T));
     if (!data) return data.error();
     return Buffer(static_cast<T*>(*data), count);
   }

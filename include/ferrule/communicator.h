@@ -34,7 +34,7 @@ struct Statistics {
   std::uint64_t registered_receives = 0;  ///< io_uring receives into one.
   std::uint64_t zero_copy_sends = 0;      ///< Sends that the kernel accepted as zero-copy.
   std::uint64_t zero_copy_dropped = 0;    ///< Connections that gave zero-copy up.
-  std::uint64_t shared_memory_bytes = 0;  ///< Payload sent through same-host rings.
+  std::uint64_t shared_memory_bytes = 0;  ///< Payload sent within the host, without TCP.
   std::uint64_t staging_bytes = 0;        ///< Memory held for slots.
   std::uint64_t undo_bytes = 0;           ///< Memory held for restoring inputs.
   std::uint64_t pinned_bytes = 0;         ///< Memory that is page-locked for copies with a device.
@@ -42,6 +42,10 @@ struct Statistics {
   std::uint64_t resent_frames = 0;        ///< Sent again over another stream.
   std::uint64_t corrupt_frames = 0;       ///< Arrived with a wrong checksum.
   std::vector<std::uint64_t> bytes_sent{};  ///< Payload sent, for each reactor.
+  std::uint64_t lent_sends = 0;  ///< Slices whose pages were lent to a socket.
+  /// The part of `shared_memory_bytes` that the receiver read from this process's own memory.
+  std::uint64_t single_copy_bytes = 0;
+  std::uint64_t kept_links = 0;  ///< Times that a link stayed open from one epoch to the next.
 };
 
 /// The same on every member.

@@ -36,9 +36,9 @@ enum class Algorithm : std::uint8_t {
 };
 
 enum class ZeroCopy : std::uint8_t {
-  automatic,  ///< On, until the kernel reports that it copied on this connection.
-  always,     ///< Also where the kernel copies. The memlock limit can still refuse it.
-  never,
+  automatic,  ///< Large slices are sent or lent without a copy, in the best way that works.
+  always,     ///< io_uring's zero-copy send, also where the kernel then copies.
+  never,      ///< Every slice is copied, into the socket or into shared memory.
 };
 
 /// A field left empty or `automatic` is read from the environment variable named beside it.
@@ -117,6 +117,10 @@ struct JoinOptions {
 enum class OnPeerLoss : std::uint8_t {
   fail,   ///< Return `ErrorCode::peer_lost`.
   retry,  ///< Run again among the survivors.
+  /// For all-reduce. The survivors keep the elements that are finished, and reduce only the rest
+  /// among themselves. It keeps no copy of the buffer, whatever `restore` says, so a call that
+  /// fails all the same leaves it partly reduced. See `Report::ranges`.
+  resume,
 };
 
 enum class Rounding : std::uint8_t {
@@ -130,7 +134,7 @@ struct Quantization {
   Rounding rounding = Rounding::nearest;
   /// Turns on error feedback: what this peer's rounding loses is kept here, and added to the next
   /// call's values. One float32 for each element of the input, zero at first. A call that fails
-  /// leaves it as it was.
+  /// leaves it as it was, except with `OnPeerLoss::resume`.
   BorrowMut residual{};
 };
 

@@ -30,14 +30,24 @@ struct Peer {
 /// The members of a group, in rank order.
 using Members = std::shared_ptr<const std::vector<Peer>>;
 
+/// Elements of a result that have the same contributors.
+struct ReducedRange {
+  std::size_t offset = 0;
+  std::size_t count = 0;
+  Members contributors;  ///< An average is divided by their number.
+};
+
 struct Report {
-  Members contributors;              ///< Whose inputs are in the result.
+  Members contributors;              ///< Whose inputs are in all of the result.
   std::uint64_t epoch = 0;           ///< The epoch in which it committed.
   std::uint32_t attempts = 0;        ///< 1, unless it was run again after a failure.
   std::uint64_t bytes_sent = 0;      ///< Payload of the attempt that committed.
   std::uint64_t bytes_received = 0;  ///< Likewise.
   int source = -1;                   ///< For `receive`, the sender's rank.
   std::size_t waiting = 0;           ///< For `count_waiting`, the peers that ask to be admitted.
+  /// With `OnPeerLoss::resume`, they cover the result in order. A range that was finished before a
+  /// peer was lost has that peer's input too. Other calls have none.
+  std::vector<ReducedRange> ranges{};
 
   [[nodiscard]] std::size_t peers() const { return contributors->size(); }
 };

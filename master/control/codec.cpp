@@ -75,6 +75,18 @@ void check(const FailedCall& failed) {
           "an error code is unknown");
 }
 
+void check_order(const auto& ranges) {
+  std::uint64_t end = 0;
+  for (const Range& range : ranges) {
+    require(range.offset >= end && range.end() > range.offset, "a list of ranges is out of order");
+    end = range.end();
+  }
+}
+
+void check(const CallProgress& progress) { check_order(progress.finished); }
+
+void check(const Repair& repair) { check_order(repair.kept); }
+
 void check(const Epoch& epoch) {
   std::set<PeerId> ids;
   for (const Member& member : epoch.members) ids.insert(member.id);
@@ -109,7 +121,8 @@ T read_struct(pbf_reader reader);
 template <class T>
 void read_field(pbf_reader& reader, T& value, std::size_t max_bytes) {
   if constexpr (is_list<T>) {
-    require(value.size() < max_peers, "a list is too long");
+    constexpr bool of_ranges = std::is_base_of_v<Range, typename T::value_type>;
+    require(value.size() < (of_ranges ? max_ranges : max_peers), "a list is too long");
     read_field(reader, value.emplace_back(), max_bytes);
   } else if constexpr (Number<T>) {
     require(reader.wire_type() == pbf_wire_type::varint, "a field has the wrong type");

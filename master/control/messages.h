@@ -25,6 +25,8 @@ inline constexpr std::uint32_t saturated_percent = 50;
 inline constexpr std::size_t max_inquiry_peers = 8;
 /// More than a jumbo frame holds, so that a check needs packets of full size.
 inline constexpr std::uint64_t least_check_bytes = 16384;
+/// In one list of finished elements.
+inline constexpr std::size_t max_ranges = 65536;
 inline constexpr std::size_t max_name_bytes = 96;
 inline constexpr std::size_t max_text_bytes = 1024;
 inline constexpr std::size_t max_message_bytes = std::size_t{4} << 20;
@@ -73,6 +75,42 @@ struct KeptResult {
   std::string bytes;
 
   static void fields(auto& self, auto&& field) { field(1, self.call), field(2, self.bytes); }
+};
+
+/// Elements of a call's result.
+struct Range {
+  std::uint64_t offset = 0;
+  std::uint64_t count = 0;
+
+  [[nodiscard]] std::uint64_t end() const { return offset + count; }
+  bool operator==(const Range&) const = default;
+  static void fields(auto& self, auto&& field) { field(1, self.offset), field(2, self.count); }
+};
+
+/// Where a call that resumes has its final values on one peer. The rest of its input is intact.
+struct CallProgress {
+  std::uint64_t call = 0;
+  std::vector<Range> finished;  ///< In order, and none overlaps another.
+
+  static void fields(auto& self, auto&& field) { field(1, self.call), field(2, self.finished); }
+};
+
+/// Elements that at least one survivor has finished.
+struct KeptRange : Range {
+  PeerId holder = 0;  ///< It copies them to the others. 0 if all survivors have them.
+
+  bool operator==(const KeptRange&) const = default;
+  static void fields(auto& self, auto&& field) {
+    field(1, self.offset), field(2, self.count), field(3, self.holder);
+  }
+};
+
+/// How a call resumes: the survivors keep these ranges, and reduce the rest among themselves.
+struct Repair {
+  std::uint64_t call = 0;
+  std::vector<KeptRange> kept;  ///< In order, and none overlaps another.
+
+  static void fields(auto& self, auto&& field) { field(1, self.call), field(2, self.kept); }
 };
 
 /// A call that fails on every peer, including those that have yet to make it.
@@ -148,6 +186,7 @@ struct Epoch {
   std::vector<Bypass> bypasses{};
   Impasse impasse{};
   std::uint64_t min_peers = 1;  ///< What the founders waited for.
+  std::vector<Repair> repairs{};
 
   /// -1 if the peer is no member.
   [[nodiscard]] int rank_of(PeerId peer) const;
@@ -170,7 +209,7 @@ struct Epoch {
     field(9, self.members), field(10, self.first_call), field(11, self.results);
     field(12, self.failed_calls), field(13, self.electorates);
     field(14, self.measured_ring), field(15, self.bypasses), field(16, self.impasse);
-    field(17, self.min_peers);
+    field(17, self.min_peers), field(18, self.repairs);
   }
 };
 
@@ -266,12 +305,13 @@ struct EpochReport {
   bool fruitful = false;   ///< A call has succeeded here in this epoch, without a verdict.
   bool delivered = false;  ///< A message has crossed the failed link in this epoch.
   bool messaging = false;  ///< It has a send or a receive in flight.
+  std::vector<CallProgress> progress{};
 
   static void fields(auto& self, auto&& field) {
     field(1, self.epoch), field(2, self.cause), field(3, self.subject), field(4, self.detail);
     field(5, self.held), field(6, self.made), field(7, self.last_call), field(8, self.started);
     field(9, self.results), field(10, self.fruitful), field(11, self.delivered);
-    field(12, self.messaging);
+    field(12, self.messaging), field(13, self.progress);
   }
 };
 

@@ -4,6 +4,7 @@
 
 #include "engine/base/diagnostics.h"
 #include "master/core/diagnosis.h"
+#include "master/core/repair.h"
 #include "master/core/settlement.h"
 
 namespace ferrule {
@@ -284,6 +285,8 @@ TimePoint Group::decide(TimePoint now) {
                                  seats_[rank].report->last_call);
   }
   evict(laggards);
+  std::erase_if(reporters, [&](const Reporter& one) { return departures.contains(one.rank); });
+  next.repairs = plan_repairs(*epoch_, reporters, next.first_call);
   replace_epoch(std::move(next), departures, admit, now);
   return never;
 }

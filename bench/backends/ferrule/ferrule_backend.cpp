@@ -15,7 +15,9 @@ namespace ferrule::bench {
 FerruleBackend::FerruleBackend(Communicator& communicator, const Options& options)
     : Backend(communicator.rank(), communicator.size()),
       communicator_(communicator),
-      call_options_{.on_peer_loss = options.recovery ? OnPeerLoss::retry : OnPeerLoss::fail,
+      call_options_{.on_peer_loss = options.resume     ? OnPeerLoss::resume
+                                    : options.recovery ? OnPeerLoss::retry
+                                                       : OnPeerLoss::fail,
                     .restore = options.restore,
                     .scale = scale_of(rank),
                     .quantize = {options.cases.front().codec, options.rounding}} {
@@ -32,7 +34,8 @@ Operation FerruleBackend::prepare(const Call& call) {
 }
 
 void FerruleBackend::barrier() {
-  communicator_.barrier({call_options_.on_peer_loss}).wait().value();
+  const bool fails = call_options_.on_peer_loss == OnPeerLoss::fail;
+  communicator_.barrier({fails ? OnPeerLoss::fail : OnPeerLoss::retry}).wait().value();
 }
 
 void FerruleBackend::maximum(std::span<double> values) {
