@@ -8,6 +8,11 @@ target_include_directories(_native PRIVATE ${PROJECT_SOURCE_DIR})
 target_link_libraries(_native PRIVATE ferrule::ferrule)
 # PyTorch brings its own CUDA runtime and fmt, and neither side may bind to the other's.
 target_link_options(_native PRIVATE LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/native/exports.map)
+# cpp-httplib brings the system's OpenSSL into the command, and must not bind to a static one.
+target_link_options(ferrule_command PRIVATE LINKER:--exclude-libs=libssl.a:libcrypto.a)
+if(NOT FERRULE_STATIC_OPENSSL)
+  message(NOTICE "The wheel carries the system's OpenSSL ${OPENSSL_VERSION}: see docs/install.md.")
+endif()
 
 set_target_properties(_native PROPERTIES INSTALL_RPATH $ORIGIN/lib)
 set_target_properties(ferrule_command PROPERTIES INSTALL_RPATH $ORIGIN/../lib)

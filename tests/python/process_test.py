@@ -141,9 +141,11 @@ print(open('/proc/self/maps').read())
     with start(cluster, script) as process:
         mapped = {line.split()[-1] for line in process.communicate()[0].splitlines() if line}
     home = str(Path(ferrule.__file__).parent)
-    for name in ("libmimalloc", "libhwy", "liburing", "libfmt", "libssl-"):
+    for name in ("libmimalloc", "libhwy", "liburing", "libfmt"):
         paths = [path for path in mapped if name in path]
         assert paths and all(path.startswith(home) for path in paths), name
+    # OpenSSL is a part of the module, or a library of the wheel under a name of its own.
+    assert b"[libssl.so" not in subprocess.check_output(["readelf", "-d", ferrule._native.__file__])
     command = Path(sys.executable).with_name("ferrule")
     assert subprocess.check_output([command, "--version"], text=True).strip() == ferrule.__version__
     subprocess.check_output([command, "status", "--master", cluster.address])
