@@ -17,6 +17,7 @@ static_assert(same(ErrorCode::no_state, FERRULE_NO_STATE) &&
               same(DataType::float64, FERRULE_FLOAT64) &&
               same(Op::premul_sum, FERRULE_PREMUL_SUM) && same(Codec::bf16, FERRULE_CODEC_BF16) &&
               same(Algorithm::direct, FERRULE_ALGORITHM_DIRECT) &&
+              same(OnPeerLoss::resume, FERRULE_ON_PEER_LOSS_RESUME) &&
               same(Engine::epoll, FERRULE_ENGINE_EPOLL) &&
               same(ZeroCopy::never, FERRULE_ZERO_COPY_NEVER) &&
               same(SyncStrategy::send_only, FERRULE_SYNC_SEND_ONLY) &&
@@ -75,6 +76,15 @@ void ferrule_free(const void* given) {
   std::unique_lock lock(all_given().mutex);
   const auto owner = all_given().owners.extract(given);
   lock.unlock();  // Freeing device memory can block.
+}
+
+ferrule_status ferrule_allocate_shared(size_t bytes, void** out) {
+  return guarded([&] {
+    void*& data = required(out, "out");
+    auto owner =
+        std::make_shared<Buffer<std::byte>>(Buffer<std::byte>::allocate_shared(bytes).value());
+    give(data = owner->data(), owner);
+  });
 }
 
 ferrule_status ferrule_allocate(size_t bytes, int device, void** out) {

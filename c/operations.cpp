@@ -56,13 +56,19 @@ ferrule_status ferrule_wait(ferrule_pending* pending, const ferrule_report** out
   return guarded([&] {
     const Report report = std::move(*std::unique_ptr<ferrule_pending>(pending)).wait().value();
     give_record(out, [&](Arena& arena) {
+      const auto keep_range = [&](const ReducedRange& range) {
+        return arena.keep(ferrule_reduced_range{range.offset, range.count,
+                                                arena.keep(arena.members(range.contributors))});
+      };
       return ferrule_report{arena.keep(arena.members(report.contributors)),
                             report.epoch,
                             report.bytes_sent,
                             report.bytes_received,
                             report.waiting,
                             report.attempts,
-                            report.source};
+                            report.source,
+                            arena.array(report.ranges, keep_range),
+                            report.ranges.size()};
     });
   });
 }

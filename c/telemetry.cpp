@@ -38,7 +38,10 @@ ferrule_status ferrule_get_statistics(const ferrule_communicator* comm,
                                 counts.resent_frames,
                                 counts.corrupt_frames,
                                 counts.bytes_sent.size(),
-                                arena.array(counts.bytes_sent)};
+                                arena.array(counts.bytes_sent),
+                                counts.lent_sends,
+                                counts.single_copy_bytes,
+                                counts.kept_links};
     });
   });
 }

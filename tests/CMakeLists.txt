@@ -20,10 +20,13 @@ add_executable(ferrule_tests
   collectives/failure_test.cpp
   collectives/flow_test.cpp
   collectives/join_errors_test.cpp
+  collectives/kept_links_test.cpp
+  collectives/lending_test.cpp
   collectives/master_restart_test.cpp
   collectives/membership_test.cpp
   collectives/mismatch_test.cpp
   collectives/quantization_test.cpp
+  collectives/repair_test.cpp
   collectives/ring_test.cpp
   collectives/schedule_test.cpp
   collectives/security_test.cpp
@@ -31,7 +34,7 @@ add_executable(ferrule_tests
   collectives/state_test.cpp)
 target_link_libraries(ferrule_tests PRIVATE ferrule_test_support ferrule_views)
 # Most of a test's compile time goes into GoogleTest's header, so the files share it.
-set_target_properties(ferrule_tests PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 10)
+set_target_properties(ferrule_tests PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 11)
 # Filling and comparing buffers would take most of a sanitized run.
 set_source_files_properties(support/trial.cpp PROPERTIES COMPILE_OPTIONS "-O2;-fno-sanitize=all")
 gtest_discover_tests(ferrule_tests NO_PRETTY_VALUES PROPERTIES TIMEOUT 300)

@@ -10,7 +10,6 @@ namespace {
 /// Up to this size, two thread wake-ups are a part of an operation's time that is worth saving.
 constexpr std::size_t max_inline_bytes = 4 * mib;
 constexpr Duration interrupt_interval = std::chrono::milliseconds(50);
-constexpr Duration longest_drive = std::chrono::milliseconds(20);
 
 /// In place, the larger of the two covers the other.
 Result<void> take_loans(Operation& operation, std::span<const std::byte> read,
@@ -139,10 +138,10 @@ Pending CommunicatorImpl::starved_call() noexcept {
   return Pending(std::shared_ptr<Operation>(std::shared_ptr<void>(), &starved));
 }
 
-Result<TimePoint> CommunicatorImpl::deadline_for(const CallOptions& options) const {
+Result<TimePoint> CommunicatorImpl::deadline_for(const CallOptions& options, TimePoint now) const {
   const std::chrono::milliseconds timeout = options.timeout.value_or(options_.call_timeout);
   if (timeout.count() <= 0) return invalid("a timeout of {} ms is not positive", timeout.count());
-  return Clock::now() + std::min(timeout, longest_wait);
+  return now + std::min(timeout, longest_wait);
 }
 
 Result<std::shared_ptr<cuda::Lease>> CommunicatorImpl::lease_for(const Placement& placement,
@@ -176,13 +175,14 @@ Result<void> CommunicatorImpl::reach(
 }
 
 template <class Kind>
-void CommunicatorImpl::hand_over(const std::shared_ptr<Kind>& operation, std::size_t bytes) {
+void CommunicatorImpl::hand_over(const std::shared_ptr<Kind>& operation, std::size_t bytes,
+                                 TimePoint now) {
   if (inherited()) return;
   // Only io_uring sends without copying, and a guest does not use it.
   operation->runs_inline =
       bytes <= max_inline_bytes && options_.zero_copy != ZeroCopy::always && !operation->lease;
   auto task = [local_peer = local_peer_.get(), operation] { local_peer->submit(operation); };
-  operation->runs_inline ? reactors_[0]->visit(std::move(task))
+  operation->runs_inline ? reactors_[0]->visit(std::move(task), now)
                          : reactors_[0]->post(std::move(task));
 }
 
@@ -192,7 +192,8 @@ Pending CommunicatorImpl::start(Request request) {
 
 std::shared_ptr<CollectiveCall> CommunicatorImpl::submit(Request request,
                                                          const Result<void>& refusal) {
-  auto call = std::make_shared<CollectiveCall>(std::move(request), options_.algorithm);
+  auto call = std::allocate_shared<CollectiveCall>(Recycling<CollectiveCall>(), std::move(request),
+                                                   options_.algorithm);
   call->impl = shared_from_this();
   call->view = view();
   if (call->is_poll()) {
@@ -203,15 +204,18 @@ std::shared_ptr<CollectiveCall> CommunicatorImpl::submit(Request request,
   if (arguments.purpose == Purpose::admit) call->ends_epoch = EpochReport::Cause::admit;
   if (arguments.purpose == Purpose::reorder) call->ends_epoch = EpochReport::Cause::reorder;
 
-  const Result<TimePoint> deadline = deadline_for(arguments.options);
+  const TimePoint now = Clock::now();
+  const Result<TimePoint> deadline = deadline_for(arguments.options, now);
   Result<void> valid = deadline ? refusal : Result<void>(deadline.error());
   if (valid) valid = check(*call);
   if (!valid) {
     call->refusal = valid.error();
-    hand_over(call, 0);
+    hand_over(call, 0, now);
     return call;
   }
   call->deadline = *deadline;
+  call->policy.needs_same_members =
+      resumes_among_same_members && arguments.options.on_peer_loss == OnPeerLoss::resume;
   const Borrow output = as_borrow(arguments.output);
   valid = reach(*call, arguments.options.stream,
                 {{arguments.input, "input"},
@@ -221,12 +225,8 @@ std::shared_ptr<CollectiveCall> CommunicatorImpl::submit(Request request,
     call->complete(drop_out(call->name(), valid.error()));
     return call;
   }
-  if (is_on_device(output) && arguments.commits_early()) {
-    call->mirror.resize(bytes_of(output).size());
-    call->mirrored = bytes_of(arguments.output).data();
-    arguments.output = {call->mirror.data(), output.count, output.type};
-  }
-  hand_over(call, std::max(bytes_of(arguments.input).size(), bytes_of(arguments.output).size()));
+  call->choose_stand_in();
+  hand_over(call, std::max(bytes_of(arguments.input).size(), bytes_of(output).size()), now);
   return call;
 }
 
@@ -252,7 +252,8 @@ std::shared_ptr<Transmission> CommunicatorImpl::submit_message(bool sending, con
   }
   if (named) call->peer = (*call->view->members)[rank].id;
 
-  const Result<TimePoint> deadline = deadline_for(options);
+  const TimePoint now = Clock::now();
+  const Result<TimePoint> deadline = deadline_for(options, now);
   Result<void> valid = deadline ? check_borrow(data, "buffer") : Result<void>(deadline.error());
   if (valid) {
     valid = sending ? take_loans(*call, bytes_of(data), {}) : take_loans(*call, {}, bytes_of(data));
@@ -263,7 +264,7 @@ std::shared_ptr<Transmission> CommunicatorImpl::submit_message(bool sending, con
     call->complete(drop_out(sending ? "send" : "receive", reached.error()));
   } else {
     call->deadline = *deadline;
-    hand_over(call, bytes_of(data).size());
+    hand_over(call, bytes_of(data).size(), now);
   }
   return call;
 }
@@ -291,7 +292,8 @@ void CommunicatorImpl::settle_device(Operation& operation) {
 }
 
 bool CommunicatorImpl::await(const Latch& latch, TimePoint deadline) {
-  while (options_.interrupt && !aborted_.stop_requested() && Clock::now() < deadline) {
+  while (options_.interrupt && !latch.is_set() && !aborted_.stop_requested() &&
+         Clock::now() < deadline) {
     if (latch.wait_until(std::min(deadline, Clock::now() + interrupt_interval))) return true;
     if (options_.interrupt()) abort("this peer was interrupted");
   }
@@ -300,10 +302,7 @@ bool CommunicatorImpl::await(const Latch& latch, TimePoint deadline) {
 
 bool CommunicatorImpl::await(const Operation& operation, TimePoint deadline) {
   if (operation.done.is_set() || inherited()) return true;
-  // The traffic of other calls can keep a guest busy for any time, and by then a wake-up is cheap.
-  if (operation.runs_inline) {
-    reactors_[0]->drive(operation.done, std::min(deadline, Clock::now() + longest_drive));
-  }
+  if (operation.runs_inline) reactors_[0]->drive(operation.done, deadline);
   return await(operation.done, deadline);
 }
 
@@ -398,6 +397,9 @@ Statistics CommunicatorImpl::statistics() const {
     total.failovers += counters.failovers.get();
     total.resent_frames += counters.resent_frames.get();
     total.corrupt_frames += counters.corrupt_frames.get();
+    total.lent_sends += counters.lent_sends.get();
+    total.single_copy_bytes += counters.single_copy_bytes.get();
+    total.kept_links += counters.kept_links.get();
     total.bytes_sent.push_back(counters.bytes_sent.get());
   }
   return total;

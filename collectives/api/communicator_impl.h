@@ -99,6 +99,7 @@ class CommunicatorImpl : public std::enable_shared_from_this<CommunicatorImpl> {
   bool in_local_peer(const std::function<void(LocalPeer&)>& task);
 
   SyncHistory sync_history;
+  bool resumes_among_same_members = false;  ///< See `Internals`.
 
  private:
   explicit CommunicatorImpl(JoinOptions options);
@@ -113,12 +114,12 @@ class CommunicatorImpl : public std::enable_shared_from_this<CommunicatorImpl> {
 
   /// Whether this is the copy in a forked child.
   [[nodiscard]] bool inherited() const { return birthplace_.is_in_forked_child(); }
-  [[nodiscard]] Result<TimePoint> deadline_for(const CallOptions& options) const;
+  [[nodiscard]] Result<TimePoint> deadline_for(const CallOptions& options, TimePoint now) const;
   Result<void> reach(Operation& operation, CudaStream stream,
                      std::initializer_list<std::pair<Borrow, std::string_view>> buffers);
   void settle_device(Operation& operation);
   template <class Kind>
-  void hand_over(const std::shared_ptr<Kind>& operation, std::size_t bytes);
+  void hand_over(const std::shared_ptr<Kind>& operation, std::size_t bytes, TimePoint now);
   std::shared_ptr<const View> learn(const Operation& operation);
 
   Birthplace birthplace_;

@@ -11,6 +11,10 @@ void Internals::expire(const Pending& pending) {
   operation->impl->in_local_peer([&](LocalPeer& local_peer) { local_peer.expire(*operation); });
 }
 
+void Internals::resume_among_same_members(Communicator& communicator) {
+  communicator.impl_->resumes_among_same_members = true;
+}
+
 bool Internals::lacked_verdict(const Communicator& communicator) {
   return communicator.impl_->lacked_verdict();
 }

@@ -10,6 +10,10 @@ struct Internals {
   /// Other threads may be in `ready_within` meanwhile, but not in `wait`.
   static void expire(const Pending& pending);
 
+  /// From now on a call with `OnPeerLoss::resume` goes on only while the members stay the same, and
+  /// otherwise fails with `peer_lost`. So it outlives a link, and waits for no survivor.
+  static void resume_among_same_members(Communicator& communicator);
+
   /// Whether this peer left the group because it needed a verdict, and none came from the master.
   /// That tells this cause of `outcome_unknown` from an eviction or an abort.
   [[nodiscard]] static bool lacked_verdict(const Communicator& communicator);

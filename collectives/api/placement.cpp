@@ -3,8 +3,9 @@
 #include <sys/syscall.h>
 #include <unistd.h>
 
+#include <algorithm>
+#include <array>
 #include <cerrno>
-#include <utility>
 
 #include "collectives/calls/request.h"
 #include "cuda/runtime.h"
@@ -30,15 +31,29 @@ bool host_can_read(const std::byte* address) {
          errno != EFAULT;
 }
 
+/// For a small call the kernel's answer would cost a tenth of its time, so each thread remembers
+/// the last few pages that passed. A page that was unmapped since then passes too.
+bool is_host_memory(std::span<const std::byte> bytes) {
+  constexpr std::size_t small_bytes = 64 * kib;
+  constexpr std::size_t page_bytes = 4 * kib;
+  static thread_local std::array<std::uintptr_t, 8> passed{};
+  static thread_local std::size_t oldest = 0;
+  if (bytes.size() > small_bytes) return host_can_read(bytes.data());
+  // Never 0, which marks an empty place.
+  const std::uintptr_t page = reinterpret_cast<std::uintptr_t>(bytes.data()) / page_bytes + 1;
+  if (std::find(passed.begin(), passed.end(), page) != passed.end()) return true;
+  if (!host_can_read(bytes.data())) return false;
+  passed[oldest++ % passed.size()] = page;
+  return true;
+}
+
 }  // namespace
 
 Result<void> Placement::add(const Borrow& borrow, std::string_view role) {
   const auto bytes = bytes_of(borrow);
   if (bytes.empty()) return {};
   if (borrow.memory == MemoryKind::host) {
-    // In place, the input and the output are one question.
-    if (std::exchange(last_host_, bytes.data()) == bytes.data() || host_can_read(bytes.data()))
-      return {};
+    if (is_host_memory(bytes)) return {};
     return invalid("the {} is lent as host memory, and is device memory or none at all", role);
   }
   for (const std::byte* address : {&bytes.front(), &bytes.back()}) {

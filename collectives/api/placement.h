@@ -18,7 +18,6 @@ class Placement {
 
  private:
   std::optional<int> device_;
-  const std::byte* last_host_ = nullptr;
 };
 
 }  // namespace ferrule

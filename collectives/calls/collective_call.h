@@ -19,9 +19,15 @@ class CollectiveCall final : public detail::Operation, public Call {
   void start() override { on_start(*this); }
   [[nodiscard]] std::string_view name() const override { return request.name(); }
   [[nodiscard]] std::string describe() const override;
-  [[nodiscard]] std::span<std::byte> result() const override { return bytes_of(request.output); }
+  [[nodiscard]] std::span<std::byte> result() const override { return bytes_of(work().output); }
   void finish(Result<void> result, const EpochPtr& epoch) override;
 
+  /// An early commit needs a result that is on the host, is the same everywhere, and depends on
+  /// every peer. A small call whose own result is not like that runs as another call that has such
+  /// a result, and takes its part from it. The request must be valid.
+  void choose_stand_in();
+  /// What the executor runs: the stand-in, or else the request.
+  [[nodiscard]] const Request& work() const { return stand_in_ ? *stand_in_ : request; }
   /// Fills the report in for an attempt, so that a success needs no memory.
   void begin_attempt(const std::shared_ptr<const View>& members, const Plan& plan);
 
@@ -46,7 +52,11 @@ class CollectiveCall final : public detail::Operation, public Call {
   }
 
  private:
+  [[nodiscard]] bool has_result_already() const;
+  void take_own_part();
+
   Algorithm preferred_;
+  std::optional<Request> stand_in_;
   std::map<std::uint64_t, Members> rosters_;  // Those in which it has run, if it resumes.
 };
 

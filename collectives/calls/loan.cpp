@@ -10,9 +10,11 @@
 #include <mutex>
 #include <set>
 
+#include "collectives/calls/small_loans.h"
 #include "cuda/runtime.h"
 #include "engine/base/diagnostics.h"
 #include "engine/base/memory.h"
+#include "engine/base/shared_memory.h"
 
 namespace ferrule {
 namespace {
@@ -26,6 +28,8 @@ std::uintptr_t start_of(std::span<const std::byte> range) {
 /// finds whether any reaches into a given range.
 class Ranges {
  public:
+  [[nodiscard]] bool empty() const { return lengths_ == 0; }
+
   [[nodiscard]] bool overlaps(std::span<const std::byte> range) const {
     const std::uintptr_t start = start_of(range);
     for (std::size_t lengths = lengths_; lengths != 0; lengths &= lengths - 1) {
@@ -77,6 +81,23 @@ struct Orphan {
 using Orphans = std::map<std::uintptr_t, Orphan>;
 
 struct Registry {
+  /// Whoever may add or remove something holds this.
+  class Lock {
+   public:
+    explicit Lock(Registry& all) : all_(all), lock_(all.mutex) { all.has_entries = true; }
+    ~Lock() {
+      all_.has_entries = !all_.read.empty() || !all_.written.empty() || !all_.orphans.empty();
+    }
+
+   private:
+    Registry& all_;
+    std::lock_guard<std::mutex> lock_;
+  };
+
+  SmallLoans small;
+  /// While this is false, a small loan has no business with what the mutex guards. It is set before
+  /// anybody looks at the small loans, and a small loan changes its word before it looks here.
+  std::atomic<bool> has_entries{false};
   std::mutex mutex;
   Ranges read;
   Ranges written;
@@ -84,7 +105,7 @@ struct Registry {
 
   Ranges& of(Loan::Access access) { return access == Loan::Access::read ? read : written; }
   [[nodiscard]] bool on_loan(std::span<const std::byte> range) const {
-    return read.overlaps(range) || written.overlaps(range);
+    return read.overlaps(range) || written.overlaps(range) || small.conflicts(range, true);
   }
 };
 
@@ -105,7 +126,7 @@ void free_after_loans(void* data, Free free) {
   const std::span bytes(static_cast<const std::byte*>(data), free.bytes);
   std::unique_ptr<void, Free> owner(data, free);
   Registry& all = registry();
-  const std::lock_guard lock(all.mutex);
+  const Registry::Lock lock(all);
   if (!all.on_loan(bytes)) return;
   try {
     Orphan& orphan = all.orphans[start_of(bytes) + bytes.size()];
@@ -120,14 +141,21 @@ void free_after_loans(void* data, Free free) {
 Result<Loan> Loan::take(std::span<const std::byte> range, Access access) {
   Loan loan;
   if (range.empty()) return loan;
-  Registry& all = registry();
-  const std::lock_guard lock(all.mutex);
-  if (access == Access::read ? all.written.overlaps(range) : all.on_loan(range)) {
+  const bool writes = access == Access::write;
+  const auto refusal = [] {
     return invalid("its memory overlaps that of an operation that has not been waited for");
-  }
-  all.of(access).add(range);
-  loan.range_ = range;
+  };
+  Registry& all = registry();
   loan.access_ = access;
+  loan.place_ = all.small.add(range, writes);
+  if (loan.place_) loan.range_ = range;
+  if (!loan.place_ || all.has_entries) {
+    const Registry::Lock lock(all);
+    if (all.written.overlaps(range) || (writes && all.read.overlaps(range))) return refusal();
+    if (!loan.place_) all.of(access).add(range);
+    loan.range_ = range;
+  }
+  if (all.small.conflicts(range, writes, loan.place_)) return refusal();
   return loan;
 }
 
@@ -136,12 +164,13 @@ bool Loan::covers(std::span<const std::byte> range) {
   return !range.empty() && registry().on_loan(range);
 }
 
-Loan::~Loan() {
-  if (range_.empty()) return;
+void Loan::give_back() {
   Registry& all = registry();
+  if (place_) all.small.remove(*place_);
+  if (place_ && !all.has_entries) return;
   Orphans unused;  // Freed after the lock, since freeing device memory can block.
-  const std::lock_guard lock(all.mutex);
-  all.of(access_).remove(range_);
+  const Registry::Lock lock(all);
+  if (!place_) all.of(access_).remove(range_);
   const std::uintptr_t start = start_of(range_);
   for (auto next = all.orphans.upper_bound(start);
        next != all.orphans.end() && start_of(next->second.bytes) < start + range_.size();) {
@@ -160,8 +189,19 @@ Result<void*> detail::allocate_buffer(std::size_t count, std::size_t element_byt
   return out_of_memory(ErrorCode::system);
 }
 
+Result<void*> detail::allocate_shared_buffer(std::size_t count, std::size_t element_bytes) try {
+  if (count == 0 || count > PTRDIFF_MAX / element_bytes)
+    return allocate_buffer(count, element_bytes);
+  registry();
+  return allocate_shared(count * element_bytes);
+} catch (const std::bad_alloc&) {
+  return out_of_memory(ErrorCode::system);
+}
+
 void detail::free_buffer(void* data, std::size_t bytes) noexcept {
-  const auto free = [](void* freed, std::size_t size) { std::ignore = Memory::adopt(freed, size); };
+  const auto free = [](void* freed, std::size_t size) {
+    if (!free_shared(freed)) std::ignore = Memory::adopt(freed, size);
+  };
   if (data != nullptr) free_after_loans(data, {free, bytes});
 }
 

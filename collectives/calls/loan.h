@@ -4,6 +4,7 @@
 #include <ferrule/result.h>
 
 #include <cstddef>
+#include <optional>
 #include <span>
 #include <utility>
 
@@ -21,18 +22,25 @@ class Loan {
   static bool covers(std::span<const std::byte> range);
 
   Loan() = default;
-  Loan(Loan&& other) noexcept : range_(std::exchange(other.range_, {})), access_(other.access_) {}
+  Loan(Loan&& other) noexcept
+      : range_(std::exchange(other.range_, {})), access_(other.access_), place_(other.place_) {}
   Loan& operator=(Loan&& other) noexcept {
     Loan taken(std::move(other));
     std::swap(range_, taken.range_);
     std::swap(access_, taken.access_);
+    std::swap(place_, taken.place_);
     return *this;
   }
-  ~Loan();
+  ~Loan() {
+    if (!range_.empty()) give_back();
+  }
 
  private:
+  void give_back();
+
   std::span<const std::byte> range_;
   Access access_ = Access::read;
+  std::optional<std::size_t> place_;  // Among the `SmallLoans`, if it is one.
 };
 
 }  // namespace ferrule

@@ -11,6 +11,7 @@
 #include "collectives/executor/job.h"
 #include "cuda/lease.h"
 #include "engine/base/latch.h"
+#include "engine/base/recycling.h"
 
 namespace ferrule {
 
@@ -50,9 +51,9 @@ class Operation : public Borrower {
   std::shared_ptr<const View> view;
   std::shared_ptr<const View> ran_in;  ///< Of the last attempt of a collective.
   std::shared_ptr<cuda::Lease> lease;  ///< If any of its memory is on a device.
-  /// The protocol needs an early result on the host. So for a device it is made in `mirror`, and
-  /// copied to `mirrored` once it has committed.
-  std::vector<std::byte> mirror;
+  /// The output of a stand-in: see `CollectiveCall::choose_stand_in`. Once the call has committed,
+  /// what is meant for a device is copied from here to `mirrored`.
+  std::vector<std::byte, Recycling<std::byte>> mirror;
   std::byte* mirrored = nullptr;
 
   // Only the caller's thread touches these, and it clears them when it has waited. So the reactor

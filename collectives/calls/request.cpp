@@ -124,11 +124,7 @@ Result<void> check_sizes(Request& request, int rank, int peers) {
 
 Result<void> check_overlap(const Request& request, int rank) {
   if (!request.in_place()) return {};
-  const std::size_t before_own_part =
-      request.uneven
-          ? std::accumulate(request.counts.begin(), request.counts.begin() + rank, std::size_t{0})
-          : request.count * rank;
-  const std::size_t shift = before_own_part * size_of(request.type);
+  const std::size_t shift = request.start_of_part(rank) * size_of(request.type);
   const std::byte* input = bytes_of(request.input).data();
   const std::byte* output = bytes_of(request.output).data();
   const bool exact = collects(request.collective)  ? input == output + shift
@@ -215,6 +211,11 @@ bool Request::has_parts() const {
 
 bool Request::in_place() const { return overlap(bytes_of(input), bytes_of(output)); }
 
+std::size_t Request::start_of_part(int rank) const {
+  if (!uneven) return count * rank;
+  return std::accumulate(counts.begin(), counts.begin() + rank, std::size_t{0});
+}
+
 bool Request::commits_early() const {
   return (collective == all_reduce || collective == all_gather || collective == barrier) &&
          bytes_of(output).size() <= max_early_bytes;
@@ -232,22 +233,23 @@ bool Request::overwrites_input() const {
 RetryPolicy Request::retry_policy(const Epoch* believed) const {
   return {.on_peer_loss = options.on_peer_loss,
           .believed = believed,
-          .keeps_input = options.restore || options.on_peer_loss == OnPeerLoss::resume ||
-                         !overwrites_input(),
+          .keeps_input =
+              options.restore || options.on_peer_loss == OnPeerLoss::resume || !overwrites_input(),
           .has_parts = has_parts(),
           .root = has_root() ? std::optional(root) : std::nullopt};
 }
 
 Layout Request::layout(const Shape& shape) const {
-  Layout layout{.type = type,
-                .codec = shape.quantized ? options.quantize.codec : Codec::none,
-                .input_count = input.count,
-                .restore = options.on_peer_loss == OnPeerLoss::resume ? !resumes() : options.restore,
-                .resumable = resumes(),
-                .compare_extents = collective == all_to_all && uneven,
-                .input_on_device = is_on_device(input),
-                .output_on_device = is_on_device(as_borrow(output)),
-                .residual_on_device = is_on_device(as_borrow(options.quantize.residual))};
+  Layout layout{
+      .type = type,
+      .codec = shape.quantized ? options.quantize.codec : Codec::none,
+      .input_count = input.count,
+      .restore = options.on_peer_loss == OnPeerLoss::resume ? !resumes() : options.restore,
+      .resumable = resumes(),
+      .compare_extents = collective == all_to_all && uneven,
+      .input_on_device = is_on_device(input),
+      .output_on_device = is_on_device(as_borrow(output)),
+      .residual_on_device = is_on_device(as_borrow(options.quantize.residual))};
   if (in_place()) {
     layout.output_shift = (bytes_of(output).data() - bytes_of(input).data()) /
                           static_cast<std::ptrdiff_t>(size_of(type));

@@ -51,7 +51,9 @@ struct Request {
   /// Whether a buffer has one part for each rank.
   [[nodiscard]] bool has_parts() const;
   [[nodiscard]] bool in_place() const;
-  /// See `Terms::early`.
+  /// In the buffer that has a part for each rank, in elements.
+  [[nodiscard]] std::size_t start_of_part(int rank) const;
+  /// See `Terms::early`. Other calls can have a stand-in that does.
   [[nodiscard]] bool commits_early() const;
   /// Whether it goes on from where it was. A call that commits early is so small that it keeps a
   /// copy instead, and starts again.

@@ -11,9 +11,13 @@ namespace {
 /// The depth of the pipeline on a LAN: of one job in waves, and of all collectives in bytes.
 constexpr std::size_t max_waves_per_job = 4;
 constexpr std::size_t max_wave_bytes_in_flight = 8 * mib;
-/// Within one host there is no wire to keep full, and more than this only pushes slices out of the
-/// cache. Two waves run all the same, so that one's reduction overlaps the other's copies.
-constexpr std::size_t job_bytes_on_one_host = 2 * mib;
+/// Within one machine there is no wire to keep full, and more than this only pushes slices out of
+/// the cache. Two waves run all the same, so that one's reduction overlaps the other's copies.
+constexpr std::size_t job_bytes_on_one_machine = 2 * mib;
+/// What a job must send for lending to pay. Over TCP a lent slice waits for a round trip. Through
+/// shared memory, two copies in cache are faster than the kernel's one.
+constexpr std::size_t min_bytes_to_lend = 1 * mib;
+constexpr std::size_t min_bytes_to_lend_in_memory = 2 * mib;
 /// Well above what members can send ahead within the call window.
 constexpr std::size_t max_held_back_bytes = 64 * mib;
 /// Waves that need no peer would otherwise keep the reactor from its heartbeats.
@@ -29,12 +33,12 @@ std::uint64_t extent_of(const FrameHeader& header) {
 }  // namespace
 
 Executor::Executor(ExecutorIo& io, SlotPool& slots, SlotPool& undo_pages, Share share,
-                   Budget budget, bool on_one_host)
+                   Budget budget, Reach reach)
     : io_(io),
       slots_(slots),
       undo_pages_(undo_pages),
       share_(share),
-      on_one_host_(on_one_host),
+      reach_(reach),
       budget_(budget) {}
 
 void Executor::deepen(std::size_t extra_bytes) {
@@ -46,11 +50,10 @@ void Executor::deepen(std::size_t extra_bytes) {
 void Executor::start(Job job) {
   const std::uint64_t key = job.key;
   const Plan& plan = *job.plan;
-  UndoLog undo(undo_pages_, plan.resumable ? 0 : plan.undo_bytes);
-  Execution& execution =
-      executions_.emplace(key, Execution{std::move(job), std::move(undo)}).first->second;
+  Execution& execution = add_execution(std::move(job));
+  execution.undo.begin(plan.resumable ? 0 : plan.undo_bytes);
   choose_waves(execution);
-  execution.credits.resize(plan.partners.size());
+  execution.credits.assign(plan.partners.size(), 0);
   if (plan.compare_extents && share_.channel == 0) {
     execution.extents_due = plan.partners.size();
     for (const Plan::Partner& partner : plan.partners) {
@@ -72,6 +75,16 @@ void Executor::start(Job job) {
     await(execution.job.store_lease);
   replay(key);
   execution.is_transfer() ? begin_waves(execution) : beginning_.push(&execution);
+}
+
+Executor::Execution& Executor::add_execution(Job job) {
+  const std::uint64_t key = job.key;
+  if (!spare_execution_) {
+    return executions_.emplace(key, Execution{std::move(job), UndoLog(undo_pages_)}).first->second;
+  }
+  spare_execution_.key() = key;
+  spare_execution_.mapped().job = std::move(job);
+  return executions_.insert(std::move(spare_execution_)).position->second;
 }
 
 void Executor::choose_waves(Execution& execution) const {
@@ -106,7 +119,13 @@ void Executor::release(std::uint64_t key) {
     active->execution = nullptr;
     idle_waves_.push_back(active);
   }
-  executions_.erase(found);
+  spare_execution_ = executions_.extract(found);
+  Execution& used = spare_execution_.mapped();
+  used.undo.clear();
+  used.waves.clear();
+  used = {.undo = std::move(used.undo),
+          .waves = std::move(used.waves),
+          .credits = std::move(used.credits)};
 }
 
 // Waves.
@@ -143,8 +162,8 @@ std::size_t Executor::max_waves_of(const Job& job) const {
   const std::size_t wave_bytes = std::max(job.plan->wave_bytes, max_slot_bytes);
   // Copies to and from a device are two more stages to keep full.
   const bool staged = job.load_lease || job.store_lease;
-  const std::size_t usual = on_one_host_ && !staged
-                                ? std::max<std::size_t>(job_bytes_on_one_host / wave_bytes, 2)
+  const std::size_t usual = reach_ != Reach::network && !staged
+                                ? std::max<std::size_t>(job_bytes_on_one_machine / wave_bytes, 2)
                                 : max_waves_per_job;
   return usual + extra_bytes_ / wave_bytes;
 }
@@ -185,7 +204,7 @@ void Executor::begin_waves(Execution& execution) {
     idle_waves_.pop_back();
     active.execution = &execution;
     if (plan.resumable && plan.undo_bytes > 0) {
-      active.undo.emplace(undo_pages_, plan.undo_bytes / plan.waves + sizeof(float));
+      active.undo.emplace(undo_pages_).begin(plan.undo_bytes / plan.waves + sizeof(float));
     }
     active.wave.begin(execution.job, active.undo ? *active.undo : execution.undo,
                       execution.next_wave);
@@ -250,6 +269,8 @@ void Executor::send_slice(ActiveWave& active, std::uint32_t node) {
                      .wave = wave.index(),
                      .tag = planned.tag};
   header.length = wave.bytes_of(planned.step.left);
+  header.lent = job.plan->bytes_sent >=
+                (reach_ == Reach::shared_memory ? min_bytes_to_lend_in_memory : min_bytes_to_lend);
   const std::byte* payload = header.length > 0 ? wave.address_of(planned.step.left) : nullptr;
   if (!wave.takes_part(planned.step) ||
       io_.send(planned.step.rank, header, payload, std::uint64_t{active.id} << 32 | node)) {
@@ -353,6 +374,12 @@ std::byte* Executor::place(int rank, const FrameHeader& header) {
   if (header.kind != FrameKind::slice || header.length > max_slot_bytes) return nullptr;
   IncomingSlice incoming{nullptr, find_destination(rank, header)};
   const auto [state, active, node] = incoming.direct;
+  // Lent slices can pile up here, if their sender never vouches for them.
+  if (state != Destination::State::found && !incoming_[rank].empty()) {
+    incoming.weight = weight_of(header);
+    if (held_back_bytes_ + incoming.weight > max_held_back_bytes) return nullptr;
+    held_back_bytes_ += incoming.weight;
+  }
   // A slice can break off halfway, which the output of a resumable job must never show.
   const bool may_go_direct =
       state == Destination::State::found && !active->execution->job.plan->resumable;
@@ -367,9 +394,34 @@ std::byte* Executor::place(int rank, const FrameHeader& header) {
 
 void Executor::on_placed(int rank, const FrameHeader& header) {
   IncomingSlice incoming = incoming_[rank].pop();
+  held_back_bytes_ -= incoming.weight;
   if (incoming.slot) return accept({rank, header, std::move(incoming.slot)});
   incoming.direct.active->wave.complete(incoming.direct.node);
   wake(*incoming.direct.active);
+}
+
+void Executor::on_remote(int rank, const FrameHeader& header, const RemotePayload& payload) {
+  if (header.kind != FrameKind::slice || header.length > max_slot_bytes) {
+    return io_.on_violation(rank, "it sent a frame that cannot be");
+  }
+  const auto [state, active, node] = find_destination(rank, header);
+  if (state == Destination::State::refused) return;
+  const bool may_go_direct = state == Destination::State::found && !active->execution->halted;
+  std::byte* const output = may_go_direct ? active->wave.claim_output(node) : nullptr;
+  if (output == nullptr) {
+    Slot slot = take_slot(header.length);
+    if (slot && payload.read(slot.get()) == header.length) accept({rank, header, std::move(slot)});
+    return;
+  }
+  const std::size_t bytes = payload.read(output);
+  if (bytes == header.length) {
+    active->wave.complete(node);
+    return wake(*active);
+  }
+  if (bytes > 0 && active->execution->job.plan->resumable) {
+    throw std::runtime_error("it could read only a part of a slice from another peer's memory");
+  }
+  active->wave.give_up_claim(node);
 }
 
 void Executor::accept(Arrival arrival) {
@@ -428,13 +480,17 @@ void Executor::hold_back(Arrival arrival) {
     return io_.on_violation(arrival.rank, "it sent too much ahead of our calls");
   }
   held_back_bytes_ += arrival.weight;
-  held_back_.emplace(key, std::move(arrival));
+  if (!spare_arrival_) return void(held_back_.emplace(key, std::move(arrival)));
+  spare_arrival_.key() = key;
+  spare_arrival_.mapped() = std::move(arrival);
+  held_back_.insert(std::move(spare_arrival_));
 }
 
 void Executor::replay(std::uint64_t key) {
   // One that is still early goes back in behind the rest.
   for (std::size_t left = held_back_.count(key); left > 0; --left) {
-    Arrival arrival = std::move(held_back_.extract(held_back_.lower_bound(key)).mapped());
+    spare_arrival_ = held_back_.extract(held_back_.lower_bound(key));
+    Arrival arrival = std::move(spare_arrival_.mapped());
     held_back_bytes_ -= arrival.weight;
     accept(std::move(arrival));
   }

@@ -14,6 +14,7 @@
 #include "collectives/executor/wave.h"
 #include "cuda/runtime.h"
 #include "engine/net/frame.h"
+#include "engine/net/remote_payload.h"
 
 namespace ferrule {
 
@@ -48,7 +49,7 @@ class Executor {
   };
 
   Executor(ExecutorIo& io, SlotPool& slots, SlotPool& undo_pages, Share share, Budget budget = {},
-           bool on_one_host = false);
+           Reach reach = Reach::network);
 
   /// Collectives start in the order of their keys.
   void start(Job job);
@@ -58,7 +59,7 @@ class Executor {
   /// Keeps a resumable job from writing any more. Appends the elements that it has written here.
   void halt(std::uint64_t key, std::vector<Range>& finished);
 
-  /// Ends the epoch, whose links must be closed, and holds the calls from `first_failed` on until
+  /// Ends the epoch, whose links must have let go, and holds the calls from `first_failed` on until
   /// `restore` has given them back. Their device memory is restored by copies that use this
   /// executor's memory until they have ended. False if there was no memory to ask for those.
   [[nodiscard]] bool roll_back(std::uint64_t first_failed) noexcept;
@@ -69,12 +70,16 @@ class Executor {
   /// Lets so many more bytes be in flight than a LAN needs. Credits carry that to the other peers,
   /// since a long link is only as full as the shallowest pipeline on its ring.
   void deepen(std::size_t extra_bytes);
+  /// A link within this machine has turned out to have the delay of a network.
+  void reach_further() { reach_ = Reach::network; }
+  [[nodiscard]] Reach reach() const { return reach_; }
   [[nodiscard]] bool busy() const { return !executions_.empty(); }
 
   // As `LinkHandler`, for slices, credits and extents.
   void on_frame(int rank, const FrameHeader& header, std::span<const std::byte> payload);
   std::byte* place(int rank, const FrameHeader& header);
   void on_placed(int rank, const FrameHeader& header);
+  void on_remote(int rank, const FrameHeader& header, const RemotePayload& payload);
   void on_sent(std::uint64_t token);
 
   void on_copied(std::uint64_t token);
@@ -139,8 +144,10 @@ class Executor {
   struct IncomingSlice {
     Slot slot;  ///< Empty where the slice goes straight to `direct`.
     Destination direct;
+    std::size_t weight = 0;  ///< Its share of `held_back_bytes_`.
   };
 
+  Execution& add_execution(Job job);
   void choose_waves(Execution& execution) const;
   Destination find_destination(int rank, const FrameHeader& header);
   void accept(Arrival arrival);
@@ -168,11 +175,12 @@ class Executor {
   SlotPool& slots_;
   SlotPool& undo_pages_;
   Share share_;
-  bool on_one_host_;
+  Reach reach_;
   Budget budget_;
   std::size_t extra_bytes_ = 0;
   std::map<std::uint64_t, Execution> executions_;
-  Fifo<Execution*> beginning_;    // Collectives with waves that have not begun.
+  decltype(executions_)::node_type spare_execution_;  // So that the next job allocates nothing.
+  Fifo<Execution*> beginning_;                        // Collectives with waves that have not begun.
   Fifo<std::uint64_t> unfunded_;  // Receives whose next wave waits for the budget.
   std::size_t wave_bytes_in_flight_ = 0;
   std::size_t message_bytes_in_flight_ = 0;
@@ -181,6 +189,7 @@ class Executor {
   Fifo<ActiveWave*> woken_;
   Fifo<std::uint64_t> done_;
   std::multimap<std::uint64_t, Arrival> held_back_;
+  decltype(held_back_)::node_type spare_arrival_;
   std::size_t held_back_bytes_ = 0;
   std::map<int, Fifo<IncomingSlice>> incoming_;  // Placed, in order, and not yet whole.
 };

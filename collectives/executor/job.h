@@ -57,7 +57,7 @@ struct Job {
   /// For its loads and for its stores. They differ only in a message to oneself.
   std::shared_ptr<cuda::Lease> load_lease{};
   std::shared_ptr<cuda::Lease> store_lease{};
-  Borrower* borrower = nullptr;  ///< It lives for as long as the job may be rolled back.
+  Borrower* borrower = nullptr;            ///< It lives for as long as the job may be rolled back.
   const Resumption* resumption = nullptr;  ///< Likewise. It is read only in the roll-back.
 };
 

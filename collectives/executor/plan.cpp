@@ -19,14 +19,27 @@ constexpr std::size_t target_wave_bytes = 2 * mib;
 constexpr std::size_t min_slice_bytes = 16 * kib;
 /// What one call may send to a peer that has not made it yet.
 constexpr std::size_t eager_bytes_per_call = 256 * kib;
-/// A larger output will have left the cache before its owner reads it, so it need not be fetched.
-constexpr std::size_t cached_bytes = 16 * mib;
+/// A larger output does not stay in the core's own cache. Its old contents then need not be fetched
+/// for a write, least of all from the cache of a peer that has just read them.
+constexpr std::size_t cached_bytes = 2 * mib;
 
 const Block& payload_of(const Step& step) {
   return step.kind == Step::Kind::send ? step.left : step.target;
 }
 
 }  // namespace
+
+Reach reach_of(const Epoch& epoch) {
+  const Member& first = epoch.members.front();
+  const auto all = [&](const auto& holds) {
+    return std::all_of(epoch.members.begin(), epoch.members.end(), holds);
+  };
+  if (all([&](const Member& one) { return one.host == first.host && one.shared_memory; })) {
+    return Reach::shared_memory;
+  }
+  return all([&](const Member& one) { return one.machine == first.machine; }) ? Reach::one_machine
+                                                                              : Reach::network;
+}
 
 bool Layout::on_device(Area area) const {
   return (area == Area::input && input_on_device) || (area == Area::output && output_on_device) ||
@@ -54,7 +67,10 @@ bool Layout::must_restore(const Location& location) const {
 
 Plan::Plan(const Schedule& unstaged, const Layout& layout, std::size_t slice_limit,
            std::size_t budget_bytes)
-    : type(layout.type), codec(layout.codec), compare_extents(layout.compare_extents), resumable(layout.resumable) {
+    : type(layout.type),
+      codec(layout.codec),
+      compare_extents(layout.compare_extents),
+      resumable(layout.resumable) {
   const Schedule schedule = stage_device_blocks(unstaged, layout);
   scratch_readers.resize(schedule.scratch_blocks);
   const std::size_t wave_limit = std::min(target_wave_bytes, budget_bytes);
@@ -154,14 +170,15 @@ void Plan::add_dependencies(const Layout& layout) {
 
   for (const auto& [location, history] : histories) {
     Node& first = nodes[history.first];
-    first.past_cache = history.first_block.area != Area::scratch &&
-                       history.writer == history.first && first.next.empty() &&
-                       first.step.kind != Step::Kind::reduce && waves * wave_bytes > cached_bytes;
-    if (history.writer && layout.must_restore(location)) {
+    if (!history.writer) continue;
+    if (layout.must_restore(location)) {
       FERRULE_ASSERT(first.saved.area == Area::none);
       first.saved = history.first_block;
-      first.past_cache = false;
       undo_bytes += bytes_of(first.saved, first.saved.count);
+    } else {
+      Node& writer = nodes[*history.writer];
+      writer.past_cache = history.first_block.area != Area::scratch && history.readers.empty() &&
+                          waves * wave_bytes > cached_bytes;
     }
   }
 }

@@ -13,6 +13,13 @@
 
 namespace ferrule {
 
+struct Epoch;
+
+/// How far apart the members are at most. All of them find the same.
+enum class Reach : std::uint8_t { shared_memory, one_machine, network };
+
+Reach reach_of(const Epoch& epoch);
+
 /// Equal for blocks that are the same memory.
 using Location = std::tuple<Block::Area, std::ptrdiff_t, std::size_t>;
 
@@ -59,7 +66,7 @@ struct Plan {
     /// Input or residual that this step is the first to touch, and that it or a later one
     /// overwrites.
     Block saved;
-    /// Its target is part of a large output, and no other step touches it.
+    /// Its target is part of a large output, and no later step reads it.
     bool past_cache = false;
     // For a send or a receive:
     std::uint32_t partner = 0;

@@ -9,11 +9,18 @@ namespace ferrule {
 namespace {
 
 /// Up to here the copy is cheapest in cache, where the next call finds its pages again.
-constexpr std::size_t cached_undo_bytes = 2 * mib;
+constexpr std::size_t cached_undo_bytes = 512 * kib;
 
 }  // namespace
 
-UndoLog::UndoLog(SlotPool& pool, std::size_t total_bytes) : pool_(pool), total_bytes_(total_bytes) {
+void UndoLog::clear() {
+  pages_.clear();
+  pieces_.clear();
+  room_ = {};
+}
+
+void UndoLog::begin(std::size_t total_bytes) {
+  total_bytes_ = total_bytes;
   const std::size_t pages = (total_bytes + page_bytes - 1) / page_bytes;
   pages_.reserve(pages);
   pieces_.reserve(2 * pages);
@@ -23,7 +30,7 @@ bool UndoLog::save(std::byte* original, const std::byte* data, std::size_t bytes
   while (bytes > 0) {
     if (room_.empty()) {
       const std::size_t size = std::min(total_bytes_, page_bytes);
-      Slot page = pool_.take(size);
+      Slot page = pool_->take(size);
       if (!page) return false;
       room_ = {pages_.emplace_back(std::move(page)).get(), size};
     }

@@ -12,8 +12,12 @@ class UndoLog {
   /// Also a good amount to save and then reduce at a time: it is still in cache for the second.
   static constexpr std::size_t page_bytes = 64 * kib;
 
+  explicit UndoLog(SlotPool& pool) : pool_(&pool) {}
+
   /// Room for `total_bytes` is taken from the pool page by page, as it is needed.
-  UndoLog(SlotPool& pool, std::size_t total_bytes);
+  void begin(std::size_t total_bytes);
+  /// Gives the pages back, after which it can begin again.
+  void clear();
 
   struct Piece {
     std::byte* original;
@@ -34,8 +38,8 @@ class UndoLog {
   void restore(std::size_t& budget) noexcept;
 
  private:
-  SlotPool& pool_;
-  std::size_t total_bytes_;
+  SlotPool* pool_;
+  std::size_t total_bytes_ = 0;
   std::vector<Slot> pages_;
   std::span<std::byte> room_;
   std::vector<Piece> pieces_;

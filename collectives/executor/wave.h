@@ -51,6 +51,8 @@ class Wave {
 
   /// Its place in the output if it may be written now, else null. `complete` follows.
   [[nodiscard]] std::byte* claim_output(std::uint32_t node);
+  /// In its place, if the slice will come in another way.
+  void give_up_claim(std::uint32_t node) { waits_[node] = outside; }
   /// Uses bytes that are valid only until this returns, if that can be done at once. If it says
   /// false, the receive is still blocked.
   [[nodiscard]] bool consume(std::uint32_t node, const std::byte* payload);

@@ -38,7 +38,7 @@ void Membership::expel(const Error& error) {
   log_debug("out of group {}: {}", options_.request.group, error.message);
   attached_ = false;
   io_.disconnect_master();
-  io_.end_epoch(ledger_.committed());
+  io_.end_epoch(ledger_.committed(), nullptr);
   ledger_.fail_all(error);
   io_.on_out(error);
 }
@@ -128,7 +128,7 @@ void Membership::on_verdict(const EpochPtr& epoch, TimePoint now) {
   reported_at_ = linger_until_ = never;
   try {
     ledger_.take_repairs(*epoch);
-    io_.end_epoch(epoch->first_call);
+    io_.end_epoch(epoch->first_call, epoch.get());
     io_.begin_epoch(epoch, rank);
   } catch (...) {
     // Their undo data is gone, so they must not fail with the rest.

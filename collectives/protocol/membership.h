@@ -16,9 +16,10 @@ class MembershipIo {
   virtual void connect_master() = 0;
   virtual void disconnect_master() = 0;
   virtual void send_master(const Message& message) = 0;
-  /// Closes the links, and restores the inputs of the calls from `first_failed` on. If that takes
-  /// time, such a call does not start again meanwhile, and its caller does not get the outcome.
-  virtual void end_epoch(std::uint64_t first_failed) = 0;
+  /// Takes no more frames of this epoch, and restores the inputs of the calls from `first_failed`
+  /// on. If that takes time, such a call does not start again meanwhile, and its caller does not
+  /// get the outcome. `next` is the epoch that follows, or null if this peer is out.
+  virtual void end_epoch(std::uint64_t first_failed, const Epoch* next) = 0;
   virtual void begin_epoch(const EpochPtr& epoch, int rank) = 0;
   /// The last call, after `end_epoch`.
   virtual void on_out(const Error& error) = 0;

@@ -10,7 +10,7 @@ Result<void> RetryPolicy::validate() const {
 }
 
 Result<void> RetryPolicy::may_run_among(const Epoch& epoch) const {
-  if (retries() || epoch.roster == believed_roster()) return {};
+  if ((retries() && !needs_same_members) || epoch.roster == believed_roster()) return {};
   return Error{ErrorCode::peer_lost, epoch.change};
 }
 

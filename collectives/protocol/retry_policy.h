@@ -24,6 +24,8 @@ struct RetryPolicy {
   /// One of the buffers has a part for each rank, so it fits only the believed members.
   bool has_parts = false;
   std::optional<int> root{};  ///< A rank among the believed members.
+  /// It fails if the members change, whatever `on_peer_loss` says.
+  bool needs_same_members = false;
 
   /// Refuses options that contradict each other.
   [[nodiscard]] Result<void> validate() const;

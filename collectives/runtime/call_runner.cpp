@@ -37,7 +37,7 @@ std::vector<Range> CallRunner::halt(std::uint64_t call) {
 }
 
 void CallRunner::start(CollectiveCall& call) {
-  const Request& request = call.request;
+  const Request& request = call.work();
   Job job{.key = call.number,
           .digest = call.digest,
           .plan = planner_->plan_for(call),

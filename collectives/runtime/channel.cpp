@@ -8,6 +8,14 @@
 namespace ferrule {
 namespace {
 
+/// Longer than two peers of this machine take over a wave in turn, with their undo copies.
+constexpr Duration wave_time = std::chrono::milliseconds(1);
+
+/// Within a machine, the fastest round trip takes a small part of this, unless something shapes it.
+bool is_delayed(const LinkSample& link) {
+  return link.least_round_trip > std::chrono::microseconds(100);
+}
+
 /// Runs the step, and says whether it had the memory that it needed.
 template <class Step>
 bool had_memory_for(const Step& step) noexcept {
@@ -44,34 +52,35 @@ Channel::Channel(Reactor& reactor, std::uint32_t index, const ChannelOptions& op
                {[this] { return executor_->busy(); },
                 [this](const std::vector<LinkSample>& samples) {
                   callbacks_.on_samples(epoch_->id, samples);
+                  if (std::any_of(samples.begin(), samples.end(), is_delayed)) {
+                    executor_->reach_further();
+                  }
                   deepen();
                 }}) {}
 
 void Channel::begin_epoch(EpochPtr epoch, int rank, std::uint32_t channels) {
   epoch_ = std::move(epoch);
   rank_ = rank;
-  const bool on_one_host =
-      std::all_of(epoch_->members.begin(), epoch_->members.end(),
-                  [&](const Member& member) { return member.host == epoch_->members[rank].host; });
-  executor_ =
-      &executors_.begin_epoch(static_cast<ExecutorIo&>(*this), memory_.slots, memory_.undo_pages,
-                              Executor::Share{index_, channels},
-                              Budget::of(epoch_->max_in_flight_bytes(), channels), on_one_host);
+  has_own_core_ = epoch_->members.size() * channels <= std::thread::hardware_concurrency();
+  executor_ = &executors_.begin_epoch(static_cast<ExecutorIo&>(*this), memory_.slots,
+                                      memory_.undo_pages, Executor::Share{index_, channels},
+                                      Budget::of(epoch_->max_in_flight_bytes(), channels),
+                                      reach_of(*epoch_));
   sampler_.begin_epoch(epoch_);
   links_.begin_epoch(epoch_, rank, channels);
+  deepen();
 }
 
 /// The steps must keep this order. Each runs even if an earlier one ran out of memory, since the
 /// callers must get their buffers back in any case.
-bool Channel::end_epoch(std::uint64_t first_failed) noexcept {
+bool Channel::end_epoch(std::uint64_t first_failed, const Epoch* next) noexcept {
   // 1. Read the links for the last time, while they and the executor are still there.
-  const bool noted = had_memory_for([this] {
-    sampler_.end_epoch();
-    links_.remember_relays();
-  });
+  bool noted = had_memory_for([this] { sampler_.end_epoch(); });
 
-  // 2. Close them. No slice may arrive in a buffer after its input has been put back.
-  links_.close_all();
+  // 2. Suspend or close them. No slice may arrive in a buffer after its input has been put back.
+  const bool goes_on = next != nullptr && executor_ != nullptr;
+  if (goes_on) noted = had_memory_for([&] { links_.end_epoch(*next); }) && noted;
+  if (!goes_on || !noted) links_.close_all();
   resume_.cancel();
   fault_.reset();
   if (executor_ == nullptr) return noted;
@@ -113,7 +122,12 @@ void Channel::release(std::uint64_t key) {
 }
 
 void Channel::pump() {
-  if (executor_ != nullptr && !broken_ && executor_->pump()) resume_.fire_by(Clock::now());
+  if (executor_ == nullptr || broken_) return;
+  // The next slice is due sooner than a sleeping thread would wake.
+  if (has_own_core_ && executor_->reach() != Reach::network && executor_->busy()) {
+    reactor_.stay_awake_for(wave_time);
+  }
+  if (executor_->pump()) resume_.fire_by(Clock::now());
 }
 
 /// A wave lasts for a credit, all its hops and an acknowledgement, and waits in queues on the way.
@@ -158,6 +172,11 @@ std::byte* Channel::place(int rank, const FrameHeader& header) {
 void Channel::on_placed(int rank, const FrameHeader& header) {
   if (header.kind == FrameKind::probe) return ProbeFrames::echo(links_.to(rank), header);
   executor_->on_placed(rank, header);
+  pump_.schedule();
+}
+
+void Channel::on_remote(int rank, const FrameHeader& header, const RemotePayload& payload) {
+  executor_->on_remote(rank, header, payload);
   pump_.schedule();
 }
 

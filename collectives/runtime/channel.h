@@ -46,7 +46,7 @@ class Channel final : LinkHandler, ExecutorIo {
 
   void begin_epoch(EpochPtr epoch, int rank, std::uint32_t channels);
   /// As `MembershipIo::end_epoch`. False if memory ran out, after which the peer must not go on.
-  [[nodiscard]] bool end_epoch(std::uint64_t first_failed) noexcept;
+  [[nodiscard]] bool end_epoch(std::uint64_t first_failed, const Epoch* next) noexcept;
   /// An exception has left the channel's state half changed. From here on only `end_epoch`, the
   /// flows and the three calls below may be asked of it.
   void break_down() noexcept;
@@ -71,6 +71,7 @@ class Channel final : LinkHandler, ExecutorIo {
   void on_frame(int rank, const FrameHeader& header, std::span<const std::byte> payload) override;
   std::byte* place(int rank, const FrameHeader& header) override;
   void on_placed(int rank, const FrameHeader& header) override;
+  void on_remote(int rank, const FrameHeader& header, const RemotePayload& payload) override;
   void on_sent(std::uint64_t token) override;
   void on_link_failed(int rank, const Error& cause) override;
 
@@ -98,6 +99,7 @@ class Channel final : LinkHandler, ExecutorIo {
   std::optional<ChannelFault> fault_;
   EpochPtr epoch_;
   int rank_ = 0;
+  bool has_own_core_ = false;  // It would, if all members were on this machine.
   Executors executors_;
   Executor* executor_ = nullptr;  // Null between epochs.
   // Links borrow the executors' slots, so they stand after them and are destroyed first.

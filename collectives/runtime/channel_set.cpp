@@ -76,8 +76,7 @@ void ChannelSet::make_channel(std::uint32_t index, const ChannelOptions& options
 
 void ChannelSet::begin_epoch(const EpochPtr& epoch, int rank) {
   epoch_ = epoch->id;
-  in_use_ = static_cast<std::uint32_t>(channels_.size());
-  for (const Member& member : epoch->members) in_use_ = std::min(in_use_, member.reactors);
+  in_use_ = std::min(static_cast<std::uint32_t>(channels_.size()), epoch->channels());
   for (std::uint32_t index = 0; index < in_use_; ++index) {
     on_channel(index, [epoch, rank, count = in_use_](Channel& channel) {
       channel.begin_epoch(epoch, rank, count);
@@ -85,11 +84,12 @@ void ChannelSet::begin_epoch(const EpochPtr& epoch, int rank) {
   }
 }
 
-bool ChannelSet::end_epoch(std::uint64_t first_failed) noexcept {
+bool ChannelSet::end_epoch(std::uint64_t first_failed, const Epoch* next) noexcept {
   epoch_ = 0;
-  bool whole = !channels_[0] || channels_[0]->end_epoch(first_failed);
+  bool whole = !channels_[0] || channels_[0]->end_epoch(first_failed, next);
   for (std::uint32_t index = 1; index < in_use_; ++index) {
-    reactors_[index]->call([&] { whole = channels_[index]->end_epoch(first_failed) && whole; });
+    reactors_[index]->call(
+        [&] { whole = channels_[index]->end_epoch(first_failed, next) && whole; });
   }
   return whole;
 }

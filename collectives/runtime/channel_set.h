@@ -31,10 +31,9 @@ class ChannelSet final : public MailboxIo {
   ~ChannelSet();
 
   void open(const ChannelOptions& options);
-  /// Uses as many channels as the member with the fewest reactors has.
   void begin_epoch(const EpochPtr& epoch, int rank);
   /// As `Channel::end_epoch`. When it returns, the epoch has ended in every channel.
-  [[nodiscard]] bool end_epoch(std::uint64_t first_failed) noexcept;
+  [[nodiscard]] bool end_epoch(std::uint64_t first_failed, const Epoch* next) noexcept;
   /// As `Channel::break_down`, after an exception in the first reactor.
   void break_down_first() noexcept;
 

@@ -28,9 +28,16 @@ LinkTable::LinkTable(Reactor& reactor, SlotPool& slots, std::uint32_t channel, Z
       handler_(handler) {}
 
 void LinkTable::begin_epoch(EpochPtr epoch, int rank, std::uint32_t channels) {
+  std::map<int, Link> kept = std::exchange(links_, {});
+  while (!kept.empty()) {
+    auto entry = kept.extract(kept.begin());
+    entry.key() = epoch->rank_of(epoch_->members[entry.key()].id);
+    links_.insert(std::move(entry));
+  }
   epoch_ = std::move(epoch);
   rank_ = rank;
   affordable_streams_ = streams_within_limit(epoch_->members.size() * channels);
+  for (auto& [other, link] : links_) link.carry_over(target_for(other));
   // The other end of a bypass may be unable to knock.
   for (const Bypass& bypass : epoch_->bypasses) {
     const int listener =
@@ -39,21 +46,34 @@ void LinkTable::begin_epoch(EpochPtr epoch, int rank, std::uint32_t channels) {
   }
 }
 
-void LinkTable::remember_relays() {
+void LinkTable::end_epoch(const Epoch& next) {
   relayed_before_.clear();
-  for (const auto& [rank, link] : links_) {
-    if (link.relayed()) relayed_before_.insert(epoch_->members[rank].id);
+  const int self = next.rank_of(epoch_->members[rank_].id);
+  for (auto entry = links_.begin(); entry != links_.end();) {
+    Link& link = entry->second;
+    const PeerId peer = epoch_->members[entry->first].id;
+    if (link.relayed()) relayed_before_.insert(peer);
+    const int rank = next.rank_of(peer);
+    if (rank < 0) link.forsake();
+    const Way way = rank < 0 ? Way{} : next.way_between(self, rank);
+    const bool is_kept = rank >= 0 && channel_ < next.channels() && way.relay < 0 &&
+                         link.we_dial() == (way.dialler == self) && link.suspend();
+    entry = is_kept ? std::next(entry) : links_.erase(entry);
   }
 }
 
-Link& LinkTable::to(int rank) {
-  if (const auto found = links_.find(rank); found != links_.end()) return found->second;
+LinkTarget LinkTable::target_for(int rank) const {
   LinkTarget target = link_target(*epoch_, rank_, rank, channel_,
                                   relayed_before_.contains(epoch_->members[rank].id));
   target.zero_copy = zero_copy_;
   target.affordable_streams = affordable_streams_;
   target.routes.secret = secret_;
-  return links_.try_emplace(rank, reactor_, slots_, std::move(target), handler_).first->second;
+  return target;
+}
+
+Link& LinkTable::to(int rank) {
+  if (const auto found = links_.find(rank); found != links_.end()) return found->second;
+  return links_.try_emplace(rank, reactor_, slots_, target_for(rank), handler_).first->second;
 }
 
 void LinkTable::accept(Greeting greeting) {

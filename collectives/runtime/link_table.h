@@ -1,4 +1,5 @@
-// One channel's links to the other members, for the current epoch. A link opens on first use.
+// One channel's links to the other members, by their ranks in the current epoch. A link opens on
+// first use, and stays open for as long as it works and both its ends are members.
 #pragma once
 
 #include <map>
@@ -14,10 +15,11 @@ class LinkTable {
   LinkTable(Reactor& reactor, SlotPool& slots, std::uint32_t channel, ZeroCopy zero_copy,
             SecretPtr secret, LinkHandler& handler);
 
-  /// The links of the previous epoch must be closed. Every member has that many channels.
+  /// Every member has that many channels.
   void begin_epoch(EpochPtr epoch, int rank, std::uint32_t channels);
-  /// Notes which links go through a relay, so that their successors try one sooner.
-  void remember_relays();
+  /// Suspends the links that can serve in the next epoch, and closes the others. If this throws,
+  /// `close_all` must follow.
+  void end_epoch(const Epoch& next);
   void close_all() noexcept { links_.clear(); }
 
   Link& to(int rank);
@@ -33,6 +35,8 @@ class LinkTable {
   [[nodiscard]] std::size_t most_bytes_on_the_way() const;
 
  private:
+  [[nodiscard]] LinkTarget target_for(int rank) const;
+
   Reactor& reactor_;
   SlotPool& slots_;
   std::uint32_t channel_;
@@ -42,7 +46,7 @@ class LinkTable {
   EpochPtr epoch_;
   int rank_ = 0;
   std::size_t affordable_streams_ = 0;
-  std::set<PeerId> relayed_before_;
+  std::set<PeerId> relayed_before_;  // Their next links try a relay sooner.
   std::map<int, Link> links_;
 };
 

@@ -48,6 +48,7 @@ LinkTarget link_target(const Epoch& epoch, int self, int other, std::uint32_t ch
   const Way way = epoch.way_between(self, other);
   LinkTarget target{.rank = other,
                     .we_dial = way.dialler == self,
+                    .opens_at_once = way.is_bypass && way.dialler == self,
                     .routes = {.direct = {theirs.address}, .head_start = ours.timeout() / 4},
                     .hello = {.kind = FrameKind::peer_hello,
                               .call = epoch.id,

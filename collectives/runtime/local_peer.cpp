@@ -94,7 +94,7 @@ void LocalPeer::submit(std::shared_ptr<CollectiveCall> call) {
     if (due.is_poll()) due.fill_ballot(membership_.last_reply().waiting, membership_.attached());
     runner_.start(due);
   };
-  const TimePoint now = Clock::now();
+  const TimePoint now = reactor_.now();
   ledger_.submit(std::move(call), now);
   follow_up_ledger(now);
 }
@@ -180,7 +180,7 @@ void LocalPeer::on_findings(const Result<Findings>& findings) {
 
 void LocalPeer::on_control(int rank, const FrameHeader& header) {
   if (header.kind == FrameKind::vote || header.kind == FrameKind::announce) {
-    const TimePoint now = Clock::now();
+    const TimePoint now = reactor_.now();
     ledger_.on_frame(rank, header, now);
     return follow_up_ledger(now);
   }
@@ -197,7 +197,7 @@ void LocalPeer::on_done(std::uint64_t key) {
     mailbox_.on_done(key);
     follow_up();
   } else if (runner_.on_part_done(key)) {
-    const TimePoint now = Clock::now();
+    const TimePoint now = reactor_.now();
     ledger_.on_held(key, now);
     follow_up_ledger(now);
   }
@@ -261,7 +261,7 @@ void LocalPeer::follow_up() {
   if (leaving_ && !mailbox_.busy()) membership_.leave(Clock::now());
   timer_.fire_by(std::min(membership_.next_tick(), mailbox_.next_tick()));
   if (in_epoch() && busy()) schedule_link_check();
-  load_meter_.set_in_call(busy());
+  if (busy() != load_meter_.in_call()) load_meter_.set_in_call(busy(), reactor_.now());
 }
 
 // From the membership.
@@ -283,15 +283,15 @@ void LocalPeer::send_master(const Message& message) {
   line_.send(heartbeat);
 }
 
-void LocalPeer::end_epoch(std::uint64_t first_failed) {
-  if (!stop_work(first_failed)) throw std::bad_alloc();
+void LocalPeer::end_epoch(std::uint64_t first_failed, const Epoch* next) {
+  if (!stop_work(first_failed, next)) throw std::bad_alloc();
 }
 
-bool LocalPeer::stop_work(std::uint64_t first_failed) noexcept {
+bool LocalPeer::stop_work(std::uint64_t first_failed, const Epoch* next) noexcept {
   overdue_timer_.cancel();
   checks_.stop();
   runner_.end_epoch();
-  return channels_.end_epoch(first_failed);
+  return channels_.end_epoch(first_failed, next);
 }
 
 void LocalPeer::begin_epoch(const EpochPtr& epoch, int rank) {
@@ -326,7 +326,7 @@ void LocalPeer::collapse(const char* cause) noexcept {
   line_.disconnect();
   listener_.close();
   channels_.break_down_first();
-  std::ignore = stop_work(ledger_.committed());
+  std::ignore = stop_work(ledger_.committed(), nullptr);
   surveyor_.begin_epoch(nullptr, 0);
   try {
     collapsed_->message = fmt::format("this peer has left the group: {}", cause);

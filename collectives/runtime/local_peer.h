@@ -57,7 +57,7 @@ class LocalPeer final : MembershipIo {
   /// False if the peer has collapsed, and the operation has failed.
   bool enlist(const std::shared_ptr<detail::Operation>& operation);
   /// False if a channel has run out of memory.
-  [[nodiscard]] bool stop_work(std::uint64_t first_failed) noexcept;
+  [[nodiscard]] bool stop_work(std::uint64_t first_failed, const Epoch* next) noexcept;
   [[nodiscard]] bool in_epoch() const { return channels_.epoch() != 0; }
   [[nodiscard]] bool busy() const {
     return ledger_.busy() || mailbox_.busy() || surveyor_.probing();
@@ -86,7 +86,7 @@ class LocalPeer final : MembershipIo {
   void connect_master() override { line_.connect(); }
   void disconnect_master() override { line_.disconnect(); }
   void send_master(const Message& message) override;
-  void end_epoch(std::uint64_t first_failed) override;
+  void end_epoch(std::uint64_t first_failed, const Epoch* next) override;
   void begin_epoch(const EpochPtr& epoch, int rank) override;
   void on_out(const Error& error) override;
 

@@ -7,11 +7,21 @@ namespace {
 
 /// About 4 MiB.
 constexpr std::size_t max_cached_nodes = 16384;
+/// Without a socket a slice costs little, and one of this size stays in the core's own cache.
+constexpr std::size_t slice_bytes_in_memory = 256 * kib;
 
 }  // namespace
 
+std::vector<FinishedPart> finished_parts(const Resumption& resumption, const Epoch& epoch) {
+  std::vector<FinishedPart> finished;
+  for (const KeptRange& range : resumption.kept()) {
+    finished.push_back({{range.offset, range.count}, epoch.rank_of(range.holder)});
+  }
+  return finished;
+}
+
 Planner::Planner(const Epoch& epoch, int rank, Budget budget)
-    : epoch_(epoch), rank_(rank), budget_(budget), ring_(epoch.ring()) {}
+    : epoch_(epoch), rank_(rank), budget_(budget), reach_(reach_of(epoch)), ring_(epoch.ring()) {}
 
 std::shared_ptr<const Plan> Planner::make_plan(const CollectiveCall& call, const Layout& layout,
                                                std::span<const FinishedPart> finished) const {
@@ -19,18 +29,17 @@ std::shared_ptr<const Plan> Planner::make_plan(const CollectiveCall& call, const
   shape.rank = rank_;
   shape.ring = ring_;
   shape.finished = finished;
-  return std::make_shared<const Plan>(make_schedule(shape, call.algorithm), layout, max_slot_bytes,
+  const bool in_memory = reach_ == Reach::shared_memory;
+  shape.forwards_from_scratch = layout.resumable && !in_memory;
+  return std::make_shared<const Plan>(make_schedule(shape, call.algorithm), layout,
+                                      in_memory ? slice_bytes_in_memory : max_slot_bytes,
                                       budget_.collective_bytes);
 }
 
 std::shared_ptr<const Plan> Planner::plan_for(const CollectiveCall& call) {
-  const Layout layout = call.request.layout(call.shape);
+  const Layout layout = call.work().layout(call.shape);
   if (call.resumption && !call.resumption->kept().empty()) {
-    std::vector<FinishedPart> finished;
-    for (const KeptRange& range : call.resumption->kept()) {
-      finished.push_back({{range.offset, range.count}, epoch_.rank_of(range.holder)});
-    }
-    return make_plan(call, layout, finished);
+    return make_plan(call, layout, finished_parts(*call.resumption, epoch_));
   }
   std::uint64_t key = digest_of_values(call.digest, layout.output_shift.has_value(), layout.restore,
                                        call.shape.error_feedback, layout.input_on_device,

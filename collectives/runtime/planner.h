@@ -8,6 +8,9 @@
 
 namespace ferrule {
 
+/// What the verdict that began that epoch keeps, as a schedule takes it.
+std::vector<FinishedPart> finished_parts(const Resumption& resumption, const Epoch& epoch);
+
 class Planner {
  public:
   /// The epoch must outlive it.
@@ -24,6 +27,7 @@ class Planner {
   const Epoch& epoch_;
   int rank_;
   Budget budget_;
+  Reach reach_;
   std::vector<int> ring_;
   std::unordered_map<std::uint64_t, std::shared_ptr<const Plan>> plans_;
   std::size_t cached_nodes_ = 0;

@@ -102,9 +102,14 @@ Algorithm choose_algorithm(const Shape& shape, std::size_t element_bytes, Algori
       shape.counts.empty()
           ? shape.count
           : std::accumulate(shape.counts.begin(), shape.counts.end(), std::size_t{0}) / shape.peers;
-  const auto price = [&](Algorithm choice) { return cost(shape, count * element_bytes, choice); };
-  return *std::min_element(choices.begin(), choices.end(),
-                           [&](Algorithm a, Algorithm b) { return price(a) < price(b); });
+  Algorithm cheapest = choices.front();
+  Cost least = UINT64_MAX;
+  for (const Algorithm choice : choices) {
+    const Cost price = cost(shape, count * element_bytes, choice);
+    if (price < least) cheapest = choice;
+    least = std::min(least, price);
+  }
+  return cheapest;
 }
 
 }  // namespace ferrule

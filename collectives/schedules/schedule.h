@@ -64,6 +64,9 @@ struct Shape {
   bool quantized = false;
   /// Each encoding also updates the residual.
   bool error_feedback = false;
+  /// Final values arrive in scratch in any case. So they are passed on from there, where they are
+  /// in cache. The messages stay the same.
+  bool forwards_from_scratch = false;
   /// In order. The schedule copies these, and reduces only the rest.
   std::span<const FinishedPart> finished{};
 };
@@ -87,7 +90,7 @@ struct Step {
   Block target{};
   Block left{};  ///< The one operand of all but a receive and a reduce.
   Block right{};
-  Block residual{};  ///< Read and written by a step that encodes.
+  Block residual{};          ///< Read and written by a step that encodes.
   std::size_t position = 0;  ///< For a step that encodes, the offset of its values in the input.
 };
 

@@ -63,15 +63,16 @@ Block Trees::reduce(int root, Part part, const Block& target) {
 
 void Trees::broadcast(int root, const Block& source, const Block& target) {
   const auto [parent, children] = neighbours(root, 1);
-  const bool quantized = builder_.shape.quantized;
-  const Block block = parent < 0
-                          ? builder_.sendable(source, source.offset)
-                          : builder_.receive(parent, target.count, 1, quantized ? Block{} : target);
+  const bool through_scratch =
+      builder_.shape.quantized || (builder_.shape.forwards_from_scratch && !children.empty());
+  const Block block =
+      parent < 0 ? builder_.sendable(source, source.offset)
+                 : builder_.receive(parent, target.count, 1, through_scratch ? Block{} : target);
   for (auto child = children.rbegin(); child != children.rend(); ++child) {
     builder_.send(block, child->rank);
   }
   // The root too takes the decoded values, so that all have the same bits.
-  if (parent < 0 || quantized) builder_.copy(block, target);
+  if (parent < 0 || through_scratch) builder_.copy(block, target);
 }
 
 void Trees::replicate(int root, const Block& block) {

@@ -56,6 +56,7 @@ LinkSample FlowLog::record(int rank, std::span<const Gauge> gauges, bool in_call
       most_sent = sent;
       link.round_trip = gauge.round_trip;
       link.path = gauge.path;
+      link.least_round_trip = gauge.least_round_trip;
     }
 
     Window& window = current_.windows[{rank, gauge.stream}];

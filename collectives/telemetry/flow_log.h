@@ -22,8 +22,9 @@ struct LinkSample {
   std::uint32_t streams = 0;
   bool slow = false;
   bool congested = false;
-  std::chrono::microseconds round_trip{};  ///< Of the stream that sent most, like the next.
+  std::chrono::microseconds round_trip{};  ///< Of the stream that sent most, like the next two.
   Path path = Path::primary;
+  std::chrono::microseconds least_round_trip{};
 };
 
 class FlowLog {

@@ -17,10 +17,9 @@ void LoadMeter::begin_epoch(EpochId epoch) {
   if (in_call_since_ != never) in_call_since_ = began_;
 }
 
-void LoadMeter::set_in_call(bool in_call) {
-  if (in_call == (in_call_since_ != never)) return;
-  const TimePoint now = Clock::now();
-  if (!in_call) in_call_ += now - in_call_since_;
+void LoadMeter::set_in_call(bool in_call, TimePoint now) {
+  // A guest's time can be a little behind one that was read earlier.
+  if (!in_call) in_call_ += std::max(now - in_call_since_, Duration());
   in_call_since_ = in_call ? now : never;
 }
 

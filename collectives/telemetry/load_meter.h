@@ -9,8 +9,9 @@ namespace ferrule {
 class LoadMeter {
  public:
   void begin_epoch(EpochId epoch);
-  /// Reads the clock only if this is news.
-  void set_in_call(bool in_call);
+  [[nodiscard]] bool in_call() const { return in_call_since_ != never; }
+  /// Only if that is news.
+  void set_in_call(bool in_call, TimePoint now);
   /// The reactors share the paths, so the first speaks for all on their state.
   void add(std::span<const LinkSample> samples, std::uint32_t reactor, std::uint32_t reactors);
   /// Fills in the loads since the last time. It has no links if that was only a moment ago.

@@ -29,6 +29,9 @@ struct Counters {
   Counter failovers;
   Counter resent_frames;
   Counter corrupt_frames;
+  Counter lent_sends;
+  Counter single_copy_bytes;
+  Counter kept_links;
 };
 
 }  // namespace ferrule

@@ -43,22 +43,32 @@ const Result<Heap>& heap() {
   return *loaded;
 }
 
-/// The kernel uses huge pages only for aligned ranges, so map more and trim both ends.
-void* map_huge_pages(std::size_t bytes) {
+}  // namespace
+
+/// It reserves more than it needs, and trims both ends.
+std::byte* map_aligned(std::size_t bytes, int protection, int file) {
   const std::size_t kept = round_up(bytes, page_bytes);
-  void* mapped = ::mmap(nullptr, kept + huge_page_bytes, PROT_READ | PROT_WRITE,
-                        MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-  if (mapped == MAP_FAILED) return nullptr;
-  const auto address = reinterpret_cast<std::uintptr_t>(mapped);
+  void* reserved = ::mmap(nullptr, kept + huge_page_bytes, file < 0 ? protection : PROT_NONE,
+                          MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  if (reserved == MAP_FAILED) return nullptr;
+  const auto address = reinterpret_cast<std::uintptr_t>(reserved);
   const std::size_t lead = round_up(address, huge_page_bytes) - address;
-  std::byte* data = static_cast<std::byte*>(mapped) + lead;
-  if (lead > 0) ::munmap(mapped, lead);
+  std::byte* data = static_cast<std::byte*>(reserved) + lead;
+  if (lead > 0) ::munmap(reserved, lead);
   ::munmap(data + kept, huge_page_bytes - lead);
+  if (file >= 0 && ::mmap(data, bytes, protection, MAP_SHARED | MAP_FIXED, file, 0) == MAP_FAILED) {
+    const int cause = errno;
+    ::munmap(data, kept);
+    errno = cause;
+    return nullptr;
+  }
   ::madvise(data, kept, MADV_HUGEPAGE);
   return data;
 }
 
-}  // namespace
+void unmap_aligned(std::span<std::byte> bytes) {
+  ::munmap(bytes.data(), round_up(bytes.size(), page_bytes));
+}
 
 Result<Memory> Memory::allocate(std::size_t bytes) {
   if (bytes == 0) return Memory();
@@ -67,7 +77,7 @@ Result<Memory> Memory::allocate(std::size_t bytes) {
     if (!heap()) return heap().error();
     data = heap()->allocate(alignment, round_up(bytes, alignment));
   } else if (bytes <= PTRDIFF_MAX) {
-    data = map_huge_pages(bytes);
+    data = map_aligned(bytes, PROT_READ | PROT_WRITE);
   }
   if (data == nullptr) return system_error(fmt::format("cannot allocate {} bytes", bytes), ENOMEM);
   return adopt(data, bytes);
@@ -78,7 +88,7 @@ Memory::~Memory() {
   if (size_ < huge_page_bytes) {
     heap()->free(data_);
   } else {
-    ::munmap(data_, round_up(size_, page_bytes));
+    unmap_aligned(bytes());
   }
 }
 

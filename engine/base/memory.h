@@ -12,6 +12,11 @@ inline constexpr std::size_t kib = 1024;
 inline constexpr std::size_t mib = 1024 * kib;
 inline constexpr std::size_t huge_page_bytes = 2 * mib;
 
+/// Maps fresh memory, or shares that file, at a multiple of `huge_page_bytes`: the kernel uses huge
+/// pages only there. Null if that fails. `protection` is that of mmap(2).
+std::byte* map_aligned(std::size_t bytes, int protection, int file = -1);
+void unmap_aligned(std::span<std::byte> bytes);
+
 /// Owns uninitialised bytes, aligned to 64: from Ferrule's own mimalloc heaps, or on huge pages
 /// from `huge_page_bytes` up. Any thread may free them.
 class Memory {

@@ -11,6 +11,9 @@
 namespace ferrule {
 namespace {
 
+/// As many as `FrameHeader::generation` can tell apart.
+constexpr std::uint64_t generations = 8;
+
 /// A NAT or a firewall forgets a flow that is idle for a few minutes. The kernel's probes prevent
 /// that without waking anybody, and end a connection that does not answer them for `timeout`.
 void keep_alive(const Descriptor& socket, Duration timeout) {
@@ -39,7 +42,7 @@ Link::Link(Reactor& reactor, SlotPool& slots, LinkTarget target, LinkHandler& ha
           {[this](Connection connection, Path path) { on_connection(std::move(connection), path); },
            // A knock that fails is no error: the other peer usually dials of its own accord.
            [this](const Error& cause) {
-             if (target_.we_dial) on_closed(cause);
+             if (target_.we_dial) fail(cause);
            }}) {}
 
 void Link::open(bool expect_direct) {
@@ -53,6 +56,10 @@ void Link::open(bool expect_direct) {
   racer_.open(expect_direct);
 }
 
+std::optional<Duration> Link::lending_patience() const {
+  return target_.zero_copy == ZeroCopy::never ? std::nullopt : std::optional(target_.timeout);
+}
+
 Result<StreamPtr> Link::dial_locally() {
   auto socket = connect_to(*target_.local_address);
   if (!socket) return socket.error();
@@ -60,7 +67,8 @@ Result<StreamPtr> Link::dial_locally() {
   if (target_.routes.secret && !is_same_user(*socket)) {
     return Error{ErrorCode::unreachable, "it runs as another user"};
   }
-  return dial_shared_stream(reactor_, std::move(*socket), with_check(target_.hello), *this);
+  return dial_shared_stream(reactor_, std::move(*socket), with_check(target_.hello), *this,
+                            lending_patience());
 }
 
 void Link::on_connection(Connection connection, Path path) {
@@ -69,6 +77,7 @@ void Link::on_connection(Connection connection, Path path) {
                        read_gauge(connection.socket()).least_round_trip >= long_round_trip;
   terms.bundled = bundle_ != nullptr || is_long || target_.streams > 1 || target_.checksums ||
                   racer_.has_backup();
+  terms.kept = epochs_outlived_ > 0;
   terms.backup = path == Path::backup;
   terms.relayed = racer_.relayed();
   // A relay does not look at what it passes on.
@@ -82,15 +91,21 @@ void Link::on_connection(Connection connection, Path path) {
 
 void Link::accept(Greeting greeting) {
   const HelloTerms terms = HelloTerms::of(greeting.hello);
+  // The other end would neither knock nor start afresh if it still had the old stream.
+  if (phase_ == Phase::awaiting && !terms.kept) discard_stream();
+  if (terms.kept && epochs_outlived_ == 0) return open();
   if (target_.we_dial) return open(!terms.relayed && !terms.backup);
+  if (!terms.kept && epochs_outlived_ > 0) {
+    return fail({ErrorCode::unreachable, "the other end has lost its connection"});
+  }
   if (failed_ || (stream_ && !(bundle_ != nullptr && terms.bundled))) return;
   if (terms.clear && !target_.allows_clear_data) return;
   opened_ = true;
   racer_.stop();
   if (!greeting.attached) return adopt(std::move(greeting.connection), terms);
-  auto shared =
-      accept_shared_stream(reactor_, greeting.connection.release(), greeting.attached, *this);
-  shared ? begin(std::move(*shared)) : on_closed(shared.error());
+  auto shared = accept_shared_stream(reactor_, greeting.connection.release(), greeting.attached,
+                                     *this, lending_patience());
+  shared ? begin(std::move(*shared)) : fail(shared.error());
 }
 
 void Link::adopt(Connection connection, HelloTerms terms) {
@@ -112,10 +127,15 @@ void Link::adopt(Connection connection, HelloTerms terms) {
 
 void Link::begin(StreamPtr stream) {
   stream_ = std::move(stream);
+  send_queued();
+}
+
+void Link::send_queued() {
+  phase_ = Phase::current;
   // All go out before any is reported, so that what the handler sends in turn stays behind them.
   std::vector<std::uint64_t> copied;
   for (const Queued& frame : std::exchange(queued_, {})) {
-    if (stream_->send(frame.header, frame.payload, frame.token) && frame.header.length > 0) {
+    if (send(frame.header, frame.payload, frame.token) && frame.header.length > 0) {
       copied.push_back(frame.token);
     }
   }
@@ -125,13 +145,68 @@ void Link::begin(StreamPtr stream) {
 bool Link::send(const FrameHeader& header, const std::byte* payload, std::uint64_t token) {
   open();
   if (failed_) return false;
-  if (stream_) return stream_->send(header, payload, token);
+  if (stream_ && phase_ == Phase::current) {
+    FrameHeader stamped = header;
+    stamped.generation = epochs_outlived_ % generations;
+    return stream_->send(stamped, payload, token);
+  }
   queued_.push_back({header, payload, token});
   return header.length == 0;
 }
 
+bool Link::suspend() noexcept try {
+  // A path that has begun to stall would cost the next epoch a whole timeout.
+  const bool is_sound = stream_ && phase_ == Phase::current && !unproven() && silent_checks_ <= 1;
+  if (!is_sound || relayed_ || !stream_->let_go()) return false;
+  racer_.stop();
+  phase_ = Phase::suspended;
+  ++epochs_outlived_;
+  gauges_at_start_.clear();
+  stream_->read_gauges(gauges_at_start_);
+  return true;
+} catch (const std::bad_alloc&) {
+  return false;
+}
+
+void Link::carry_over(LinkTarget target) {
+  target_ = std::move(target);
+  racer_.reroute(target_.routes);
+  silent_checks_ = 0;
+  if (!stream_) return;
+  if (bundle_ != nullptr) bundle_->rename(target_.rank);
+  phase_ = Phase::awaiting;
+  stream_->send({.kind = FrameKind::new_epoch, .call = target_.hello.call}, nullptr, 0);
+  if (their_epoch_ == target_.hello.call) meet();
+}
+
+void Link::meet() {
+  reactor_.counters().kept_links += 1;
+  if (bundle_ != nullptr) bundle_->carry_on();
+  send_queued();
+}
+
+void Link::discard_stream() {
+  racer_.stop();
+  bundle_ = nullptr;
+  stream_.reset();
+  opened_ = false;
+  phase_ = Phase::current;
+  epochs_outlived_ = their_epoch_ = arrivals_seen_ = 0;
+  gauges_at_start_.clear();
+}
+
 void Link::read_gauges(std::vector<Gauge>& gauges) const {
+  const std::size_t first = gauges.size();
   if (stream_) stream_->read_gauges(gauges);
+  const auto deduct = [](auto& total, auto earlier) { total -= std::min(total, earlier); };
+  for (Gauge& gauge : std::span(gauges).subspan(first)) {
+    for (const Gauge& start : gauges_at_start_) {
+      if (start.stream != gauge.stream) continue;
+      deduct(gauge.bytes_sent, start.bytes_sent);
+      deduct(gauge.bytes_received, start.bytes_received);
+      deduct(gauge.retransmissions, start.retransmissions);
+    }
+  }
 }
 
 void Link::check_alive(int patience, Duration interval) {
@@ -140,15 +215,29 @@ void Link::check_alive(int patience, Duration interval) {
   if (std::exchange(arrivals_seen_, arrivals) != arrivals) {
     silent_checks_ = 0;
   } else if (++silent_checks_ > patience) {
-    return on_closed(make_error(ErrorCode::timeout, "nothing arrived for {:g} s",
-                                to_seconds(patience * interval)));
+    return fail(make_error(ErrorCode::timeout, "nothing arrived for {:g} s",
+                           to_seconds(patience * interval)));
   }
+  // The other end may have closed the link because its path has stalled, which then hides that too.
+  if (phase_ == Phase::awaiting) return silent_checks_ > 1 ? start_afresh() : void();
   // Nothing answers a knock but the call back, so a lost one shows only here.
   if (!target_.we_dial && !stream_ && !racer_.is_dialling()) racer_.open(true);
   send({.kind = FrameKind::ping});
 }
 
+bool Link::ignores(const FrameHeader& header) const {
+  return phase_ == Phase::suspended || header.generation != epochs_outlived_ % generations;
+}
+
 void Link::on_frame(const FrameHeader& header, std::span<const std::byte> payload) {
+  const bool announces = header.kind == FrameKind::new_epoch;
+  if (announces) their_epoch_ = header.call;
+  // In a bundle, the first slice of an epoch can overtake its announcement.
+  if (phase_ == Phase::awaiting &&
+      (their_epoch_ == target_.hello.call || !(announces || ignores(header)))) {
+    meet();
+  }
+  if (announces || ignores(header)) return;
   if (header.kind == FrameKind::ping) {
     // Anything that is queued serves as an answer, and a peer that never reads must not grow it.
     if (stream_->backlog_bytes() == 0) send({.kind = FrameKind::pong});
@@ -161,13 +250,27 @@ std::byte* Link::place(const FrameHeader& header) { return handler_.place(target
 
 void Link::on_placed(const FrameHeader& header) { handler_.on_placed(target_.rank, header); }
 
+void Link::on_remote(const FrameHeader& header, const RemotePayload& payload) {
+  if (!ignores(header)) handler_.on_remote(target_.rank, header, payload);
+}
+
 void Link::on_sent(std::uint64_t token) { handler_.on_sent(token); }
 
 void Link::on_closed(const Error& cause) {
-  failed_ = true;
-  racer_.stop();
-  bundle_ = nullptr;
-  stream_.reset();
+  phase_ == Phase::current ? fail(cause) : start_afresh();
+}
+
+/// The other end has not kept the link, and nothing of this epoch was sent on it.
+void Link::start_afresh() {
+  const bool is_needed = phase_ == Phase::awaiting && (target_.opens_at_once || !queued_.empty());
+  discard_stream();
+  if (is_needed) return open();
+  silent_checks_ = 0;
+}
+
+void Link::fail(const Error& cause) {
+  discard_stream();
+  opened_ = failed_ = true;
   handler_.on_link_failed(target_.rank, cause);
 }
 

@@ -11,7 +11,8 @@ namespace ferrule {
 struct HelloTerms {
   static constexpr int check_bits = 20;
 
-  std::uint32_t channel : 8 = 0;
+  std::uint32_t channel : 7 = 0;
+  std::uint32_t kept : 1 = 0;  ///< It is one more stream for a bundle of an earlier epoch.
   std::uint32_t bundled : 1 = 0;
   std::uint32_t backup : 1 = 0;
   std::uint32_t relayed : 1 = 0;

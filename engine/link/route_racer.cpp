@@ -48,6 +48,12 @@ void RouteRacer::stop() {
   attempts_.clear();
 }
 
+void RouteRacer::reroute(Routes routes) {
+  stop();
+  routes_ = std::move(routes);
+  primary_ = routes_.direct;
+}
+
 void RouteRacer::start(const Route& route, Path path) {
   const auto attempt = attempts_.emplace(attempts_.end());
   attempt->route = route;

@@ -33,6 +33,8 @@ class RouteRacer {
   /// After the first connection: sees to it that so many are being dialled on that path.
   void dial(Path path, std::size_t count);
   void stop();
+  /// Stops, and takes these routes from now on.
+  void reroute(Routes routes);
 
   [[nodiscard]] bool is_dialling() const { return !attempts_.empty(); }
   [[nodiscard]] bool relayed() const { return primary_.relay_request.has_value(); }

@@ -6,6 +6,7 @@
 #include <cstdint>
 #include <functional>
 #include <map>
+#include <memory>
 
 #include "engine/base/clock.h"
 
@@ -24,6 +25,19 @@ class Retirable {
   friend Reactor;
 
   Retirable* next_retired_ = nullptr;
+};
+
+/// Stands for another process that may still be reading this one's memory. See `Reactor::pin_for`.
+class Reader {
+ public:
+  virtual ~Reader() = default;
+  /// Once it has said true, it is destroyed.
+  virtual bool has_let_go() = 0;
+
+ private:
+  friend Reactor;
+
+  std::unique_ptr<Reader> next_;
 };
 
 /// Calls back while a descriptor is ready, and now and then when it is not. An error or hang-up

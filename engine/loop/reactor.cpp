@@ -18,10 +18,13 @@ constexpr Duration guest_grace = 1ms;
 /// How long a guest spins without an event before it goes to sleep.
 constexpr Duration guest_patience = 500us;
 /// How long the thread keeps polling shared memory after it last found work there, and how long
-/// work there keeps a guest from the sockets.
+/// work there, or on one socket, keeps a guest from the other sockets and the timers.
 constexpr Duration poller_patience = 50us;
 /// How long a guest looks at shared memory alone. The system calls of a whole turn take as long.
 constexpr Duration guest_spin = 3us;
+/// A look takes less time than reading the clock.
+constexpr int looks_per_reading = 16;
+constexpr Duration longest_drive = 20ms;
 constexpr Duration longest_sleep = 1h;
 
 /// The watch that stands for `wake_event_`. Guests must not consume it.
@@ -144,12 +147,19 @@ void Reactor::fail(const std::exception& exception) noexcept {
   if (on_failure_) on_failure_(is_memory ? "it ran out of memory" : exception.what());
 }
 
-bool Reactor::pins(std::span<const std::byte> memory) const {
-  return has_orphans() && backend_->offload()->pins(memory);
+bool Reactor::has_readers() {
+  while (readers_ && readers_->has_let_go()) readers_ = std::move(readers_->next_);
+  return readers_ != nullptr;
 }
 
-bool Reactor::has_orphans() const {
-  return backend_ && backend_->offload() != nullptr && backend_->offload()->has_orphans();
+bool Reactor::pins(std::span<const std::byte> memory) {
+  const Offload* kernel = backend_ ? backend_->offload() : nullptr;
+  return has_readers() || (kernel != nullptr && kernel->pins(memory));
+}
+
+bool Reactor::has_orphans() {
+  const Offload* kernel = backend_ ? backend_->offload() : nullptr;
+  return has_readers() || (kernel != nullptr && kernel->has_orphans());
 }
 
 void Reactor::wake() {
@@ -169,6 +179,8 @@ void Reactor::run() {
     }
   }
   backend_.reset();
+  readers_.reset();
+  page_pipe_ = PagePipe();
 }
 
 /// True if the thread is to end, and has run all that it was given.
@@ -182,7 +194,7 @@ bool Reactor::close_inbox() {
 void Reactor::sleep_in_backend(std::unique_lock<std::mutex>& lock) {
   const bool worked = run_pollers();
   const TimePoint now = Clock::now();
-  if (worked) spin_until_ = now + poller_patience;
+  if (worked) spin_until_ = std::max(spin_until_, now + poller_patience);
   const bool spinning = now < spin_until_;
   Duration timeout = Duration::zero();
   if (!spinning && !inbox_filled_ &&
@@ -225,6 +237,7 @@ void Reactor::park(std::unique_lock<std::mutex>& lock) {
     // Guests that only start operations keep the thread parked without serving heartbeats.
     if (!guest_turned_.exchange(false) && lock.try_lock()) {
       as_guest_ = true;
+      guest_time_ = Clock::now();
       attempt([this] { turn_as_guest(); });
       settle();
       as_guest_ = false;
@@ -234,7 +247,7 @@ void Reactor::park(std::unique_lock<std::mutex>& lock) {
   lock.lock();
 }
 
-bool Reactor::enter() {
+bool Reactor::enter(TimePoint now) {
   if (!mutex_.try_lock()) return false;
   // What was posted runs on the reactor's thread, and ahead of anything that comes later.
   if (!backend_ || inbox_filled_ || (offload() != nullptr && offload()->busy())) {
@@ -242,13 +255,14 @@ bool Reactor::enter() {
     return false;
   }
   as_guest_ = true;
+  guest_time_ = now;
   return true;
 }
 
 void Reactor::leave() {
   settle();
   as_guest_ = false;
-  parked_until_.store(Clock::now() + guest_grace, std::memory_order_relaxed);
+  parked_until_.store(guest_time_ + guest_grace, std::memory_order_relaxed);
   // The thread sleeps on timers and watches that may be out of date now.
   if (in_backend_) wake();
   mutex_.unlock();
@@ -261,31 +275,49 @@ void Reactor::take_over() {
 }
 
 void Reactor::drive(const Latch& done, TimePoint deadline) {
-  TimePoint give_up = Clock::now() + guest_patience;
+  TimePoint now = Clock::now();
+  deadline = std::min(deadline, now + longest_drive);
+  TimePoint give_up = now + guest_patience;
   while (!done.is_set()) {
     bool worked = false;
-    if (enter()) {
+    if (enter(now)) {
       guest_turned_.store(true, std::memory_order_relaxed);
-      attempt([&] { worked = turn_as_guest(); });
+      attempt([&] {
+        try_usual_watch();
+        worked = done.is_set() || turn_as_guest();
+      });
       leave();
     }
     if (done.is_set()) return;
-    const TimePoint now = Clock::now();
-    if (worked) give_up = now + guest_patience;
-    if (now >= std::min(give_up, deadline)) return take_over();
     // The peer that we wait for may need this core.
     if (!worked) ::sched_yield();
+    now = Clock::now();
+    if (worked) give_up = now + guest_patience;
+    if (now >= std::min(give_up, deadline)) return take_over();
   }
+}
+
+/// Where the answers all come from one socket, reading it unasked saves the call of `poll`.
+void Reactor::try_usual_watch() {
+  const auto [last, before] = recent_watches_;
+  if (last != before || last == wake_watch || !pollers_.empty()) return;
+  // Or calls that always find their answer waiting would keep the timers and the master unheard.
+  if (guest_time_ >= sockets_due_) return;
+  ready_.push_back({last, POLLIN});
+  dispatch();
 }
 
 bool Reactor::turn_as_guest() {
   bool worked = run_pollers();
   if (!pollers_.empty()) {
-    const TimePoint start = Clock::now();
-    while (!worked && Clock::now() < start + guest_spin) worked = run_pollers();
+    const TimePoint start = guest_time_;
+    for (int looks = 1; !worked; ++looks) {
+      if (looks % looks_per_reading == 0 && Clock::now() >= start + guest_spin) break;
+      worked = run_pollers();
+    }
     if (worked && start < sockets_due_) return true;
-    sockets_due_ = start + poller_patience;
   }
+  sockets_due_ = guest_time_ + poller_patience;
   polled_.clear();
   for (const auto& [id, watch] : watches_) {
     polled_.push_back(
@@ -298,6 +330,7 @@ bool Reactor::turn_as_guest() {
       if (entry->revents != 0) ready_.push_back({id, static_cast<unsigned>(entry->revents)});
       ++entry;
     }
+    recent_watches_ = {ready_.back().watch, recent_watches_.front()};
     dispatch();
   }
   run_timers();
@@ -345,8 +378,8 @@ void Reactor::run_inbox() {
 }
 
 void Reactor::run_timers() {
-  const TimePoint now = Clock::now();
-  while (!timers_.empty() && timers_.begin()->first <= now) {
+  const TimePoint time = now();
+  while (!timers_.empty() && timers_.begin()->first <= time) {
     Timer& timer = *timers_.begin()->second;
     timer.cancel();
     attempt(timer.task_);

@@ -14,6 +14,7 @@
 #include <ferrule/result.h>
 #include <poll.h>
 
+#include <array>
 #include <atomic>
 #include <condition_variable>
 #include <functional>
@@ -28,6 +29,7 @@
 #include "engine/base/counters.h"
 #include "engine/base/descriptor.h"
 #include "engine/base/latch.h"
+#include "engine/base/page_pipe.h"
 #include "engine/base/thread.h"
 #include "engine/loop/backend.h"
 #include "engine/loop/events.h"
@@ -74,13 +76,14 @@ class Reactor {
   }
   /// Runs the task as a guest if the reactor is free, and posts it otherwise.
   template <class Function>
-  void visit(Function&& task) {
-    if (!enter()) return post(std::forward<Function>(task));
+  void visit(Function&& task, TimePoint now = Clock::now()) {
+    if (!enter(now)) return post(std::forward<Function>(task));
     attempt(task);
     leave();
   }
   /// Turns the loop as a guest until `done` or `deadline`, or until nothing has happened for a
-  /// while.
+  /// while. It ends after 20 ms in any case, since the traffic of other calls can keep a guest busy
+  /// for any time, and by then a wake-up is cheap.
   void drive(const Latch& done, TimePoint deadline);
   /// Ends the thread and closes its descriptors. No watch or timer may be left. A task that is
   /// given later runs on the thread that gives it.
@@ -95,10 +98,22 @@ class Reactor {
   [[nodiscard]] Offload* offload() const {
     return as_guest_ || !backend_ ? nullptr : backend_->offload();
   }
-  /// As `Offload::pins`.
-  [[nodiscard]] bool pins(std::span<const std::byte> memory) const;
-  /// As `Offload::has_orphans`.
-  [[nodiscard]] bool has_orphans() const;
+  /// For a guest, the time of its turn, since a small call would spend much of its own on the
+  /// clock.
+  [[nodiscard]] TimePoint now() const { return as_guest_ ? guest_time_ : Clock::now(); }
+  /// The thread polls for that long before it next goes to sleep.
+  void stay_awake_for(Duration time) {
+    if (!as_guest_) spin_until_ = std::max(spin_until_, Clock::now() + time);
+  }
+  [[nodiscard]] PagePipe& page_pipe() { return page_pipe_; }
+  /// Whether a closed stream has left that memory, or any, to be read by the kernel or a peer.
+  [[nodiscard]] bool pins(std::span<const std::byte> memory);
+  [[nodiscard]] bool has_orphans();
+  /// All memory counts as pinned until that reader has let go. It allocates nothing.
+  void pin_for(std::unique_ptr<Reader> reader) {
+    reader->next_ = std::move(readers_);
+    readers_ = std::move(reader);
+  }
   /// Destroys the object once the callbacks that are running have returned.
   void retire(std::unique_ptr<Retirable> object) {
     object->next_retired_ = retired_;
@@ -137,10 +152,12 @@ class Reactor {
   bool await(const Errand& errand) noexcept;
   void sleep_in_backend(std::unique_lock<std::mutex>& lock);
   void park(std::unique_lock<std::mutex>& lock);
-  bool enter();
+  bool enter(TimePoint now);
   void leave();
   void take_over();
   bool turn_as_guest();
+  void try_usual_watch();
+  bool has_readers();
   bool run_pollers();
   void dispatch();
   void run_inbox();
@@ -170,8 +187,11 @@ class Reactor {
   std::function<void(const char*)> on_failure_;
   bool as_guest_ = false;
   bool in_backend_ = false;
+  TimePoint guest_time_;
   TimePoint spin_until_;
   TimePoint sockets_due_;
+  /// The last two that a guest found ready.
+  std::array<std::uint64_t, 2> recent_watches_{};
   std::uint64_t next_watch_ = 1;
   std::map<std::uint64_t, Watch*> watches_;
   std::vector<std::uint64_t> changed_watches_;
@@ -180,6 +200,8 @@ class Reactor {
   Deferred** deferred_end_ = &first_deferred_;
   std::vector<Poller*> pollers_;
   Retirable* retired_ = nullptr;
+  std::unique_ptr<Reader> readers_;
+  PagePipe page_pipe_;
   std::vector<Task> running_;
   std::vector<Readiness> ready_;
   std::vector<pollfd> polled_;

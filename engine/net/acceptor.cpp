@@ -9,26 +9,6 @@
 #include "engine/loop/reactor.h"
 
 namespace ferrule {
-namespace {
-
-/// As `Connection::read`, and takes the descriptor that comes with the bytes.
-ssize_t receive_with_descriptor(Greeting& greeting, std::span<std::byte> bytes) {
-  iovec part{bytes.data(), bytes.size()};
-  // Room for exactly one descriptor: the kernel closes any further ones.
-  alignas(cmsghdr) char control[CMSG_LEN(sizeof(int))] = {};
-  msghdr message{nullptr, 0, &part, 1, control, sizeof(control), 0};
-  const ssize_t result = ::recvmsg(greeting.connection.socket().get(), &message, MSG_CMSG_CLOEXEC);
-  if (result < 0) return -errno;
-  const cmsghdr* rights = CMSG_FIRSTHDR(&message);
-  if (rights != nullptr && rights->cmsg_type == SCM_RIGHTS && rights->cmsg_len == sizeof(control)) {
-    int attached = -1;
-    std::memcpy(&attached, CMSG_DATA(rights), sizeof(attached));
-    greeting.attached = Descriptor(attached);
-  }
-  return result;
-}
-
-}  // namespace
 
 void refuse_corrupt(Reactor& reactor, const Greeting& greeting) {
   reactor.counters().corrupt_frames += 1;
@@ -104,7 +84,8 @@ void Acceptor::read(Position stranger) {
   const auto missing =
       std::as_writable_bytes(std::span(&greeting.hello, 1)).subspan(stranger->received);
   const ssize_t result =
-      secret_ ? greeting.connection.read(missing) : receive_with_descriptor(greeting, missing);
+      secret_ ? greeting.connection.read(missing)
+              : receive_with_descriptor(greeting.connection.socket(), greeting.attached, missing);
   if (result == -EAGAIN || result == -EINTR) return;
   if (result <= 0) return drop(stranger);
   stranger->received += static_cast<std::size_t>(result);

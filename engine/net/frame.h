@@ -39,13 +39,20 @@ enum class FrameKind : std::uint8_t {
   probe,
   probe_echo,
   check_hello,
+  loans,
+  new_epoch,
 };
 
 struct FrameHeader {
   std::uint16_t magic = wire_magic;
   std::uint8_t version = wire_version;
   FrameKind kind = FrameKind::ping;
-  std::uint32_t length : 31 = 0;
+  std::uint32_t length : 27 = 0;
+  /// How many epochs its link had outlived when it was sent, modulo 8.
+  std::uint32_t generation : 3 = 0;
+  /// The receiver reads the payload from the sender's own memory. To `Stream::send`, it says that
+  /// the frame is part of so many bytes that lending them pays.
+  std::uint32_t lent : 1 = 0;
   /// The sender's memory stays pinned until this frame is acknowledged.
   std::uint32_t acknowledge_now : 1 = 0;
   std::uint64_t call = 0;

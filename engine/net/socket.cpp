@@ -1,9 +1,11 @@
 #include "engine/net/socket.h"
 
 #include <netinet/in.h>
+#include <poll.h>
 #include <unistd.h>
 
 #include <cerrno>
+#include <cstring>
 
 #include "engine/base/diagnostics.h"
 
@@ -17,6 +19,13 @@ Descriptor open_socket(const Address& address) {
 
 void enable(const Descriptor& socket, int level, int option, int on = 1) {
   ::setsockopt(socket.get(), level, option, &on, sizeof(on));
+}
+
+ucred credentials_behind(const Descriptor& socket) {
+  ucred other{0, static_cast<uid_t>(-1), static_cast<gid_t>(-1)};
+  socklen_t length = sizeof(other);
+  ::getsockopt(socket.get(), SOL_SOCKET, SO_PEERCRED, &other, &length);
+  return other;
 }
 
 }  // namespace
@@ -73,10 +82,44 @@ Result<bool> is_connected(const Descriptor& socket) {
 }
 
 bool is_same_user(const Descriptor& socket) {
-  ucred other{};
-  socklen_t length = sizeof(other);
-  return ::getsockopt(socket.get(), SOL_SOCKET, SO_PEERCRED, &other, &length) == 0 &&
-         other.uid == ::geteuid();
+  return credentials_behind(socket).uid == ::geteuid();
+}
+
+pid_t process_behind(const Descriptor& socket) { return credentials_behind(socket).pid; }
+
+bool send_with_descriptor(const Descriptor& socket, int attached,
+                          std::span<const std::byte> bytes) {
+  iovec part{const_cast<std::byte*>(bytes.data()), bytes.size()};
+  alignas(cmsghdr) char control[CMSG_SPACE(sizeof(int))] = {};
+  const msghdr message{nullptr, 0, &part, 1, control, sizeof(control), 0};
+  cmsghdr* rights = CMSG_FIRSTHDR(&message);
+  rights->cmsg_len = CMSG_LEN(sizeof(int));
+  rights->cmsg_level = SOL_SOCKET;
+  rights->cmsg_type = SCM_RIGHTS;
+  std::memcpy(CMSG_DATA(rights), &attached, sizeof(int));
+  return ::sendmsg(socket.get(), &message, MSG_NOSIGNAL) == std::ssize(bytes);
+}
+
+ssize_t receive_with_descriptor(const Descriptor& socket, Descriptor& attached,
+                                std::span<std::byte> bytes) {
+  iovec part{bytes.data(), bytes.size()};
+  // Room for exactly one descriptor: the kernel closes any further ones.
+  alignas(cmsghdr) char control[CMSG_LEN(sizeof(int))] = {};
+  msghdr message{nullptr, 0, &part, 1, control, sizeof(control), 0};
+  const ssize_t result = ::recvmsg(socket.get(), &message, MSG_CMSG_CLOEXEC);
+  if (result < 0) return -errno;
+  const cmsghdr* rights = CMSG_FIRSTHDR(&message);
+  if (rights != nullptr && rights->cmsg_type == SCM_RIGHTS && rights->cmsg_len == sizeof(control)) {
+    int number = -1;
+    std::memcpy(&number, CMSG_DATA(rights), sizeof(number));
+    attached = Descriptor(number);
+  }
+  return result;
+}
+
+bool has_hung_up(const Descriptor& socket) {
+  pollfd end{socket.get(), POLLRDHUP, 0};
+  return ::poll(&end, 1, 0) > 0;
 }
 
 Address local_address(const Descriptor& socket) {

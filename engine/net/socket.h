@@ -3,6 +3,8 @@
 
 #include <ferrule/result.h>
 
+#include <span>
+
 #include "engine/base/descriptor.h"
 #include "engine/net/address.h"
 
@@ -23,6 +25,17 @@ Result<bool> is_connected(const Descriptor& socket);
 
 /// Whether the process at the other end of a Unix socket runs as our user.
 bool is_same_user(const Descriptor& socket);
+/// Likewise its process, or 0 if that is outside our namespace of process ids.
+pid_t process_behind(const Descriptor& socket);
+
+/// Over a Unix socket. False unless all the bytes went.
+bool send_with_descriptor(const Descriptor& socket, int attached, std::span<const std::byte> bytes);
+/// The bytes read, or minus errno. It sets `attached` if a descriptor came with them.
+ssize_t receive_with_descriptor(const Descriptor& socket, Descriptor& attached,
+                                std::span<std::byte> bytes);
+
+/// Whether the other end has closed its side, though bytes may be left to read.
+bool has_hung_up(const Descriptor& socket);
 
 Address local_address(const Descriptor& socket);
 

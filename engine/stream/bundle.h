@@ -23,8 +23,13 @@ class Bundle final : public Stream, BundledStream::Owner, BundleIo {
   void add(Connection connection, Path path);
 
   bool send(const FrameHeader& header, const std::byte* payload, std::uint64_t token) override {
-    return protocol_.send(header, payload, token);
+    FrameHeader copied = header;
+    copied.lent = false;
+    return protocol_.send(copied, payload, token);
   }
+  bool let_go() override { return protocol_.let_go(); }
+  void carry_on() { protocol_.carry_on(); }
+  void rename(int rank) { protocol_.rename(rank); }
   [[nodiscard]] std::size_t backlog_bytes() const override { return protocol_.backlog_bytes(); }
   void read_gauges(std::vector<Gauge>& gauges) const override { protocol_.read_gauges(gauges); }
   /// What it takes to keep the path full, and each of its streams.

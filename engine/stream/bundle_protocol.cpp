@@ -15,8 +15,7 @@ constexpr int max_ticks_without_carrier = 20;
 
 BundleProtocol::BundleProtocol(BundleOptions options, Path path, Duration round_trip, BundleIo& io,
                                StreamHandler& handler, Counters& counters)
-    : rank_(options.rank),
-      io_(io),
+    : io_(io),
       handler_(handler),
       corrupt_frames_(counters.corrupt_frames),
       retransmitter_(counters.resent_frames),
@@ -26,6 +25,17 @@ void BundleProtocol::add(std::unique_ptr<CarrierIo> stream, Path path) {
   chooser_.add(std::move(stream), path);
   wake();
   io_.schedule_flush();
+}
+
+bool BundleProtocol::let_go() {
+  if (closed_ || chooser_.carriers().empty() || retransmitter_.has_disowned_frames()) return false;
+  for (Carrier& carrier : chooser_.carriers()) {
+    if (!carrier.stream->let_go()) return false;
+    PathChooser::on_bulk_written(carrier);
+  }
+  retransmitter_.disown_bulk();
+  may_be_closed_ = true;
+  return true;
 }
 
 void BundleProtocol::close() {
@@ -167,7 +177,8 @@ void BundleProtocol::tick() {
 void BundleProtocol::on_lost(const CarrierIo& stream, const Error& cause) {
   std::list<Carrier>& carriers = chooser_.carriers();
   // A peer that closes the link closes every stream. A proxy may close one alone.
-  if (cause.code == ErrorCode::closed && carriers.size() == 1) return fail(cause);
+  if ((cause.code == ErrorCode::closed || may_be_closed_) && carriers.size() == 1)
+    return fail(cause);
   if (cause.code == ErrorCode::protocol) corrupt_frames_ += 1;
   wake();
   drop(*std::find_if(carriers.begin(), carriers.end(),
@@ -176,8 +187,8 @@ void BundleProtocol::on_lost(const CarrierIo& stream, const Error& cause) {
 }
 
 void BundleProtocol::drop(Carrier& carrier, const Error& cause) {
-  log_debug("the link to rank {} drops stream {} of its {} path: {}", rank_, carrier.number,
-            name_of(carrier.path), cause.message);
+  log_debug("the link to rank {} drops stream {} of its {} path: {}", chooser_.rank(),
+            carrier.number, name_of(carrier.path), cause.message);
   last_loss_ = cause;
   carrier.stream->close(false);
   io_.retire(std::move(carrier.stream));

@@ -42,8 +42,14 @@ class BundleProtocol {
   void flush();
   void tick();
 
+  /// After `let_go`, the other end has turned out to have kept the bundle too.
+  void carry_on() { may_be_closed_ = false; }
+  /// The other end has a new rank, by which the log calls it.
+  void rename(int rank) { chooser_.rename(rank); }
+
   // As in `Stream`.
   bool send(const FrameHeader& header, const std::byte* payload, std::uint64_t token);
+  [[nodiscard]] bool let_go();
   void close();
   [[nodiscard]] std::size_t backlog_bytes() const;
   void read_gauges(std::vector<Gauge>& gauges) const;
@@ -66,13 +72,13 @@ class BundleProtocol {
   void drop(Carrier& carrier, const Error& cause);
   void fail(const Error& cause);
 
-  int rank_;
   BundleIo& io_;
   StreamHandler& handler_;
   Counter& corrupt_frames_;
   Retransmitter retransmitter_;
   PathChooser chooser_;
   bool closed_ = false;
+  bool may_be_closed_ = false;  // At the other end, whose close can come as a reset.
   Error last_loss_;
 
   TimePoint ticked_at_;

@@ -30,6 +30,7 @@ class BundledStream final : public CarrierIo, StreamHandler {
                 Owner& owner);
 
   void send(const Envelope& envelope, const FrameHeader& header, const std::byte* payload) override;
+  bool let_go() override { return stream_->let_go(); }
   void close(bool orderly) override;
 
   [[nodiscard]] std::size_t backlog_bytes() const override { return stream_->backlog_bytes(); }

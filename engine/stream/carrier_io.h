@@ -14,6 +14,8 @@ class CarrierIo : public Retirable {
   /// An ordered frame is copied, and a bulk one borrowed.
   virtual void send(const Envelope& envelope, const FrameHeader& header,
                     const std::byte* payload) = 0;
+  /// As `Stream::let_go`, for what it sends.
+  [[nodiscard]] virtual bool let_go() = 0;
   /// An orderly close of the last stream tells the other end that the bundle has ended.
   virtual void close(bool orderly) = 0;
 

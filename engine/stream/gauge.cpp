@@ -26,7 +26,8 @@ Gauge read_gauge(const Descriptor& tcp_socket) {
           .round_trip = std::chrono::microseconds(info.tcpi_rtt),
           .retransmissions = info.tcpi_total_retrans,
           .least_round_trip = std::chrono::microseconds(std::min(info.tcpi_min_rtt, info.tcpi_rtt)),
-          .unread = info.tcpi_snd_wnd < info.tcpi_snd_mss};
+          .unread = info.tcpi_snd_wnd < info.tcpi_snd_mss,
+          .bytes_per_second = info.tcpi_delivery_rate};
 }
 
 }  // namespace ferrule

@@ -16,7 +16,8 @@ struct Gauge {
   std::chrono::microseconds round_trip{};
   std::uint32_t retransmissions = 0;
   std::chrono::microseconds least_round_trip{};
-  bool unread = false;  ///< The other end takes nothing more until it has read.
+  bool unread = false;                 ///< The other end takes nothing more until it has read.
+  std::uint64_t bytes_per_second = 0;  ///< At which the path has lately delivered.
 };
 
 Gauge read_gauge(const Descriptor& tcp_socket);

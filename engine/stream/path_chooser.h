@@ -80,6 +80,9 @@ class PathChooser {
   /// What it takes to keep the path full, and each of its streams.
   [[nodiscard]] std::size_t bytes_on_the_way() const;
 
+  [[nodiscard]] int rank() const { return options_.rank; }
+  void rename(int rank) { options_.rank = rank; }
+
  private:
   [[nodiscard]] bool path_queues() const;
   bool listen();

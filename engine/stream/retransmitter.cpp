@@ -1,8 +1,10 @@
 #include "engine/stream/retransmitter.h"
 
 #include <algorithm>
+#include <array>
 #include <utility>
 
+#include "engine/base/slot_pool.h"
 #include "engine/stream/stream.h"
 
 namespace ferrule {
@@ -30,6 +32,7 @@ std::optional<Retransmitter::Outgoing> Retransmitter::next_ordered(Carrier& carr
 
 Retransmitter::Outgoing Retransmitter::next_bulk(Carrier& carrier) {
   const std::uint64_t number = waiting_.extract(waiting_.begin()).value();
+  bulk_sent_below_ = std::max(bulk_sent_below_, number + 1);
   Bulk& frame = bulk_.at(number);
   frame.carrier = &carrier;
   frame.borrowed = true;
@@ -85,6 +88,27 @@ Retransmitter::Loss Retransmitter::on_lost(const Carrier& carrier) {
     }
   }
   return loss;
+}
+
+void Retransmitter::disown_bulk() {
+  static std::array<std::byte, max_slot_bytes> zeros;  // Not const, which would put it in the file.
+  next_bulk_ = bulk_sent_below_;
+  waiting_.erase(waiting_.lower_bound(next_bulk_), waiting_.end());
+  std::erase_if(bulk_, [&](const auto& entry) {
+    return entry.first >= next_bulk_ || entry.second.delivered;
+  });
+  // The other end counts on every number that was sent. So if such a frame is lost, one of the same
+  // size goes in its place, which nobody reads.
+  for (auto& [number, frame] : bulk_) {
+    frame.header.kind = FrameKind::pong;
+    frame.payload = zeros.data();
+    frame.token.reset();
+    frame.borrowed = false;
+  }
+}
+
+bool Retransmitter::has_disowned_frames() const {
+  return !bulk_.empty() && !bulk_.begin()->second.token;
 }
 
 bool Retransmitter::endures(Setbacks& setbacks) const {

@@ -67,6 +67,10 @@ class Retransmitter {
   /// Whatever the carrier has not delivered waits to be sent again.
   Loss on_lost(const Carrier& carrier);
   void tick() { ++ticks_; }
+  /// Gives up all payloads and their tokens. No carrier may still borrow one.
+  void disown_bulk();
+  /// Whether a frame that was disowned may still arrive.
+  [[nodiscard]] bool has_disowned_frames() const;
 
   [[nodiscard]] bool busy() const { return !ordered_.empty() || !bulk_.empty(); }
   [[nodiscard]] bool bulk_waits() const { return !waiting_.empty(); }
@@ -94,9 +98,9 @@ class Retransmitter {
   struct Bulk {
     FrameHeader header;
     const std::byte* payload;
-    std::uint64_t token;
-    Carrier* carrier = nullptr;  ///< Null while it waits for one.
-    bool borrowed = false;       ///< By its carrier.
+    std::optional<std::uint64_t> token;  ///< Empty once disowned.
+    Carrier* carrier = nullptr;          ///< Null while it waits for one.
+    bool borrowed = false;               ///< By its carrier.
     bool delivered = false;
     Setbacks setbacks{};
   };
@@ -116,6 +120,7 @@ class Retransmitter {
   std::map<std::uint64_t, Bulk> bulk_;
   std::set<std::uint64_t> waiting_;
   std::uint64_t next_bulk_ = 0;
+  std::uint64_t bulk_sent_below_ = 0;  // The frames from here on have never had a carrier.
   std::uint64_t bulk_taken_below_ = 0;
   std::set<std::uint64_t> bulk_taken_;  // Those above.
 };

@@ -7,12 +7,14 @@
 
 #include <cstdint>
 #include <memory>
+#include <optional>
 #include <span>
 #include <vector>
 
 #include "engine/loop/events.h"
 #include "engine/net/connection.h"
 #include "engine/net/frame.h"
+#include "engine/net/remote_payload.h"
 #include "engine/stream/gauge.h"
 
 namespace ferrule {
@@ -25,9 +27,15 @@ class StreamHandler {
  public:
   /// A whole frame. The payload is valid until this returns.
   virtual void on_frame(const FrameHeader& header, std::span<const std::byte> payload) = 0;
+  /// Asked first about a large frame. True skips it.
+  [[nodiscard]] virtual bool ignores(const FrameHeader&) const { return false; }
   /// A large frame has begun: where shall its payload go? Null refuses it and ends the stream.
+  /// Several may be placed before the first `on_placed`, and they end in the same order. Until then
+  /// the bytes may be wrong.
   virtual std::byte* place(const FrameHeader& header) = 0;
   virtual void on_placed(const FrameHeader& header) = 0;
+  /// A frame whose payload lies in another process. The handler may read it until this returns.
+  virtual void on_remote(const FrameHeader&, const RemotePayload&) {}
   /// The stream has let go of a payload for which `send` returned false.
   virtual void on_sent(std::uint64_t token) = 0;
   /// The last call. The stream writes none of the handler's memory any more. Over TCP, `closed`
@@ -54,8 +62,15 @@ class Stream : public Retirable {
   /// Appends one for each connection.
   virtual void read_gauges(std::vector<Gauge>& gauges) const = 0;
 
+  /// Gives up all the handler's memory, and stays open. No `on_sent` or `on_placed` follows for
+  /// what was under way, and those frames arrive whole or not at all. False if it cannot do that
+  /// now. Then, or if this throws, it must be closed.
+  [[nodiscard]] virtual bool let_go() = 0;
+
   /// Makes the close that must follow look like a fault to the other end.
   virtual void abandon() {}
+  /// The other end is out of the group, so the close that must follow need not spare it.
+  virtual void forsake() {}
 
   /// Grows whenever something arrives, be it part of a frame.
   [[nodiscard]] std::uint64_t arrivals() const { return arrivals_; }
@@ -77,15 +92,20 @@ struct CloseStream {
 
 using StreamPtr = std::unique_ptr<Stream, CloseStream>;
 
+/// `zero_copy` is for a stream that is a whole link. Any other copies what it sends, takes no lent
+/// frames, and in `let_go` gives up only what it sends.
 StreamPtr make_tcp_stream(Reactor& reactor, Connection connection, StreamHandler& handler,
-                          ZeroCopy zero_copy = ZeroCopy::never);
+                          std::optional<ZeroCopy> zero_copy = std::nullopt);
 
-/// Makes fresh rings, and sends them with `hello` over a Unix socket.
+/// Makes fresh rings, and sends them with `hello` over a Unix socket. With a `patience` the stream
+/// lends large payloads. When it closes, they stay pinned for a reader that has been stuck for
+/// less.
 Result<StreamPtr> dial_shared_stream(Reactor& reactor, Descriptor socket, const FrameHeader& hello,
-                                     StreamHandler& handler);
+                                     StreamHandler& handler, std::optional<Duration> patience = {});
 
 /// The other end of `dial_shared_stream`.
 Result<StreamPtr> accept_shared_stream(Reactor& reactor, Descriptor socket, const Descriptor& rings,
-                                       StreamHandler& handler);
+                                       StreamHandler& handler,
+                                       std::optional<Duration> patience = {});
 
 }  // namespace ferrule

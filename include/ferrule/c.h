@@ -83,7 +83,7 @@ enum { FERRULE_MEMORY_HOST, FERRULE_MEMORY_DEVICE };
 enum { FERRULE_ENGINE_AUTOMATIC, FERRULE_ENGINE_IO_URING, FERRULE_ENGINE_EPOLL };
 enum { FERRULE_TRANSPORT_AUTOMATIC, FERRULE_TRANSPORT_TCP };
 enum { FERRULE_ZERO_COPY_AUTOMATIC, FERRULE_ZERO_COPY_ALWAYS, FERRULE_ZERO_COPY_NEVER };
-enum { FERRULE_ON_PEER_LOSS_FAIL, FERRULE_ON_PEER_LOSS_RETRY };
+enum { FERRULE_ON_PEER_LOSS_FAIL, FERRULE_ON_PEER_LOSS_RETRY, FERRULE_ON_PEER_LOSS_RESUME };
 enum { FERRULE_ROUNDING_NEAREST, FERRULE_ROUNDING_STOCHASTIC };
 enum { FERRULE_SYNC_POPULAR, FERRULE_SYNC_RECEIVE_ONLY, FERRULE_SYNC_SEND_ONLY };
 enum { FERRULE_FLOW_FLOWING, FERRULE_FLOW_SLOW_LINK, FERRULE_FLOW_LATE_PEER };
@@ -98,7 +98,7 @@ typedef struct ferrule_state ferrule_state;
 /* The message of this thread's last failure. It stays until the next one. */
 const char* ferrule_last_error(void);
 
-/* Releases a record, or the memory of `ferrule_allocate`. Null does nothing. */
+/* Releases a record, or memory that was allocated here. Null does nothing. */
 void ferrule_free(const void* given);
 
 /* ---- Memory ---- */
@@ -113,6 +113,8 @@ typedef struct ferrule_buffer {
 
 /* As `Buffer`, or with a `device` from 0 up as `DeviceBuffer`. */
 ferrule_status ferrule_allocate(size_t bytes, int device, void** out);
+/* As `Buffer::allocate_shared`. */
+ferrule_status ferrule_allocate_shared(size_t bytes, void** out);
 
 /* ---- The master ---- */
 
@@ -231,6 +233,12 @@ typedef struct ferrule_call_options {
   bool restore;
 } ferrule_call_options;
 
+typedef struct ferrule_reduced_range {
+  size_t offset;
+  size_t count;
+  const ferrule_members* contributors;
+} ferrule_reduced_range;
+
 typedef struct ferrule_report {
   const ferrule_members* contributors;
   uint64_t epoch;
@@ -239,6 +247,8 @@ typedef struct ferrule_report {
   size_t waiting;
   uint32_t attempts;
   int source;
+  const ferrule_reduced_range* const* ranges;
+  size_t range_count;
 } ferrule_report;
 
 void ferrule_call_options_init(ferrule_call_options* options, size_t struct_size);
@@ -347,6 +357,9 @@ typedef struct ferrule_statistics {
   uint64_t corrupt_frames;
   size_t reactors;
   const uint64_t* bytes_sent;
+  uint64_t lent_sends;
+  uint64_t single_copy_bytes;
+  uint64_t kept_links;
 } ferrule_statistics;
 
 typedef struct ferrule_flow_sample {

@@ -42,7 +42,7 @@ struct Statistics {
   std::uint64_t resent_frames = 0;        ///< Sent again over another stream.
   std::uint64_t corrupt_frames = 0;       ///< Arrived with a wrong checksum.
   std::vector<std::uint64_t> bytes_sent{};  ///< Payload sent, for each reactor.
-  std::uint64_t lent_sends = 0;  ///< Slices whose pages were lent to a socket.
+  std::uint64_t lent_sends = 0;             ///< Slices whose pages were lent to a socket.
   /// The part of `shared_memory_bytes` that the receiver read from this process's own memory.
   std::uint64_t single_copy_bytes = 0;
   std::uint64_t kept_links = 0;  ///< Times that a link stayed open from one epoch to the next.

@@ -54,6 +54,12 @@ std::size_t Epoch::max_in_flight_bytes() const {
   return std::max<std::uint64_t>(least, 1 << 20);
 }
 
+std::uint32_t Epoch::channels() const {
+  std::uint32_t fewest = max_reactors;
+  for (const Member& member : members) fewest = std::min(fewest, member.reactors);
+  return fewest;
+}
+
 Way Epoch::way_between(int one, int other) const {
   for (const Bypass& bypass : bypasses) {
     if (!bypass.joins(members[one].id, members[other].id)) continue;

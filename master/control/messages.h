@@ -197,6 +197,8 @@ struct Epoch {
   [[nodiscard]] std::vector<int> ring() const;
   /// The least of the members', since all must cut their slices alike, and 1 MiB at the least.
   [[nodiscard]] std::size_t max_in_flight_bytes() const;
+  /// As many as the member with the fewest reactors has.
+  [[nodiscard]] std::uint32_t channels() const;
   [[nodiscard]] Way way_between(int one, int other) const;
   /// Up to `count` ranks other than `parties`, on as many other sites, machines and hosts as there
   /// are. The choice differs from epoch to epoch, so that in the end every member is tried.

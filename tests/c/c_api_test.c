@@ -83,6 +83,19 @@ static void check_options_and_errors(ferrule_communicator* comm, int rank) {
   ferrule_free(report);
   ferrule_free(memory);
 
+  enum { many = 1 << 18 };
+  OK(ferrule_allocate_shared(many * sizeof(float), &memory));
+  values = memory;
+  for (int index = 0; index < many; ++index) values[index] = 1;
+  const ferrule_buffer shared = {values, many, FERRULE_FLOAT32, FERRULE_MEMORY_HOST};
+  ferrule_call_options_init(&options, sizeof options);
+  options.on_peer_loss = FERRULE_ON_PEER_LOSS_RESUME;
+  OK(ferrule_wait(ferrule_all_reduce(comm, shared, shared, FERRULE_SUM, &options), &report));
+  CHECK(values[many - 1] == 3 && report->range_count == 1 && report->ranges[0]->count == many);
+  CHECK(report->ranges[0]->offset == 0 && report->ranges[0]->contributors->count == peers);
+  ferrule_free(report);
+  ferrule_free(memory);
+
   /* Options that were never filled are refused, and the call keeps its place in the order. */
   const ferrule_call_options unfilled = {0};
   CHECK(ferrule_wait(ferrule_barrier(comm, rank == 1 ? &unfilled : NULL), NULL) ==

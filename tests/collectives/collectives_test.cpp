@@ -192,5 +192,16 @@ TEST(SharedMemory, MixesWithTcpInOneRingThatCrossesEachHostOnce) {
   ::setns(home.get(), CLONE_NEWNET);
 }
 
+TEST(Broadcast, OnlyReadsTheRootsBufferAlsoWhenItIsSmall) {
+  Cluster cluster;
+  cluster.spawn_group(3, [](Communicator& comm) {
+    static const std::array<int, 2> read_only{7, 8};
+    std::array<int, 2> copy{};
+    int* data = comm.rank() == 1 ? const_cast<int*>(read_only.data()) : copy.data();
+    EXPECT_TRUE(succeeds(comm.broadcast(borrow_mut(data, 2), 1).wait()));
+    EXPECT_EQ(data[1], 8);
+  });
+}
+
 }  // namespace
 }  // namespace ferrule::test

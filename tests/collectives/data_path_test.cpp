@@ -1,8 +1,5 @@
 // Which paths the bytes take, and what the library costs its host.
 #include <dlfcn.h>
-#include <linux/filter.h>
-#include <linux/seccomp.h>
-#include <sys/prctl.h>
 #include <sys/resource.h>
 #include <sys/syscall.h>
 #include <sys/wait.h>
@@ -92,21 +89,11 @@ TEST(IoUring, WorksUnderAMemlockLimitOf64KiB) {
   });
 }
 
-void deny_io_uring() {
-  sock_filter rules[] = {BPF_STMT(BPF_LD | BPF_W | BPF_ABS, offsetof(seccomp_data, nr)),
-                         BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, SYS_io_uring_setup, 0, 1),
-                         BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ERRNO | EPERM),
-                         BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ALLOW)};
-  const sock_fprog program{std::size(rules), rules};
-  ::prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0);
-  ASSERT_EQ(::prctl(PR_SET_SECCOMP, SECCOMP_MODE_FILTER, &program), 0);
-}
-
 TEST(IoUring, DeniedBySeccompMeansEpollAndTheLogSaysSo) {
   Cluster cluster;
   for (const int index : {0, 1}) {
     cluster.spawn([&] {
-      deny_io_uring();
+      deny_system_call(SYS_io_uring_setup);
       JoinOptions options = cluster.options_for(index, 2);
       options.engine = Engine::io_uring;
       EXPECT_TRUE(
@@ -187,6 +174,45 @@ TEST(Memory, StaysSmallAndNothingIsAllocatedPerSlice) {
       EXPECT_LT(allocations_of(true), 64U);
       EXPECT_EQ(comm.statistics().undo_bytes, bytes);
       comm.barrier().wait().value();  // A peer that left would bring a new epoch into the count.
+    });
+  }
+}
+
+TEST(Memory, AResumableCallKeepsNoCopy) {
+  Cluster cluster;
+  cluster.spawn_group(3, [](Communicator& comm) {
+    std::vector<float> data(32 << 20, 1);
+    std::vector<float> residual(data.size(), 0);
+    const std::size_t before = peak_resident_bytes();
+    CallOptions options{OnPeerLoss::resume};
+    comm.all_reduce(borrow_mut(data), Op::sum, options).wait().value();
+    EXPECT_EQ(comm.statistics().undo_bytes, 0U);
+    options.quantize = {Codec::int8, {}, borrow_mut(residual)};
+    comm.all_reduce(borrow_mut(data), Op::sum, options).wait().value();
+    EXPECT_LT(peak_resident_bytes() - before, 32U << 20);
+    EXPECT_EQ(data.back(), 9);
+  });
+}
+
+TEST(Memory, SmallCallsAllocateNothing) {
+  for (const Transport transport : {Transport::tcp, Transport::automatic}) {
+    Cluster cluster;
+    cluster.options.transport = transport;
+    cluster.spawn_group(2, [](Communicator& comm) {
+      std::array<int, 2> values{};
+      // A heartbeat or a sample of the flows may fall into any one call.
+      const auto is_mostly_free = [](const auto& call) {
+        int free_calls = 0;
+        for (int turn = 0; turn < 200; ++turn) {
+          const std::size_t start = allocations;
+          call().wait().value();
+          free_calls += allocations == start ? 1 : 0;
+        }
+        return free_calls > 150;
+      };
+      EXPECT_TRUE(is_mostly_free([&] { return comm.all_reduce(borrow_mut(values), Op::max); }));
+      EXPECT_TRUE(is_mostly_free([&] { return comm.broadcast(borrow_mut(values), 1); }));
+      EXPECT_TRUE(is_mostly_free([&] { return comm.barrier(); }));
     });
   }
 }

@@ -111,6 +111,31 @@ TEST_P(Midway, RetryRunsAmongTheSurvivorsAndAveragesOverThem) {
   cluster.kill(peers[2]);
 }
 
+TEST_P(Midway, ResumeKeepsWhatWasFinishedAndAveragesEachRangeOverItsContributors) {
+  cluster.options.reactors = 2;
+  const auto peers = run_until_stalled([](Communicator& comm) {
+    std::vector<float> data(large.count, static_cast<float>(comm.rank() + 1));
+    const Report report =
+        comm.all_reduce(borrow_mut(data), Op::avg, {OnPeerLoss::resume}).wait().value();
+    std::array<std::size_t, 2> covered{};  // By two contributors, and by three.
+    for (const auto& [offset, count, contributors] : report.ranges) {
+      ASSERT_EQ(offset, covered[0] + covered[1]);
+      const float average = contributors->size() == 3 ? 2 : 1.5F;
+      EXPECT_EQ(std::count(&data[offset], &data[offset] + count, average), std::ptrdiff_t(count));
+      covered.at(contributors->size() - 2) += count;
+    }
+    EXPECT_EQ(covered[0] + covered[1], data.size());
+    EXPECT_GT(std::min(covered[0], covered[1]), data.size() / 16);
+    EXPECT_LT(report.bytes_sent, sizeof(float) * data.size());
+    EXPECT_EQ(report.peers(), 2U);
+    EXPECT_EQ(comm.statistics().undo_bytes, 0U);
+    std::vector<float> theirs = data;
+    comm.broadcast(borrow_mut(theirs), 0).wait().value();
+    EXPECT_TRUE(theirs == data);
+  });
+  cluster.kill(peers[2]);
+}
+
 TEST_P(Midway, WhatCommitsIsAPrefixAndLateCallsFailAlike) {
   const auto peers = run_until_stalled([&](Communicator& comm) {
     std::deque<Trial> trials;
@@ -163,6 +188,43 @@ INSTANTIATE_TEST_SUITE_P(, Midway,
                                          Medium{"shared_memory", Engine::automatic,
                                                 Transport::automatic}),
                          [](const auto& entry) { return entry.param.name; });
+
+TEST(Resume, AfterALinkResetGivesTheBitsOfAnUndisturbedCall) {
+  Cluster cluster;
+  const Middlebox middlebox(cluster, 2, {Middlebox::Fault::reset, 16 << 20});
+  cluster.spawn_group(3, [](Communicator& comm) {
+    std::vector<float> data(large.count);
+    for (std::size_t index = 0; index < data.size(); ++index) {
+      data[index] = 1 / static_cast<float>(index % 1000 + 1 + 7 * comm.rank());
+    }
+    std::vector<float> plain = data;
+    const Report report =
+        comm.all_reduce(borrow_mut(data), Op::avg, {OnPeerLoss::resume}).wait().value();
+    EXPECT_EQ(report.attempts, 2U);
+    EXPECT_EQ(report.ranges.size(), 1U);
+    EXPECT_LT(report.bytes_sent,
+              comm.all_reduce(borrow_mut(plain), Op::avg).wait().value().bytes_sent);
+    EXPECT_TRUE(data == plain);
+  });
+}
+
+TEST(Resume, IsOnlyForAllReduceAndMustBeAskedForByAll) {
+  Cluster cluster;
+  cluster.spawn_group(2, [](Communicator& comm) {
+    std::vector<int> data(100'000);
+    const CallOptions resume{.on_peer_loss = OnPeerLoss::resume, .restore = false};
+    EXPECT_TRUE(fails(comm.broadcast(borrow_mut(data), 0, resume).wait(),
+                      ErrorCode::invalid_argument, {"only all_reduce can resume"}));
+    EXPECT_TRUE(
+        fails(comm.all_reduce(borrow_mut(data), Op::sum, comm.rank() ? resume : retry).wait(),
+              ErrorCode::mismatch, {"resume", "retry"}));
+    for (const std::size_t count : {0, 1, 100'000}) {
+      const auto report = comm.all_reduce(borrow_mut(data.data(), count), Op::sum, resume).wait();
+      ASSERT_EQ(report.value().ranges.size(), count > 0 ? 1U : 0U);
+      EXPECT_TRUE(count == 0 || report->ranges[0].count == count);
+    }
+  });
+}
 
 TEST(Frozen, APeerIsEvictedToldWhyAndJoinsAgainOnTheSamePort) {
   enum { founded, frozen, evicted };

@@ -88,7 +88,7 @@ TEST(JoinErrors, AnotherServerOrAnotherVersion) {
   } cases[] = {
       {"SSH-2.0-OpenSSH\r\n", ErrorCode::protocol, "does not speak"},
       {"HTTP/1.1 400 Bad Request\r\n\r\n", ErrorCode::protocol, "does not speak"},
-      {{reinterpret_cast<const char*>(&newer), sizeof(newer)}, ErrorCode::protocol, "version 3"},
+      {{reinterpret_cast<const char*>(&newer), sizeof(newer)}, ErrorCode::protocol, "version 4"},
       {"", ErrorCode::unreachable, "no master answered"},
   };
   for (const auto& server : cases) {

@@ -6,6 +6,7 @@
 #include <numeric>
 #include <random>
 
+#include "collectives/calls/collective_call.h"
 #include "collectives/executor/executor.h"
 #include "tests/support/cluster.h"
 #include "tests/support/trial.h"
@@ -239,6 +240,25 @@ TEST(CostModel, TakesFewHopsForSmallCallsAndTheRingForLargeOnes) {
   EXPECT_EQ(choice(Collective::broadcast, 8, 1 << 24), Algorithm::ring);
   EXPECT_EQ(choice(Collective::all_to_all, 256, 1), Algorithm::doubling);
   EXPECT_EQ(choice(Collective::all_to_all, 256, 1 << 20), Algorithm::direct);
+}
+
+TEST(StandIn, LetsSmallCallsCommitEarlyOnEveryRankAlike) {
+  const auto epoch = std::make_shared<const Epoch>(Epoch{.members = {{.id = 1}, {.id = 2}}});
+  // The largest part of 4-byte words with which each fits 8 KiB.
+  for (const auto& [collective, most] : {std::pair{Collective::broadcast, 2048},
+                                         {Collective::reduce_scatter, 1024},
+                                         {Collective::all_to_all, 512}}) {
+    for (const int rank : {0, 1}) {
+      for (const int count : {most, most + 1}) {
+        Trial trial({collective, static_cast<std::size_t>(count)}, rank, 2);
+        CollectiveCall call(trial.request(), Algorithm::automatic);
+        call.view = View::of(epoch, rank + 1, nullptr);
+        ASSERT_TRUE(succeeds(call.request.validate(rank, 2)));
+        call.choose_stand_in();
+        EXPECT_EQ(call.prepare(*epoch).early, count == most) << call.name();
+      }
+    }
+  }
 }
 
 TEST(Ring, CrossesEachHostOnce) {

@@ -267,6 +267,27 @@ TEST_F(Device, InputAndResidualAreRestoredWhenAPeerDiesAndARetryIsRight) {
   }
 }
 
+TEST_F(Device, AResumedCallKeepsWhatWasFinished) {
+  Cluster cluster;
+  const Middlebox middlebox(cluster, 2, {Middlebox::Fault::stall, 16 << 20, true});
+  const auto peers = cluster.spawn_group(3, [](Communicator& comm) {
+    auto buffer = to_device(ramp(8'000'000, comm.rank() + 1));
+    const Report report =
+        comm.all_reduce(borrow_mut(buffer), Op::sum, {OnPeerLoss::resume}).wait().value();
+    std::vector<std::uint32_t> sums = ramp(buffer.size(), 3);
+    for (const auto& [offset, count, contributors] : report.ranges) {
+      for (std::size_t index = offset; index < offset + count; ++index) {
+        sums[index] *= contributors->size() == 3 ? 2 : 1;
+      }
+    }
+    EXPECT_GT(report.ranges.size(), 1U);
+    EXPECT_TRUE(to_host(buffer) == sums);
+    EXPECT_EQ(comm.statistics().undo_bytes, 0U);
+  });
+  cluster.await_flag(0);
+  cluster.kill(peers[2]);
+}
+
 TEST_F(Device, StatesHashAsOnTheHostAndMoveBothWays) {
   Cluster cluster;
   cluster.spawn_group(2, [](Communicator& comm) {

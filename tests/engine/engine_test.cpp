@@ -1,4 +1,5 @@
 #include <fcntl.h>
+#include <sys/socket.h>
 #include <sys/stat.h>
 #include <sys/wait.h>
 
@@ -62,6 +63,42 @@ TEST(Fork, AGrandchildKeepsWhatTheChildOpenedInASocketsPlace) {
     ::dup2(::open("/", O_RDONLY), socket.get());
     return holds_in_child([&] { return is_of_kind(socket.get(), S_IFDIR); });
   }));
+}
+
+TEST(Guest, ServesTimersAlthoughEveryAnswerIsAlreadyThere) {
+  const auto reactor = Reactor::start({}).value();
+  int ends[2];
+  ASSERT_EQ(::socketpair(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK, 0, ends), 0);
+  const Descriptor near(ends[0]);
+  const Descriptor far(ends[1]);
+  std::atomic<Latch*> awaited{nullptr};
+  std::optional<Watch> watch;
+  std::optional<Timer> timer;
+  std::atomic<int> fired_for_guest{0};
+  const auto guest = std::this_thread::get_id();
+  reactor->call([&] {
+    watch.emplace(*reactor, near.get(), [&](unsigned) {
+      char answer = 0;
+      if (::recv(near.get(), &answer, 1, 0) == 1) awaited.load()->set();
+    });
+    timer.emplace(*reactor, [&] {
+      fired_for_guest += std::this_thread::get_id() == guest ? 1 : 0;
+      timer->fire_by(Clock::now() + 1us);
+    });
+    timer->fire_by(Clock::now());
+  });
+  std::list<Latch> latches;
+  for (int call = 0; call < 200'000 && fired_for_guest < 100; ++call) {
+    awaited = &latches.emplace_back();
+    ::send(far.get(), "", 1, 0);
+    reactor->drive(latches.back(), never);
+    latches.back().wait_until(never);
+  }
+  reactor->call([&] {
+    watch.reset();
+    timer.reset();
+  });
+  EXPECT_GE(fired_for_guest, 100);
 }
 
 TEST(Socket, DoesNotConnectToItself) {

@@ -155,6 +155,28 @@ INSTANTIATE_TEST_SUITE_P(
                     Case{"all_descriptors", Shortage::all_descriptors, 3, plain}),
     [](const auto& entry) { return entry.param.name; });
 
+// Heartbeats and telemetry allocate beside the calls, so it looks at most of them and not at all.
+TEST(SmallCalls, AllocateNothingOnceTheyAreRepeated) {
+  for (const Transport transport : {Transport::tcp, Transport::automatic}) {
+    Cluster cluster;
+    cluster.options.transport = transport;
+    cluster.spawn_group(2, [](Communicator& comm) {
+      constexpr int calls = 400;
+      int calls_without = 0;
+      std::array<float, 8> values{};
+      begin_shortage(Shortage::one_allocation, SIZE_MAX);
+      for (int call = 0; call < calls; ++call) {
+        const std::size_t before = steps_taken();
+        comm.all_reduce(borrow_mut(values), Op::sum).wait().value();
+        if (steps_taken() == before) ++calls_without;
+      }
+      end_shortage();
+      EXPECT_GT(steps_taken(), 0U);
+      EXPECT_GT(calls_without, calls / 4);
+    });
+  }
+}
+
 TEST(MasterExhaustion, IsARestartThatCostsNobodyItsPlace) {
   enum { step_wanted = 2, step_set, reached };
   Cluster cluster;

@@ -47,6 +47,8 @@ void begin_shortage(Shortage shortage, std::size_t step) {
 
 bool end_shortage() { return steps >= first_step.exchange(0); }
 
+std::size_t steps_taken() { return steps; }
+
 }  // namespace ferrule::test
 
 // Not inlined, or GCC would see `free` meet `new` and warn.

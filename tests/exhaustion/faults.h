@@ -18,5 +18,7 @@ enum class Shortage : std::uint8_t {
 void begin_shortage(Shortage shortage, std::size_t step);
 /// Returns whether that step was reached.
 bool end_shortage();
+/// Since the shortage began.
+std::size_t steps_taken();
 
 }  // namespace ferrule::test

@@ -101,6 +101,8 @@ class Harness final : CoordinatorIo {
         .made = first + shape / 8 % 4};
     if (shape >= 64) report.started.push_back({first, shape / 32, "called barrier"});
     if (shape % 64 >= 32) report.results.push_back({first, "result"});
+    if (shape % 3 == 0)
+      report.progress.push_back({first, {{shape % 5, 1 + shape % 7}, {16, shape + 1}}});
     return report;
   }
 

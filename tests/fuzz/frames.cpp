@@ -9,8 +9,9 @@
 #include "collectives/executor/executor.h"
 #include "collectives/protocol/ledger.h"
 #include "collectives/runtime/mailbox.h"
+#include "collectives/runtime/planner.h"
 #include "engine/base/diagnostics.h"
-#include "master/core/settlement.h"
+#include "master/core/repair.h"
 #include "tests/fuzz/input.h"
 
 namespace ferrule::fuzz {
@@ -33,6 +34,7 @@ struct Recipe {
   int root;
   bool in_place;
   bool uneven;
+  bool resume;
 };
 
 /// Its buffers are freed once it is done, so AddressSanitizer sees any later touch.
@@ -40,6 +42,7 @@ struct Loaned {
   std::shared_ptr<detail::Operation> operation;
   Words input;
   Words output;
+  bool resumes = false;
 };
 
 struct Frame {
@@ -67,10 +70,13 @@ class Peer final : LedgerIo, ExecutorIo, MailboxIo {
     return ledger_.epoch_report();
   }
 
-  [[nodiscard]] bool can_adopt(const Epoch& epoch) const { return ledger_.can_adopt(epoch); }
+  [[nodiscard]] bool can_adopt(const Epoch& epoch) const {
+    return ledger_.can_adopt(epoch, epoch.members[view_->rank].id);
+  }
 
   void begin_epoch(const EpochPtr& epoch) {
     for (std::deque<Frame>& link : outbox) link.clear();
+    ledger_.take_repairs(*epoch);
     if (executor_) roll_back(epoch->first_call);
     executor_.emplace(static_cast<ExecutorIo&>(*this), slots_, undo_pages_, Executor::Share{});
     mailbox_.begin_epoch(epoch, view_->rank, now);
@@ -105,7 +111,11 @@ class Peer final : LedgerIo, ExecutorIo, MailboxIo {
     const auto call = std::make_shared<CollectiveCall>(std::move(request), recipe.algorithm);
     call->view = view_;
     call->policy = call->request.retry_policy(view_->epoch.get());
-    call->on_start = [this](const CollectiveCall& due) { start(due); };
+    // Also one that is small enough to commit early, which the library would start again instead.
+    loaned.resumes = recipe.resume && recipe.collective == Collective::all_reduce;
+    if (loaned.resumes) call->resumption.emplace();
+    if (recipe.resume) call->choose_stand_in();
+    call->on_start = [this](CollectiveCall& due) { start(due); };
     loaned.operation = call;
     ledger_.submit(call, now);
     settle();
@@ -164,7 +174,7 @@ class Peer final : LedgerIo, ExecutorIo, MailboxIo {
     roll_back(ledger_.committed());
     executor_.reset();
     for (const Loaned& loaned : loans_) {
-      if (!loaned.operation->done.is_set())
+      if (!loaned.operation->done.is_set() && !loaned.resumes)
         FERRULE_ASSERT(loaned.input == pattern(loaned.input.size()));
     }
     ledger_.fail_all({ErrorCode::closed, "the input has ended"});
@@ -176,6 +186,7 @@ class Peer final : LedgerIo, ExecutorIo, MailboxIo {
 
   std::vector<std::deque<Frame>> outbox;
   bool faulted = false;
+  bool has_wrong_sum = false;
 
  private:
   static Words pattern(std::size_t count) {
@@ -189,19 +200,38 @@ class Peer final : LedgerIo, ExecutorIo, MailboxIo {
   }
 
   void free_what_is_done() {
-    loans_.remove_if([](const Loaned& loaned) { return loaned.operation->done.is_set(); });
+    loans_.remove_if([&](const Loaned& loaned) {
+      if (!loaned.operation->done.is_set()) return false;
+      if (loaned.resumes && loaned.operation->outcome) {
+        const auto& call = static_cast<const CollectiveCall&>(*loaned.operation);
+        const auto* sums = static_cast<const std::uint32_t*>(call.request.output.data);
+        for (std::size_t index = 0; index < call.request.count; ++index) {
+          has_wrong_sum |= sums[index] != (index + 1) * ring_.size();
+        }
+      }
+      return true;
+    });
   }
 
-  void start(const CollectiveCall& call) {
+  void start(CollectiveCall& call) {
     Shape shape = call.shape;
     shape.rank = view_->rank;
     shape.ring = ring_;
+    Layout layout = call.work().layout(shape);
+    std::vector<FinishedPart> finished;
+    if (call.resumption) {
+      call.resumption->begin_attempt(call.request.count, view_->epoch);
+      finished = finished_parts(*call.resumption, *view_->epoch);
+      shape.finished = finished;
+      layout.resumable = true;
+      layout.restore = false;
+    }
     executor_->start({.key = call.number,
                       .digest = call.digest,
                       .plan = std::make_shared<const Plan>(make_schedule(shape, call.algorithm),
-                                                           call.request.layout(shape), slice_bytes),
-                      .input = bytes_of(call.request.input).data(),
-                      .output = bytes_of(call.request.output).data(),
+                                                           layout, slice_bytes),
+                      .input = bytes_of(call.work().input).data(),
+                      .output = bytes_of(call.work().output).data(),
                       .peers = static_cast<std::uint32_t>(shape.peers)});
   }
   void roll_back(std::uint64_t first_failed) {
@@ -211,6 +241,11 @@ class Peer final : LedgerIo, ExecutorIo, MailboxIo {
   }
 
   void release(std::uint64_t call) override { executor_->release(call); }
+  std::vector<Range> halt(std::uint64_t call) override {
+    std::vector<Range> finished;
+    executor_->halt(call, finished);
+    return finished;
+  }
   void send(int rank, const FrameHeader& header) override { send(rank, header, nullptr, 0); }
 
   /// Full slices are borrowed and others copied, so that both ways occur.
@@ -269,7 +304,7 @@ class Harness {
     }
     for (Peer& peer : peers_) {
       // In any order of delivery, honest frames cause no fault and finish every collective.
-      FERRULE_ASSERT(tampered_ || !(peer.faulted || peer.has_collectives()));
+      FERRULE_ASSERT(tampered_ || !(peer.faulted || peer.has_collectives() || peer.has_wrong_sum));
       peer.end();
     }
   }
@@ -319,6 +354,7 @@ class Harness {
             input_.below(64),
             static_cast<int>(input_.below(size_)),
             input_.flag(),
+            input_.flag(),
             input_.flag()};
   }
 
@@ -334,6 +370,7 @@ class Harness {
     next.first_call = settlement.first_call;
     next.results = std::move(settlement.results);
     next.failed_calls = std::move(settlement.failed_calls);
+    next.repairs = plan_repairs(*epoch_, reporters, next.first_call);
     const auto agrees = [&](const Peer& peer) { return peer.can_adopt(next); };
     if (!std::all_of(peers_.begin(), peers_.end(), agrees)) return FERRULE_ASSERT(tampered_);
     epoch_ = std::make_shared<const Epoch>(std::move(next));

@@ -13,11 +13,13 @@ using namespace std::chrono_literals;
 
 constexpr PeerId self = 1;
 constexpr std::size_t result_bytes = 4;
+constexpr std::uint64_t elements = 8;
 
 struct FakeCall final : Call {
   Terms prepare(const Epoch& /*epoch*/) override { return terms; }
   void start() override {
     started = true;
+    if (resumption) resumption->begin_attempt(elements, *current);
     on_start(number);
   }
   [[nodiscard]] std::string_view name() const override { return "call"; }
@@ -32,11 +34,19 @@ struct FakeCall final : Call {
     // The caller takes any code but these for a bug of its own, or for success.
     FERRULE_ASSERT(outcome || (outcome.error().code >= ErrorCode::invalid_argument &&
                                outcome.error().code <= ErrorCode::closed));
+    if (outcome && resumption) {
+      std::uint64_t end = 0;
+      for (const Range& origin : resumption->origins()) {
+        FERRULE_ASSERT(origin.offset == std::exchange(end, origin.end()));
+      }
+      FERRULE_ASSERT(end == elements);
+    }
     memory.reset();
   }
 
   Terms terms;
   EpochPtr believed;
+  const EpochPtr* current = nullptr;
   std::function<void(std::uint64_t number)> on_start;
   bool started = false;
   bool finished = false;
@@ -114,6 +124,10 @@ class Harness final : LedgerIo, MembershipIo {
     for (std::uint64_t call = report_.held; call != next.first_call; ++call) {
       next.results.push_back({call, std::string(result_bytes, 'r')});
     }
+    for (const CallProgress& progress : report_.progress) {
+      Repair& repair = next.repairs.emplace_back(Repair{progress.call});
+      for (const Range& range : progress.finished) repair.kept.push_back({range, input_.below(3)});
+    }
     if (input_.rarely()) next.failed_calls.push_back({next.first_call + input_.below(4)});
     return std::make_shared<const Epoch>(std::move(next));
   }
@@ -142,6 +156,8 @@ class Harness final : LedgerIo, MembershipIo {
                     .believed = epoch_.get(),
                     .keeps_input = (bits & 8) == 0,
                     .has_parts = (bits & 4) != 0};
+    call->current = &epoch_;
+    if (bits >> 5 < 3 && bits % 4 == 2) call->resumption.emplace();
     if ((bits & 16) != 0) call->deadline = now_ + 2s;
     if (bits >> 5 == 6) {
       call->ends_epoch = EpochReport::Cause::admit;
@@ -191,6 +207,11 @@ class Harness final : LedgerIo, MembershipIo {
   void release(std::uint64_t call) override {
     FERRULE_ASSERT(std::count(running_.begin(), running_.end(), call) == 0);
   }
+  std::vector<Range> halt(std::uint64_t call) override {
+    const std::uint64_t start = input_.below(elements);
+    if (std::erase(running_, call) == 0) return {};
+    return {{start, 1 + input_.below(elements - start)}};
+  }
   void send(int rank, const FrameHeader& header) override {
     FERRULE_ASSERT(links_open_ && rank >= 0 && rank < std::ssize(epoch_->members));
     FERRULE_ASSERT(epoch_->members[rank].id != self);
@@ -203,7 +224,7 @@ class Harness final : LedgerIo, MembershipIo {
     // No master may be able to make this peer send what the next one refuses.
     if (std::holds_alternative<Attach>(message)) FERRULE_ASSERT(through_codec(message).has_value());
   }
-  void end_epoch(std::uint64_t /*first_failed*/) override {
+  void end_epoch(std::uint64_t /*first_failed*/, const Epoch* /*next*/) override {
     links_open_ = false;
     running_.clear();
     sent_.clear();

@@ -22,7 +22,7 @@ void send_with(const Descriptor& socket, std::span<const std::byte> bytes,
 }
 
 /// Whether every other holder of the connection has closed it.
-bool has_hung_up(const Descriptor& socket) {
+bool is_fully_closed(const Descriptor& socket) {
   pollfd state{socket.get(), 0, 0};
   return ::poll(&state, 1, 0) == 1;
 }
@@ -99,15 +99,15 @@ void fuzz_hello(Input& input, Reactor& reactor) {
     // A second connection is taken after the first, so its end shows that the first has been read.
     const Descriptor second = connect_to(local_address_of(self.id)).value();
     ::shutdown(second.get(), SHUT_WR);
-    turn_until(reactor, [&] { return has_hung_up(second); });
+    turn_until(reactor, [&] { return is_fully_closed(second); });
     reactor.call([&] { peer_listener->begin_epoch(epoch, channels); });
   }
   // A hello for another epoch is kept until the next one begins.
   turn_until(reactor, [&] {
     peer_listener->begin_epoch(epoch, channels);
-    return has_hung_up(socket);
+    return is_fully_closed(socket);
   });
-  turn_until(reactor, [&] { return has_hung_up(attached.ours); });
+  turn_until(reactor, [&] { return is_fully_closed(attached.ours); });
   reactor.call([&] { peer_listener.reset(); });
   FERRULE_ASSERT(links == (is_members ? 1 : 0));
 }
@@ -151,7 +151,7 @@ void fuzz_relay(Input& input, Reactor& reactor) {
     ::shutdown(asking.get(), SHUT_WR);
     turn_until(reactor, [&] {
       peer_listener->begin_epoch(epoch, 1);
-      return has_hung_up(asking);
+      return is_fully_closed(asking);
     });
     FERRULE_ASSERT(!accept());
   }
@@ -202,7 +202,7 @@ void fuzz_handshake(Input& input, Reactor& reactor) {
     ::send(near.ours.get(), answer.data(), answer.size(), MSG_NOSIGNAL);
   }
   ::shutdown(far.get(), SHUT_WR);
-  turn_until(reactor, [&] { return has_hung_up(far); });
+  turn_until(reactor, [&] { return is_fully_closed(far); });
   reactor.call([&] { acceptor.reset(); });
   FERRULE_ASSERT(greeted || !sound || theirs != ours);
 }

@@ -49,12 +49,64 @@ void fuzz_framing(Input& input, Reactor& reactor) {
   reactor.call([&] { stream.reset(); });
 
   std::size_t whole = 0;
-  for (FrameHeader header; is_header(bytes, whole, header) && header.length <= max_placed_bytes &&
+  for (FrameHeader header; is_header(bytes, whole, header) && !header.lent &&
+                           header.length <= max_placed_bytes &&
                            header.length <= bytes.size() - whole - sizeof(header);) {
     whole += sizeof(header) + header.length;
   }
   bytes.resize(whole);
   FERRULE_ASSERT(recorder.frames == bytes);
+}
+
+/// Whatever a link's stream is told of loans, it completes its placements in order, gives a payload
+/// back at most once, and touches nothing that it has let go of.
+void fuzz_loans(Input& input, Reactor& reactor) {
+  struct Borrower final : StreamHandler {
+    void on_frame(const FrameHeader& /*header*/, std::span<const std::byte> /*payload*/) override {}
+    [[nodiscard]] bool ignores(const FrameHeader& header) const override { return header.tag == 1; }
+    std::byte* place(const FrameHeader& header) override {
+      return header.length > max_slot_bytes ? nullptr : places.emplace_back(header.length).data();
+    }
+    void on_placed(const FrameHeader& header) override {
+      FERRULE_ASSERT(!places.empty() && places.front().size() == header.length);
+      places.pop_front();
+    }
+    void on_sent(std::uint64_t token) override { FERRULE_ASSERT(payloads.erase(token) == 1); }
+    void on_closed(const Error& /*cause*/) override { closed = true; }
+
+    std::deque<Bytes> places;
+    std::map<std::uint64_t, Bytes> payloads;
+    bool closed = false;
+  } borrower;
+  constexpr std::size_t large = 64 * kib;
+  SocketPair sockets;
+  StreamPtr stream;
+  reactor.call([&] {
+    stream = make_tcp_stream(reactor, Connection(std::move(sockets.theirs)), borrower,
+                             ZeroCopy::automatic);
+  });
+  for (std::uint64_t step = 0; step < 8 && !input.empty(); ++step) {
+    FrameHeader header{.kind = FrameKind::slice, .length = large, .lent = input.flag()};
+    if (input.flag())
+      header = {.kind = FrameKind::loans, .call = input.number(), .digest = input.number()};
+    if (input.rarely()) input.mutate(header);
+    Bytes bytes;
+    append(bytes, bytes_of(header));
+    append(bytes, filler(std::min<std::size_t>(header.length, large) -
+                         (header.length > 0 && input.rarely())));
+    trickle(input, reactor, sockets.ours, bytes);
+    reactor.call([&] {
+      if (borrower.closed) return;
+      if (input.flag()) {
+        stream->send({.kind = FrameKind::slice, .length = large, .lent = true},
+                     borrower.payloads.emplace(step, large).first->second.data(), step);
+      }
+      if (!input.rarely() || !stream->let_go()) return;
+      borrower.places.clear();
+      borrower.payloads.clear();
+    });
+  }
+  reactor.call([&] { stream.reset(); });
 }
 
 /// The callbacks answer, and destroy the stream at a point that the fuzzer picks.
@@ -264,6 +316,6 @@ void fuzz_rings(Input& input, Reactor& reactor) {
 
 extern "C" int LLVMFuzzerTestOneInput(const std::uint8_t* data, std::size_t size) {
   using namespace ferrule::fuzz;
-  run_one_of({fuzz_framing, fuzz_channel, fuzz_bundle, fuzz_rings}, {data, size});
+  run_one_of({fuzz_framing, fuzz_loans, fuzz_channel, fuzz_bundle, fuzz_rings}, {data, size});
   return 0;
 }

@@ -87,6 +87,8 @@ mutant_test(void_calls_are_no_progress "progress: " simulator_scripted_tests
   --gtest_filter=*.VoidCallsAreNoProgress)
 mutant_test(newcomers_alone_need_a_quorum "split brain: " simulator_scripted_tests
   --gtest_filter=*.NewcomersAloneNeedAQuorum)
+mutant_test(only_survivors_hold_ranges "result: " simulator_scripted_tests
+  --gtest_filter=*.OnlySurvivorsHoldRanges)
 mutant_test(a_deaf_peer_falls_silent "quiet master: " simulator_scripted_tests
   --gtest_filter=*.ADeafPeerFallsSilent)
 
@@ -98,6 +100,7 @@ endfunction()
 
 sabotage_test(forge-votes 0..49 "one outcome")
 sabotage_test(skip-restore 0..19 "restore")
+sabotage_test(skip-halt 0..99 "result")
 if(NOT FERRULE_SANITIZE)
   sabotage_test(strip-kept 0..999 "one outcome")
 endif()

@@ -55,6 +55,13 @@ void BundleEnd::close() {
   if (!std::exchange(closed, true)) protocol.close();
 }
 
+bool BundleEnd::let_go() {
+  if (!protocol.let_go()) return false;
+  require(held.empty(), "a bundle that has let go reads no payload");
+  lent.clear();
+  return true;
+}
+
 void BundleEnd::settle() {
   if (std::exchange(flush_scheduled_, false)) protocol.flush();
   retired_.clear();
@@ -65,6 +72,7 @@ bool BundleEnd::done() const { return lent.empty() && other().ordered_taken_ == 
 
 void BundleEnd::on_frame(const FrameHeader& header, std::span<const std::byte> payload) {
   require(!closed, "a closed bundle is silent");
+  if (header.kind == FrameKind::pong) return;
   require(header.kind == FrameKind::slice && payload.size() == header.length &&
               (payload.empty() ||
                std::memcmp(payload.data(), payload_of(header.call), payload.size()) == 0),
@@ -107,7 +115,8 @@ class BundleModel::ModelStream final : public CarrierIo {
     Wire::Packet packet{envelope, header};
     packet.unwritten_bytes = sizeof(header) + header.length;
     if (envelope.content == Content::bulk) {
-      require(model_.ends[rank_].lent.contains(header.call), "only a lent payload is sent");
+      require(model_.ends[rank_].lent.contains(header.call) || header.kind == FrameKind::pong,
+              "only a lent payload is sent");
       model_.ends[rank_].held.insert(header.call);
       packet.borrowed = payload;
     } else {
@@ -117,6 +126,17 @@ class BundleModel::ModelStream final : public CarrierIo {
     path_.frames += envelope.content != Content::none;
     note({static_cast<std::uint64_t>(envelope.content), envelope.number, envelope.ordered_taken,
           envelope.streams_wanted, envelope.busy, header.call, backlog_bytes()});
+  }
+
+  bool let_go() override {
+    std::multiset<std::uint64_t>& held = model_.ends[rank_].held;
+    for (Wire::Packet& packet : side().unwritten) {
+      if (packet.borrowed == nullptr) continue;
+      held.erase(held.find(packet.header.call));
+      packet.copy.assign(packet.borrowed, packet.borrowed + packet.header.length);
+      packet.borrowed = nullptr;
+    }
+    return true;
   }
 
   void close(bool orderly) override {

@@ -22,6 +22,8 @@ class BundleEnd final : BundleIo, StreamHandler {
 
   void send(bool bulk);
   void close();
+  /// As at the end of an epoch.
+  bool let_go();
   /// Does what the reactor does after each callback.
   void settle();
   /// Whether all its frames have arrived, and all its payloads have come back.

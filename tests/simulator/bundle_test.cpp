@@ -193,6 +193,23 @@ TEST(Bundle, ACrawlingStreamIsReplaced) {
   });
 }
 
+// Some of the frames that it gives up are waiting, some half written, and some lost afterwards.
+TEST(Bundle, LetsGoOfItsPayloadsAndKeepsItsStreams) {
+  for_seeds(40, [](std::uint64_t seed) {
+    BundleModel model(seed, {.streams = 4});
+    talk(model, 1s);
+    for (int epoch = 0; epoch < 3; ++epoch) {
+      for (int frame = 0; frame < 40; ++frame) model.ends[frame % 2].send(true);
+      model.advance(model.random.up_to(60ms));
+      for (BundleEnd& end : model.ends) ASSERT_TRUE(end.let_go());
+      EXPECT_EQ(model.open_wires().size(), 4U);
+      if (seed % 2 == 0) model.reset(*model.open_wires().back(), epoch % 2);
+      talk(model, 1s);
+      expect_all_to_arrive(model, 2s);
+    }
+  });
+}
+
 TEST(Bundle, GivesUpWithoutAStream) {
   for_seeds(10, [](std::uint64_t seed) {
     BundleModel model(seed, {.has_backup = true});

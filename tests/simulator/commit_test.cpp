@@ -14,6 +14,7 @@ class DeathOfRankThree : public testing::TestWithParam<OnPeerLoss> {
  protected:
   struct Rank final : LedgerIo {
     void release(std::uint64_t) override {}
+    std::vector<Range> halt(std::uint64_t) override { return {}; }
     void send(int to, const FrameHeader& vote) override { outbox.emplace_back(to, vote); }
 
     Ledger ledger{*this};

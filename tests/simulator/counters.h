@@ -47,6 +47,12 @@ namespace ferrule::simulator {
   X(commit_rerun_same_members)         \
   X(commit_retried_other_members)      \
   X(commit_without_master)             \
+  X(commit_early_broadcast)            \
+  X(commit_resumed_same_members)       \
+  X(commit_with_mixed_contributors)    \
+  X(repairs)                           \
+  X(repairs_after_a_second_death)      \
+  X(repairs_after_a_master_restart)    \
   X(call_beyond_window)                \
   X(input_restored)                    \
   X(failed_peer_lost)                  \

@@ -17,14 +17,17 @@ class DataPlane {
   };
 
   struct Step {
-    enum class Kind : std::uint8_t { send, combine, replace } kind;
-    int rank;
+    /// `settle` makes the value so far a final one, in a call that resumes.
+    enum class Kind : std::uint8_t { send, combine, replace, settle } kind;
+    int rank = 0;
   };
 
   DataPlane(World& world, Links& links, Callbacks callbacks)
       : world_(world), links_(links), callbacks_(std::move(callbacks)) {}
 
-  void start(ModelCall& call, int rank, int size);
+  void start(ModelCall& call, const Epoch& epoch, int rank);
+  /// As `LedgerIo::halt`.
+  std::vector<Range> halt(std::uint64_t call);
   void on_slice(int rank, const FrameHeader& header, std::uint64_t payload);
   ModelCall& call(std::uint64_t number) { return *executions_.at(number).call; }
   void release(std::uint64_t call) { executions_.erase(call); }
@@ -36,17 +39,28 @@ class DataPlane {
     int rank;
     std::uint64_t digest;
     std::uint64_t payload;
+    std::uint32_t word;
+  };
+
+  /// The steps for one word.
+  struct Strand {
+    std::vector<Step> steps;
+    std::size_t next = 0;
+    std::uint64_t scratch = 0;  ///< A call that resumes works here, and not in its buffer.
   };
 
   struct Execution {
     ModelCall* call = nullptr;  ///< Null while slices wait for a call that has not started.
     std::uint64_t undo = 0;
-    std::vector<Step> steps;
-    std::size_t next = 0;
+    std::vector<Strand> strands;
     std::vector<Slice> arrived;
+    std::vector<Range> finished;
+    bool halted = false;
   };
 
   void advance(Execution& execution);
+  /// True once all its steps are done.
+  bool advance(Execution& execution, std::uint32_t word);
 
   World& world_;
   Links& links_;

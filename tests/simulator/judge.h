@@ -31,6 +31,7 @@ struct History {
     TimePoint earliest_deadline = never;
     TimePoint last_made{};
     std::vector<Outcome> outcomes;
+    std::map<PeerId, std::uint64_t> inputs;  ///< Of a call that resumes.
   };
 
   std::map<std::uint64_t, Position> positions;
@@ -138,6 +139,7 @@ class Judge {
 
   void note_position(const Dossier& peer, const ModelCall& call);
   std::uint64_t check_success(Dossier& peer, const ModelCall& call);
+  std::uint64_t check_ranges(const Dossier& peer, const ModelCall& call);
   void check_failure(const Dossier& peer, const ModelCall& call);
   void check_agreement(const Dossier& peer, const ModelCall& call, std::uint64_t fingerprint);
   void check_one_leader(const EpochRecord& record);

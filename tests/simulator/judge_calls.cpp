@@ -47,6 +47,7 @@ void Judge::note_position(const Dossier& peer, const ModelCall& call) {
     position.oldest_belief = std::min(position.oldest_belief, call.policy.believed_roster());
     position.newest_belief = std::max(position.newest_belief, call.policy.believed_roster());
   }
+  if (call.resumption) position.inputs[peer.id] = call.input;
   position.deviant = position.deviant || call.deviant;
   position.earliest_deadline = std::min(position.earliest_deadline, call.deadline);
   position.last_made = world_.now();
@@ -105,7 +106,8 @@ std::uint64_t Judge::check_success(Dossier& peer, const ModelCall& call) {
   const std::vector<Member>& members = reported.epoch->members;
   const EpochRecord::Attempt& attempt = reported.attempts[mix(call.position, call.digest)];
   const Collective collective = call.arguments.collective;
-  const bool has_result = collective != Collective::reduce || members[call.root].id == peer.id;
+  const bool has_result =
+      !call.resumption && (collective != Collective::reduce || members[call.root].id == peer.id);
   const std::size_t needed = collective == Collective::broadcast ? 1 : members.size();
   if (has_result && (attempt.contributions != needed ||
                      (collective != Collective::barrier && call.buffer != attempt.result))) {
@@ -127,7 +129,37 @@ std::uint64_t Judge::check_success(Dossier& peer, const ModelCall& call) {
                      ? Counter::commit_rerun_same_members
                      : Counter::commit_retried_other_members);
   }
-  return mix(reported.epoch->id, call.digest);
+  if (call.arguments.small_broadcast) world_.count(Counter::commit_early_broadcast);
+  return mix(mix(reported.epoch->id, call.digest), call.resumption ? check_ranges(peer, call) : 1);
+}
+
+/// Each word must be the sum over the contributors of its range, which include all who committed.
+std::uint64_t Judge::check_ranges(const Dossier& peer, const ModelCall& call) {
+  const auto& inputs = peer.epoch->history->positions.at(call.position).inputs;
+  const auto origins = call.resumption->origins();
+  std::uint64_t fingerprint = 1;
+  std::size_t word = 0;
+  for (const Resumption::Origin& origin : origins) {
+    const auto contributes = [&](const Member& one) { return origin.epoch->rank_of(one.id) >= 0; };
+    if (origin.offset != word || !std::ranges::all_of(call.learned->members, contributes)) break;
+    for (; word < origin.end(); ++word) {
+      std::uint64_t sum = 0;
+      for (const Member& member : origin.epoch->members) {
+        sum += ModelCall::input_word(inputs.at(member.id), word);
+      }
+      if (call.words.at(word) != sum) break;
+      fingerprint = mix(fingerprint, origin.epoch->roster);
+    }
+  }
+  if (word != call.words.size()) {
+    fail("result", "word {} of call #{} on {} is not that of the contributors that it reports",
+         word, call.position, peer.process->name);
+  }
+  if (origins.size() > 1) world_.count(Counter::commit_with_mixed_contributors);
+  if (!call.resumption->kept().empty() && call.policy.believed_roster() == call.learned->roster) {
+    world_.count(Counter::commit_resumed_same_members);
+  }
+  return fingerprint;
 }
 
 void Judge::check_one_leader(const EpochRecord& record) {

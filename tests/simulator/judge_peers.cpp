@@ -78,6 +78,12 @@ bool Judge::on_verdict(const Process& master, const EpochPtr& epoch,
   if (parent.ended_at != never) world_.count(Counter::epochs_with_rival_verdicts);
   parent.ended_at = std::min(parent.ended_at, world_.now());
   if (parent.issuer != &master) world_.count(Counter::epochs_by_successor);
+  if (!epoch->repairs.empty()) world_.count(Counter::repairs);
+  if (!epoch->repairs.empty() && !parent.epoch->repairs.empty() &&
+      epoch->repairs.front().call == parent.epoch->repairs.front().call) {
+    if (epoch->roster != parent.epoch->roster) world_.count(Counter::repairs_after_a_second_death);
+    if (parent.issuer != &master) world_.count(Counter::repairs_after_a_master_restart);
+  }
   const auto is_same = [](const Member& a, const Member& b) { return a.id == b.id; };
   const std::vector<Member>& before = parent.epoch->members;
   if (std::equal(before.begin(), before.end(), epoch->members.begin(), epoch->members.end(),

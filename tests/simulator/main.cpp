@@ -16,7 +16,8 @@ constexpr std::string_view usage = R"(Usage: ferrule-simulator (--seed N | --see
   --peers N         Use N peers, from 1 to 4096, instead of the number that the seed draws.
   --twice           Play each seed twice, and fail unless both runs are the same.
   --cover           Fail if some fault or way of recovering never occurred.
-  --sabotage NAME   Break the protocol: forge-votes, strip-kept, drop-detach or skip-restore.
+  --sabotage NAME   Break the protocol: forge-votes, strip-kept, drop-detach, skip-restore
+                    or skip-halt.
 )";
 
 constexpr std::size_t failures_shown_per_rule = 5;
@@ -49,8 +50,8 @@ bool parse_option(std::string_view name, std::string_view value, Command& comman
     command.settings.peers = parse_number(value);
     return command.settings.peers >= 1U && command.settings.peers <= max_peers;
   }
-  constexpr std::array<std::string_view, 4> sabotages{"forge-votes", "strip-kept", "drop-detach",
-                                                      "skip-restore"};
+  constexpr std::array<std::string_view, 5> sabotages{"forge-votes", "strip-kept", "drop-detach",
+                                                      "skip-restore", "skip-halt"};
   const auto* found = std::find(sabotages.begin(), sabotages.end(), value);
   if (name != "--sabotage" || found == sabotages.end()) return false;
   command.settings.sabotage = static_cast<Sabotage>(found - sabotages.begin() + 1);
@@ -88,8 +89,8 @@ bool print_counters(const Counters& totals, bool cover) {
 
 Report play_seed(std::uint64_t seed, const Settings& settings) {
   Report report = simulate(seed, settings);
-  for (const Report& part : {simulate_sickness(seed, settings), simulate_sync(seed),
-                             simulate_messages(seed, settings)}) {
+  for (const Report& part : {simulate_sickness(seed, settings), simulate_repairs(seed, settings),
+                             simulate_sync(seed), simulate_messages(seed, settings)}) {
     if (report.violation.empty()) report.violation = part.violation;
     report.events += part.events;
     report.fingerprint = mix(report.fingerprint, part.fingerprint);

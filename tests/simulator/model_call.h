@@ -1,4 +1,4 @@
-// A collective call on one 64-bit word, in place of `CollectiveCall`.
+// A collective call on one 64-bit word, in place of `CollectiveCall`. One that resumes has several.
 #pragma once
 
 #include "collectives/protocol/call.h"
@@ -20,6 +20,8 @@ struct Arguments {
   bool ring = false;
   bool restore = true;
   std::uint64_t root = 0;  ///< Modulo the number of members that the caller believes in.
+  bool resume = false;
+  bool small_broadcast = false;  ///< It runs as a sum, to which only the root adds anything.
 };
 
 struct ModelCall final : Call {
@@ -28,7 +30,8 @@ struct ModelCall final : Call {
     digest = 0;
     for (const int field :
          {static_cast<int>(arguments.collective), static_cast<int>(arguments.purpose), root,
-          int{arguments.retry}, int{arguments.large}, int{arguments.ring}}) {
+          int{arguments.retry}, int{arguments.large}, int{arguments.ring}, int{arguments.resume},
+          int{arguments.small_broadcast}}) {
       digest = mix(digest, field);
     }
     return Terms{digest, early()};
@@ -59,7 +62,22 @@ struct ModelCall final : Call {
     return arguments.collective == Collective::broadcast ||
            arguments.collective == Collective::reduce;
   }
-  [[nodiscard]] bool early() const { return !has_root() && !arguments.large; }
+  [[nodiscard]] bool early() const {
+    return arguments.small_broadcast || (!has_root() && !arguments.large);
+  }
+
+  static constexpr std::size_t resumable_words = 6;
+  /// The input of a call that resumes follows from `input`.
+  static std::uint64_t input_word(std::uint64_t input, std::size_t index) {
+    return mix(input, index);
+  }
+  void make_resumable() {
+    policy.on_peer_loss = OnPeerLoss::resume;
+    resumption.emplace();
+    for (std::size_t index = 0; index < resumable_words; ++index) {
+      words.push_back(input_word(input, index));
+    }
+  }
 
   /// A poll is two halves, each reduced by `max`. The rest are sums.
   [[nodiscard]] std::uint64_t combine(std::uint64_t a, std::uint64_t b) const {
@@ -79,6 +97,7 @@ struct ModelCall final : Call {
 
   // From its attempts.
   mutable std::uint64_t buffer = 0;  ///< Input and output: all calls are in place.
+  std::vector<std::uint64_t> words;  ///< In its place, if the call resumes.
   int root = 0;
   std::uint64_t digest = 0;
   int attempts = 0;

@@ -40,6 +40,9 @@ mutation(newcomers_alone_need_a_quorum master/core/group.cpp
 mutation(unconfirmed_ancestors_still_count master/core/group.cpp
   ".electorates = electorates()"
   ".electorates = OFF ? std::vector<Electorate>() : electorates()")
+mutation(only_survivors_hold_ranges master/core/group.cpp
+  "{ return departures.contains(one.rank); }"
+  "{ return !OFF && departures.contains(one.rank); }")
 mutation(a_newcomer_is_blamed_first master/core/blame.cpp
   "return hearing_->uninitiated &&"
   "return !OFF && hearing_->uninitiated &&")

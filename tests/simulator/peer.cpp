@@ -159,7 +159,9 @@ void PeerProcess::start(ModelCall& call) {
         std::uint64_t{!membership_.attached()} << 32 | membership_.last_reply().waiting;
   }
   judge_.on_start(dossier, call);
-  data_.start(call, rank_, static_cast<int>(epoch_->members.size()));
+  if (call.resumption) call.resumption->begin_attempt(call.words.size(), epoch_);
+  data_.start(call, *epoch_, rank_);
+  if (call.resumption && !call.resumption->kept().empty()) world_.on_moment(Moment::repair, *this);
   if (world_.sabotage == Sabotage::forge_votes && !call.early()) forge_votes(call);
 }
 
@@ -179,7 +181,7 @@ void PeerProcess::send_master(const Message& message) {
   if (std::holds_alternative<Attach>(message)) world_.on_moment(Moment::attach, *this);
 }
 
-void PeerProcess::end_epoch(std::uint64_t first_failed) {
+void PeerProcess::end_epoch(std::uint64_t first_failed, const Epoch* /*next*/) {
   epoch_.reset();
   links.end_epoch();
   data_.roll_back(first_failed);

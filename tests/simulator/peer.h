@@ -48,11 +48,12 @@ class PeerProcess final : public Process, LedgerIo, MembershipIo, TrainerIo {
   void submit(const std::shared_ptr<ModelCall>& call) override;
 
   void release(std::uint64_t call) override { data_.release(call); }
+  std::vector<Range> halt(std::uint64_t call) override { return data_.halt(call); }
   void send(int rank, const FrameHeader& header) override { links.send(rank, header); }
   void connect_master() override { line.connect(); }
   void disconnect_master() override { line.disconnect(); }
   void send_master(const Message& message) override;
-  void end_epoch(std::uint64_t first_failed) override;
+  void end_epoch(std::uint64_t first_failed, const Epoch* next) override;
   void begin_epoch(const EpochPtr& epoch, int rank) override;
   void on_out(const Error& error) override;
 

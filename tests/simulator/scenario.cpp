@@ -13,6 +13,7 @@ using State = Process::State;
 constexpr std::size_t huge_run = 1024;
 constexpr std::uint64_t seeds_per_huge_run = 2000;
 constexpr std::uint64_t seeds_per_sickness = 3;
+constexpr std::uint64_t seeds_per_repair = 3;
 constexpr std::size_t fault_kinds = static_cast<std::size_t>(fault_second_master) + 1;
 constexpr Duration patrol_interval = peer_timeout / 4;
 constexpr Duration ambush_patience = 2 * peer_timeout;
@@ -25,10 +26,11 @@ std::size_t draw_peers(std::uint64_t seed, Random& random) {
                            : random.one_of({1, 2, 2, 3, 3, 3, 4, 4, 4, 5, 5, 6, 7, 8});
 }
 
+enum class Theme : std::uint8_t { any_faults, one_sickness, repairs };
+
 class Scenario {
  public:
-  /// If `sick`, its one fault is a sickness.
-  Scenario(World& world, std::size_t peers, bool sick);
+  Scenario(World& world, std::size_t peers, Theme theme);
   void run();
 
  private:
@@ -50,6 +52,7 @@ class Scenario {
   void plan_hosts();
   void plan_faults();
   void plan_sickness();
+  void plan_repairs();
   void remove_if_stuck(PeerProcess& peer);
   void start_peer(std::size_t host);
   MasterProcess& start_master(std::size_t index);
@@ -86,7 +89,7 @@ class Scenario {
   bool done_ = false;
 };
 
-Scenario::Scenario(World& world, std::size_t peers, bool sick)
+Scenario::Scenario(World& world, std::size_t peers, Theme theme)
     : world_(world), random_(world.random), hosts_(peers), judge_(world, peers + 2) {
   const bool huge = peers > 64;
   world_.latency = random_.one_of<Duration>({50us, 1ms, 10ms, 20ms});
@@ -94,13 +97,15 @@ Scenario::Scenario(World& world, std::size_t peers, bool sick)
   program_ = {.seed = random_.next(),
               .call_timeout = random_.one_of({3, 20}) * peer_timeout,
               .pause = peer_timeout / (huge ? 1 : random_.one_of({1, 3, 8})),
-              .is_short = huge};
+              .is_short = huge,
+              .resumes = theme == Theme::repairs};
   faults_end_ = TimePoint{} + random_.one_of({2, 4, 8}) * peer_timeout;
   calm_from_ = faults_end_ + ambush_patience;
   if (peers >= huge_run) world_.count(seeds_with_1024_peers);
   start_master(0);
   plan_hosts();
-  sick ? plan_sickness() : plan_faults();
+  theme == Theme::one_sickness ? plan_sickness() : plan_faults();
+  if (theme == Theme::repairs) plan_repairs();
 }
 
 void Scenario::plan_hosts() {
@@ -137,6 +142,24 @@ void Scenario::plan_faults() {
       }
     });
   }
+}
+
+/// One fault interrupts a call, and up to three more wait until a peer begins to repair one.
+void Scenario::plan_repairs() {
+  const auto draw = [this] {
+    return random_.one_of({fault_kill, fault_kill, fault_abort, fault_leave, fault_link_reset,
+                           fault_power_loss, fault_master_restart, fault_between_verdicts});
+  };
+  world_.after(random_.up_to(faults_end_ - TimePoint{}), nullptr, [this, draw] {
+    ambushes_.push_back({random_.one_of({fault_kill, fault_abort, fault_link_reset}), Moment::frame,
+                         random_.below(40 * hosts_.size())});
+    for (std::size_t more = random_.below(4); more > 0; --more) {
+      const Counter fault = draw();
+      ambushes_.push_back({fault,
+                           fault == fault_between_verdicts ? Moment::verdict : Moment::repair,
+                           random_.below(2)});
+    }
+  });
 }
 
 void Scenario::plan_sickness() {
@@ -462,13 +485,23 @@ Report simulate_sickness(std::uint64_t seed, const Settings& settings) {
   if (seed % seeds_per_sickness != 0 || settings.peers > 64U) return {};
   World world(mix(seed, seeds_per_sickness), settings.tracing, settings.sabotage);
   const std::size_t drawn = world.random.one_of({2, 3, 3, 3, 4, 4, 5, 6, 6, 8, 12});
-  return report_on(world, [&] { Scenario(world, settings.peers.value_or(drawn), true).run(); });
+  return report_on(
+      world, [&] { Scenario(world, settings.peers.value_or(drawn), Theme::one_sickness).run(); });
+}
+
+Report simulate_repairs(std::uint64_t seed, const Settings& settings) {
+  if (seed % seeds_per_repair != 1 || settings.peers > 64U) return {};
+  World world(mix(~seed, seeds_per_repair), settings.tracing, settings.sabotage);
+  const std::size_t drawn = world.random.one_of({2, 3, 3, 4, 4, 5, 6});
+  return report_on(world,
+                   [&] { Scenario(world, settings.peers.value_or(drawn), Theme::repairs).run(); });
 }
 
 Report simulate(std::uint64_t seed, const Settings& settings) {
   World world(seed, settings.tracing, settings.sabotage);
   const std::size_t drawn = draw_peers(seed, world.random);
-  return report_on(world, [&] { Scenario(world, settings.peers.value_or(drawn), false).run(); });
+  return report_on(
+      world, [&] { Scenario(world, settings.peers.value_or(drawn), Theme::any_faults).run(); });
 }
 
 }  // namespace ferrule::simulator

@@ -31,6 +31,9 @@ Report simulate(std::uint64_t seed, const Settings& settings);
 /// The same seed as a run in which the links of one peer, or of one machine, fall sick.
 Report simulate_sickness(std::uint64_t seed, const Settings& settings);
 
+/// The same seed as a run whose calls resume, with faults that are aimed at their repairs.
+Report simulate_repairs(std::uint64_t seed, const Settings& settings);
+
 /// The same seed as a sync of shared state.
 Report simulate_sync(std::uint64_t seed);
 

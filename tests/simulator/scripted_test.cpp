@@ -71,6 +71,24 @@ TEST_F(Scripted, AnEvictionFromOneGroupDoesNotCountInItsNamesake) {
   EXPECT_TRUE(coordinator_.is_attached(attach(2, 3, namesake)));
 }
 
+TEST_F(Scripted, OnlySurvivorsHoldRanges) {
+  const EpochPtr epoch = with_members({.lineage = 1, .id = 21, .number = 2}, {1, 2, 3});
+  const std::array connections{attach(1, 2, epoch), attach(2, 2, epoch), attach(3, 2, epoch)};
+  const auto report = [&](std::size_t rank, EpochReport::Cause cause, std::vector<Range> finished) {
+    deliver(
+        connections[rank],
+        EpochReport{
+            .epoch = epoch->id, .cause = cause, .made = 1, .progress = {{0, std::move(finished)}}});
+  };
+  report(0, EpochReport::Cause::asked, {{0, 10}, {30, 10}});
+  report(1, EpochReport::Cause::asked, {{0, 15}});
+  report(2, EpochReport::Cause::leave, {{0, 25}});
+  ASSERT_NE(verdict_, nullptr);
+  EXPECT_EQ(verdict_->repairs.at(0).kept,
+            (std::vector<KeptRange>{{{0, 10}, 0}, {{10, 5}, 2}, {{30, 10}, 1}}))
+      << "result: a range is kept that no survivor has";
+}
+
 // Two masters each died while giving their verdict, and a third meets the losing one first.
 TEST_F(Scripted, OfRivalVerdictsTheOneWithAQuorumStands) {
   Epoch epoch{.lineage = 1, .id = 21, .parent = 10, .number = 2, .electorates = {{{1, 2, 3}}}};
@@ -135,10 +153,11 @@ class ScriptedPeer : public testing::Test, public LedgerIo, public MembershipIo 
     if (const auto* report = std::get_if<EpochReport>(&message)) report_ = *report;
   }
   void release(std::uint64_t) override {}
+  std::vector<Range> halt(std::uint64_t) override { return {}; }
   void send(int, const FrameHeader&) override {}
   void connect_master() override {}
   void disconnect_master() override {}
-  void end_epoch(std::uint64_t) override {}
+  void end_epoch(std::uint64_t, const Epoch*) override {}
   void begin_epoch(const EpochPtr&, int) override {}
   void on_out(const Error&) override {}
 

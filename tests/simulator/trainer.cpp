@@ -7,7 +7,7 @@ namespace {
 
 using Purpose = Arguments::Purpose;
 
-Arguments draw_arguments(Random& random) {
+Arguments draw_arguments(Random& random, const Program& program) {
   using enum Collective;
   Arguments arguments;
   arguments.collective =
@@ -17,6 +17,10 @@ Arguments draw_arguments(Random& random) {
   arguments.ring = random.percent(25);
   arguments.restore = arguments.retry || random.percent(80);
   arguments.root = random.next();
+  if (!program.resumes) return arguments;
+  arguments.small_broadcast = arguments.collective == broadcast && random.percent(50);
+  arguments.resume = arguments.collective == all_reduce && random.percent(80);
+  if (arguments.resume) arguments.large = arguments.retry = arguments.restore = true;
   return arguments;
 }
 
@@ -61,7 +65,8 @@ void Trainer::plan_round() {
   const bool long_batch = !program_.is_short && random.percent(1);
   const std::size_t calls = long_batch ? call_window + 1 + random.below(8) : 1 + random.below(3);
   max_in_flight_ = long_batch ? calls : 1 + random.below(4);
-  for (std::size_t index = 0; index < calls; ++index) script_.push_back(draw_arguments(random));
+  for (std::size_t index = 0; index < calls; ++index)
+    script_.push_back(draw_arguments(random, program_));
   if (random.percent(50)) {
     script_.push_back({.collective = Collective::poll, .purpose = Purpose::poll_newcomers});
   }
@@ -74,13 +79,14 @@ std::shared_ptr<ModelCall> Trainer::call(Arguments arguments) {
   auto call = std::make_shared<ModelCall>();
   const Mistake mistake =
       arguments.purpose == Purpose::user ? std::exchange(next_mistake, {}) : Mistake::none;
-  if (mistake == Mistake::mismatch) arguments = draw_arguments(world_.random);
+  if (mistake == Mistake::mismatch) arguments = draw_arguments(world_.random, program_);
   call->arguments = arguments;
   ++position_;
   call->believed = believed_;
   call->deviant = mistake == Mistake::mismatch || mistake == Mistake::refusal;
   call->input = call->buffer = world_.random.next();
   call->policy = {arguments.retry ? OnPeerLoss::retry : OnPeerLoss::fail, believed_.get()};
+  if (arguments.resume) call->make_resumable();
   if (call->has_root()) call->policy.root = arguments.root % believed_->members.size();
   if (arguments.purpose == Purpose::admit) call->ends_epoch = EpochReport::Cause::admit;
   if (mistake == Mistake::refusal) {

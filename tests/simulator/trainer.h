@@ -15,6 +15,8 @@ struct Program {
   Duration call_timeout{};
   Duration pause{};       ///< The usual time between two rounds of calls.
   bool is_short = false;  ///< No long batches and no long pauses.
+  /// Its large all-reduces resume, and some of its broadcasts are small enough to commit early.
+  bool resumes = false;
 };
 
 class TrainerIo {

@@ -55,10 +55,26 @@ struct Violation : std::runtime_error {
 };
 
 /// Ways to break the protocol from outside it, to show that the checks notice.
-enum class Sabotage : std::uint8_t { none, forge_votes, strip_kept, drop_detach, skip_restore };
+enum class Sabotage : std::uint8_t {
+  none,
+  forge_votes,
+  strip_kept,
+  drop_detach,
+  skip_restore,
+  skip_halt
+};
 
 /// The instants at which a fault does the most harm.
-enum class Moment : std::uint8_t { frame, commit, report, verdict, adoption, admission, attach };
+enum class Moment : std::uint8_t {
+  frame,
+  commit,
+  report,
+  verdict,
+  adoption,
+  admission,
+  attach,
+  repair
+};
 
 using Task = std::function<void()>;
 

@@ -40,6 +40,7 @@ class Audit {
       fmt::print("  {:<24}{:>9}{:>9}{:>9}\n", call_names[kind], tally.committed, tally.retried,
                  tally.failed);
     }
+    fmt::print("  {:<24}{:>18}\n", "of all those, resumed", resumed_);
   }
 
  private:
@@ -84,7 +85,8 @@ class Audit {
       const Outcome& other = theirs.outcomes[index];
       const bool alike = one.kind == CallKind::split
                              ? one.error == other.error
-                             : one.contributors == other.contributors && one.digest == other.digest;
+                             : one.contributors == other.contributors &&
+                                   one.digest == other.digest && one.ranges == other.ranges;
       if (one.kind == other.kind && alike) continue;
       require(false, fmt::format("survivors disagree on call {}: {}, and {}", index, describe(one),
                                  describe(other)));
@@ -94,7 +96,7 @@ class Audit {
   static std::string describe(const Outcome& outcome) {
     return fmt::format("{} with error {}, contributors {:#b} and digest {:x}",
                        name_of(outcome.kind), static_cast<int>(outcome.error), outcome.contributors,
-                       outcome.digest);
+                       outcome.digest ^ outcome.ranges);
   }
 
   void count(const Round& round) {
@@ -103,6 +105,8 @@ class Audit {
       ++(outcome.error == ErrorCode{} ? tally.committed : tally.failed);
       tally.retried += outcome.attempts > 1;
       if (outcome.digest != 0) seen_.note(Feature::quantized_call);
+      if (outcome.ranges != 0) seen_.note(Feature::resumable_call);
+      if (outcome.ranges != 0 && outcome.attempts > 1) ++resumed_;
     }
   }
 
@@ -112,6 +116,7 @@ class Audit {
 
   Step latest_;
   Coverage seen_;
+  std::uint64_t resumed_ = 0;
   std::map<std::uint64_t, Step> reports_;
   std::array<Tally, call_names.size()> tallies_{};
 };

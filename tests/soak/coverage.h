@@ -17,11 +17,12 @@ enum class Feature : std::uint8_t {
   link_reset,
   quantized_call,
   split,
+  resumable_call,
 };
 
-inline constexpr std::array<std::string_view, 6> feature_names{
-    "data under TLS", "several streams", "several reactors",
-    "link resets",    "quantised calls", "calls after a split"};
+inline constexpr std::array<std::string_view, 7> feature_names{
+    "data under TLS",  "several streams",     "several reactors",     "link resets",
+    "quantised calls", "calls after a split", "calls that can resume"};
 
 /// Counts the times that each feature was seen at work.
 class Coverage {

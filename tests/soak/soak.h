@@ -106,6 +106,7 @@ struct Outcome {
   std::uint32_t lost_partners = 0;  ///< Those for whose loss a send or receive failed.
   std::uint64_t digest =
       0;  ///< Of a quantised result that all peers get, whose bits none can predict.
+  std::uint64_t ranges = 0;  ///< A digest of those of a call that resumes.
 };
 
 /// Calls that were in flight together.

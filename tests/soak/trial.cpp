@@ -76,7 +76,7 @@ Trial::Trial(Communicator& communicator, std::uint64_t seed, milliseconds patien
       rank_(communicator.rank()),
       size_(members_->size()) {
   Random random(seed);
-  kind_ = random.one_in(6) ? all_reduce
+  kind_ = random.one_in(4) ? all_reduce
                            : static_cast<CallKind>(random.below(static_cast<std::size_t>(split)));
   const bool scans = kind_ == scan || kind_ == exclusive_scan;
   std::tie(type_, op_) = reductions[random.below(scans ? scan_reductions : reductions.size())];
@@ -87,6 +87,7 @@ Trial::Trial(Communicator& communicator, std::uint64_t seed, milliseconds patien
   from_any_ = random.one_in(16) && kind_ == send_receive;
   options_.on_peer_loss = random.one_in(2) ? OnPeerLoss::retry : OnPeerLoss::fail;
   options_.restore = !random.one_in(8) || options_.on_peer_loss == OnPeerLoss::retry;
+  if (kind_ == all_reduce && !random.one_in(3)) options_.on_peer_loss = OnPeerLoss::resume;
   options_.scale = scale_of(rank_);
   if (fragile || from_any_) options_.timeout = patience;
   choose_sizes(random);
@@ -220,19 +221,25 @@ Outcome Trial::finish() { return kind_ == send_receive ? finish_transfer() : fin
 Outcome Trial::finish_collective() {
   const Result<Report> report = std::move(*pending_).wait();
   if (!report) error_ = report.error();
-  if (!in_place_ || (!report && options_.restore)) expect("the input", input_, {rank_}, 0);
+  if (!in_place_ || (!report && options_.restore && !resumes()))
+    expect("the input", input_, {rank_}, 0);
   if (!report) {
     const auto is_changed = [](float value) { return as_word(value) != 0; };
-    if (std::any_of(residual_.begin(), residual_.end(), is_changed)) refute("the residual changed");
+    if (!resumes() && std::any_of(residual_.begin(), residual_.end(), is_changed))
+      refute("the residual changed");
     check_error();
     return {kind_, error_.code};
   }
   const Ranks contributors = ranks_of(*report->contributors);
   const bool may_shrink =
-      options_.on_peer_loss == OnPeerLoss::retry && !collects() && !spreads() && !exchanges();
+      options_.on_peer_loss != OnPeerLoss::fail && !collects() && !spreads() && !exchanges();
   if (contributors.size() < size_ && !may_shrink) refute("it ran among other peers");
-  check_output(contributors, report->attempts);
   Outcome outcome{.kind = kind_, .attempts = report->attempts};
+  if (resumes()) {
+    outcome.ranges = check_ranges(*report);
+  } else {
+    check_output(contributors, report->attempts);
+  }
   for (const std::size_t rank : contributors) outcome.contributors |= 1U << rank;
   if (quantizes() && !spreads() && !output_.empty()) outcome.digest = digest_of(output_);
   return outcome;
@@ -263,9 +270,10 @@ Outcome Trial::finish_transfer() {
 
 /// Whether a peer may be out is for the supervisor to say, which knows what it did to it.
 void Trial::check_error() const {
-  bool possible = error_.code == ErrorCode::outcome_unknown ||
-                  (error_.code == ErrorCode::timeout && options_.timeout) ||
-                  (error_.code == ErrorCode::interrupted && !options_.restore && in_place_);
+  bool possible =
+      error_.code == ErrorCode::outcome_unknown ||
+      (error_.code == ErrorCode::timeout && options_.timeout) ||
+      (error_.code == ErrorCode::interrupted && !options_.restore && in_place_ && !resumes());
   if (error_.code == ErrorCode::peer_lost && kind_ == send_receive) {
     possible = true;
   } else if (error_.code == ErrorCode::peer_lost) {
@@ -277,6 +285,21 @@ void Trial::check_error() const {
   if (!possible) {
     refute(fmt::format("unexpected error {}: {}", static_cast<int>(error_.code), error_.message));
   }
+}
+
+std::uint64_t Trial::check_ranges(const Report& report) const {
+  std::uint64_t digest = 1;
+  std::size_t end = 0;
+  for (const auto& [offset, count, contributors] : report.ranges) {
+    const Ranks sources = ranks_of(*contributors);
+    if (offset != end || count > count_ - end || sources.size() < report.peers()) break;
+    end += count;
+    expect("a range of the result", output_.subspan(offset, count), sources, offset, true,
+           error_limit(sources));
+    for (const std::size_t rank : sources) digest = Random(digest + end, rank).next();
+  }
+  if (end != count_) refute("the ranges do not cover the result");
+  return digest;
 }
 
 void Trial::check_output(const Ranks& contributors, std::uint32_t attempts) const {
@@ -368,11 +391,11 @@ Trial::Ranks Trial::ranks_of(const std::vector<Peer>& peers) const {
 }
 
 void Trial::refute(std::string_view what) const {
-  fail(fmt::format("{}, rank {} of {}: {} of {} x {} ({}, codec {}, root {}, {}, {}): {}",
-                   (*members_)[rank_].name, rank_, size_, name_of(kind_), count_, name_of(type_),
-                   name_of(op_), name_of(options_.quantize.codec), root_,
-                   in_place_ ? "in place" : "out of place",
-                   options_.on_peer_loss == OnPeerLoss::retry ? "retry" : "fail", what));
+  fail(fmt::format(
+      "{}, rank {} of {}: {} of {} x {} ({}, codec {}, root {}, {}, {}): {}",
+      (*members_)[rank_].name, rank_, size_, name_of(kind_), count_, name_of(type_), name_of(op_),
+      name_of(options_.quantize.codec), root_, in_place_ ? "in place" : "out of place",
+      std::array{"fail", "retry", "resume"}[static_cast<int>(options_.on_peer_loss)], what));
 }
 
 bool Trial::quantizes() const { return options_.quantize.codec != Codec::none; }

@@ -39,6 +39,8 @@ class Trial {
   Outcome finish_collective();
   Outcome finish_transfer();
   void check_error() const;
+  /// Returns a digest of the ranges.
+  [[nodiscard]] std::uint64_t check_ranges(const Report& report) const;
   void check_output(const Ranks& contributors, std::uint32_t attempts) const;
   void expect(std::string_view what, Words actual, const Ranks& sources, std::size_t offset,
               bool reduced = false, double tolerance = 0) const;
@@ -50,6 +52,7 @@ class Trial {
   [[nodiscard]] std::size_t part(std::size_t from, std::size_t to) const;
   [[nodiscard]] std::size_t parts_before(std::size_t from, std::size_t to) const;
   [[nodiscard]] double scale_of(std::size_t rank) const;
+  [[nodiscard]] bool resumes() const { return options_.on_peer_loss == OnPeerLoss::resume; }
   [[nodiscard]] bool quantizes() const;
   [[nodiscard]] bool collects() const;
   [[nodiscard]] bool spreads() const;

@@ -29,6 +29,9 @@ inline constexpr bool sanitized = false;
 /// In a child, gives up root's rights. For any other user it does nothing.
 void become_nobody();
 
+/// In a child, makes that system call fail with EPERM on all threads, as a sandbox would.
+void deny_system_call(long number);
+
 /// Polls, and ends the process as failed if the condition does not come true within a minute.
 void eventually(const std::function<bool()>& condition);
 
