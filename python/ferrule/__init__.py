@@ -1,5 +1,6 @@
 """Fault-tolerant collective communication over TCP. For PyTorch, see `ferrule.torch`."""
 
+from ferrule._buffers import shared_array
 from ferrule._communicator import Communicator
 from ferrule._errors import (
     Closed,
@@ -24,6 +25,7 @@ from ferrule._records import (
     Flow,
     FlowSample,
     Peer,
+    ReducedRange,
     Report,
     RingReport,
     Statistics,
@@ -53,6 +55,7 @@ __all__ = [
     "PeerLost",
     "Pending",
     "ProtocolError",
+    "ReducedRange",
     "Report",
     "ResourceError",
     "RingReport",
@@ -61,4 +64,5 @@ __all__ = [
     "SyncReport",
     "Timeout",
     "Unreachable",
+    "shared_array",
 ]

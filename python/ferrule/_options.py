@@ -67,7 +67,7 @@ CHOICES = {
     "op": ("sum", "avg", "prod", "min", "max", "bit_and", "bit_or", "bit_xor", "premul_sum"),
     "quantize": ("none", "int8", "int4", "int8_zero_point", "int4_zero_point", "bf16"),
     "rounding": ("nearest", "stochastic"),
-    "on_peer_loss": ("fail", "retry"),
+    "on_peer_loss": ("fail", "retry", "resume"),
     "strategy": ("popular", "receive_only", "send_only"),
     "engine": ("auto", "io_uring", "epoll"),
     "transport": ("auto", "tcp"),

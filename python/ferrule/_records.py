@@ -11,16 +11,26 @@ class Peer:
     site: str
 
 
-# Not frozen, which would triple the cost of making one for each call.
+# These two are not frozen, which would triple the cost of making them for each call.
+@dataclass(slots=True)
+class ReducedRange:
+    """Elements of a result that have the same contributors."""
+
+    offset: int
+    count: int
+    contributors: tuple[Peer, ...]  # An average is divided by their number.
+
+
 @dataclass(slots=True)
 class Report:
-    contributors: tuple[Peer, ...]  # Whose inputs are in the result, in rank order.
+    contributors: tuple[Peer, ...]  # Whose inputs are in all of the result, in rank order.
     epoch: int
     attempts: int  # 1, unless it was run again after a failure.
     bytes_sent: int
     bytes_received: int
     source: int  # For `receive`, the sender's rank.
     waiting: int  # For `count_waiting`, the peers that ask to be admitted.
+    ranges: tuple[ReducedRange, ...] = ()  # With "resume", they cover the result in order.
 
     @property
     def peers(self) -> int:
@@ -68,6 +78,9 @@ class Statistics:
     resent_frames: int
     corrupt_frames: int
     bytes_sent: tuple[int, ...]  # For each reactor.
+    lent_sends: int = 0
+    single_copy_bytes: int = 0
+    kept_links: int = 0
 
 
 @dataclass(frozen=True, slots=True)

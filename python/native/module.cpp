@@ -114,6 +114,8 @@ void bind_membership(nb::class_<Member>& member) {
              const SyncOptions options = to_sync_options(given);
              return self.records->of(unlocked([&] { return self.comm.sync(state, options); }));
            })
+      .def("resume_among_same_members",
+           [](Member& self) { detail::Internals::resume_among_same_members(self.comm); })
       .def("close", [](Member& self) { run_unlocked([&] { self.comm.close(); }); })
       .def("abort", [](Member& self) { run_unlocked([&] { self.comm.abort(); }); });
 }
@@ -187,6 +189,13 @@ NB_MODULE(_native, module) {  // NOLINT(performance-unnecessary-value-param)
       .def_static("create", &create_state)
       .def_prop_rw("revision", &SharedState::revision, &SharedState::set_revision)
       .def_prop_ro("valid", &SharedState::valid);
+
+  using Bytes = Buffer<std::byte>;
+  nb::class_<Bytes>(module, "SharedBuffer")
+      .def_static(
+          "allocate",
+          [](std::size_t bytes) { return unlocked([&] { return Bytes::allocate_shared(bytes); }); })
+      .def("address", [](Bytes& self) { return reinterpret_cast<std::uintptr_t>(self.data()); });
 
   nb::class_<Master>(module, "Master")
       .def_static("start",

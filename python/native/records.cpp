@@ -35,8 +35,12 @@ nb::object Records::of(const Members& members) {
 }
 
 nb::object Records::of(const Report& report) {
+  const auto of_range = [this](const ReducedRange& range) {
+    return range_type_(range.offset, range.count, of(range.contributors));
+  };
   return report_type_(of(report.contributors), report.epoch, report.attempts, report.bytes_sent,
-                      report.bytes_received, report.source, report.waiting);
+                      report.bytes_received, report.source, report.waiting,
+                      report.ranges.empty() ? nb::tuple() : tuple_of(report.ranges, of_range));
 }
 
 nb::object Records::of(const SyncReport& report) {
@@ -61,7 +65,8 @@ nb::object Records::of(const Statistics& statistics) {
       statistics.registered_receives, statistics.zero_copy_sends, statistics.zero_copy_dropped,
       statistics.shared_memory_bytes, statistics.staging_bytes, statistics.undo_bytes,
       statistics.pinned_bytes, statistics.failovers, statistics.resent_frames,
-      statistics.corrupt_frames, tuple_of(statistics.bytes_sent));
+      statistics.corrupt_frames, tuple_of(statistics.bytes_sent), statistics.lent_sends,
+      statistics.single_copy_bytes, statistics.kept_links);
 }
 
 nb::object Records::of(const std::vector<Flow>& flows) {

@@ -23,6 +23,7 @@ class Records {
 
   nb::object types_ = nb::module_::import_("ferrule._records");
   nb::object report_type_ = types_.attr("Report");
+  nb::object range_type_ = types_.attr("ReducedRange");
   Members members_;
   nb::object peers_;
 };

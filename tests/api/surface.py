@@ -101,7 +101,9 @@ def python():
     for module in (ferrule, ferrule.torch):
         for name in module.__all__:
             item, name = getattr(module, name), f"{module.__name__}.{name}"
-            if not isinstance(item, type):
+            if inspect.isfunction(item):
+                yield from parameters(name, item)
+            elif not isinstance(item, type):
                 yield f"python: {name} = {item}"
             elif typing.is_typeddict(item):
                 yield from (f"python: {name} {key}" for key in item.__annotations__)

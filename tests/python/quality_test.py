@@ -78,5 +78,6 @@ def test_each_method_is_near_its_baseline(cluster):
 
 def test_no_wrapper_is_left_out():
     exported = (getattr(ferrule.torch, name) for name in ferrule.torch.__all__)
-    wrappers = {each for each in exported if issubclass(each, torch.optim.Optimizer)}
+    classes = (each for each in exported if isinstance(each, type))
+    wrappers = {each for each in classes if issubclass(each, torch.optim.Optimizer)}
     assert wrappers == {wrapper for wrapper, *_ in METHODS.values()}

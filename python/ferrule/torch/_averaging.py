@@ -6,6 +6,7 @@ import math
 from typing import Any, Unpack
 
 import numpy as np
+import numpy.typing as npt
 import torch
 import torch.distributed as dist
 
@@ -18,11 +19,22 @@ from ferrule.torch._schedules import Rates
 from ferrule.torch._training_state import TrainingState
 
 # What each peer tells the others beside its gradients. Its rates follow these columns.
-_STEPS, _IS_STALE, _HAS_OVERFLOWED, _LOSS, _DEAL, _RATES = 0, 1, 2, 3, slice(4, 6), slice(6, None)
+_STEPS, _IS_STALE, _HAS_OVERFLOWED, _LOSS, _PATTERN = range(5)
+_DEAL, _RATES = slice(5, 7), slice(7, None)
+
+# Before gradients can resume, the peers must have heard each other's news. Smaller ones are sent
+# again in less time than those waits would add up to.
+_LEAST_RESUMED_BYTES = 4 << 20
 
 
 class _Skipped(Exception):
     """There is no mean to apply. It ends the optimiser's `step` from inside a closure."""
+
+
+def _are_alike(news: npt.NDArray[np.float64]) -> bool:
+    """Whether the mean over any of the peers is a sound gradient for every parameter."""
+    patterns = news[:, _PATTERN]
+    return not news[:, _IS_STALE].any() and bool(0 <= patterns.min() == patterns.max())
 
 
 class GradientAveraging(Elastic):
@@ -89,23 +101,36 @@ class GradientAveraging(Elastic):
         rates = self._rates.read()
         number = math.nan if loss is None else float(torch.as_tensor(loss).detach().double().mean())
         flags = gradients.are_stale, gradients.have_overflowed
-        own = np.array([self.steps, *flags, number, *training.deal.bounds(), *rates], np.float64)
+        # The shards of a site, and the evaluations of a closure, must have the same contributors.
+        may_resume = (
+            flat.buffer.nbytes >= _LEAST_RESUMED_BYTES and self._membership.site.shards == 1
+        )
+        pattern = flat.pattern() if may_resume and gradients.closure is None else -1
+        own = np.array(
+            [self.steps, *flags, number, pattern, *training.deal.bounds(), *rates], np.float64
+        )
         news, rank = own, 0
+        calls: list[ferrule.Pending] = []
 
         def begin(group: ferrule.Communicator) -> list[ferrule.Pending]:
             """The gradients stay as they are until the step is agreed, so nothing is restored."""
-            nonlocal news, rank
+            nonlocal news, rank, calls
             news, rank = np.empty((group.size, len(own))), group.rank
             if gradients.are_stale:
                 flat.read_nothing()
             else:
                 flat.read()
-            return [
-                group.start.all_gather(own, news),
-                group.start.all_reduce(flat.buffer, "avg", restore=False),
-            ]
+            calls = [group.start.all_gather(own, news)]
+            if may_resume:
+                calls[0].wait()
+            policy = "resume" if may_resume and _are_alike(news) else "fail"
+            calls.append(
+                group.start.all_reduce(flat.buffer, "avg", on_peer_loss=policy, restore=False)
+            )
+            return calls
 
-        members = self._commit(begin)
+        self._commit(begin)
+        members, ranges = calls[0].wait().contributors, calls[1].wait().ranges
         training.deal.agree(news[:, _DEAL].tolist(), members, rank)
         steps = news[:, _STEPS]
         # A member that has gone back to a checkpoint alone has the rates of an earlier step.
@@ -118,7 +143,8 @@ class GradientAveraging(Elastic):
         if not self._is_finite(flat.buffer, bool(is_sound)):
             self._contributors = ()
             raise _Skipped
-        self._contributors = tuple(itertools.compress(members, is_fresh))
+        fresh = tuple(itertools.compress(members, is_fresh))
+        self._contributors = max((each.contributors for each in ranges), key=len, default=fresh)
         flat.write()
         if self._max_grad_norm is not None:
             torch.nn.utils.clip_grad_norm_(training.trained.values(), self._max_grad_norm)

@@ -113,7 +113,7 @@ class Calls:
             try:
                 for given in [self._apart(call, arguments(staging)) for arguments in each]:
                     places += 1  # Also if it is refused.
-                    pendings.append(start(timeout=timeout, restore=group.restore, **given))
+                    pendings.append(start(timeout=timeout, **group.recovery_for(call), **given))
             except Exception as error:
                 for _ in range(places, len(each)):
                     group.communicator.refuse(f"{call}: {error}")

@@ -1,6 +1,7 @@
 """A communicator whose members never change: once one is lost, every call fails and says who."""
 
 import atexit
+import contextlib
 import os
 import sys
 import threading
@@ -30,6 +31,8 @@ _FOREVER = 10**12  # In any unit.
 _SEND_PATIENCE_S = 3
 # How long an exit waits for collectives that the program has made and not waited for.
 _EXIT_PATIENCE_S = 10
+# `restore` is each rank's own choice, but all ranks must agree on whether a call resumes.
+_RESTORE_KEY = "ferrule/restore"
 
 
 class FixedGroup:
@@ -37,8 +40,14 @@ class FixedGroup:
         """`options` are the `pg_options`: `ferrule.JoinOptions`, and `restore`."""
         options = dict(options)
         self.restore = options.pop("restore", False)
-        self.set_timeout(founding.timeout)
+        if self.restore:
+            founding.store.set(_RESTORE_KEY, "on some rank")
         self.communicator, self._master = _rendezvous.found(founding, options)
+        self.communicator._member.resume_among_same_members()
+        self._resumes = False
+        with contextlib.suppress(RuntimeError):  # The store's server may have left already.
+            self._resumes = not founding.store.check([_RESTORE_KEY])
+        self.set_timeout(founding.timeout)
         self.rank, self.size = founding.rank, founding.size
         self.names = [member.name for member in self.communicator.members]
         self.collectives_made = 0
@@ -56,7 +65,13 @@ class FixedGroup:
 
     def set_timeout(self, timeout: timedelta) -> None:
         self.timeout = timeout
-        self._usual_options = for_native({"timeout": timeout, "restore": self.restore})
+        self._usual_options = for_native({"timeout": timeout, **self.recovery_for("all_reduce")})
+
+    def recovery_for(self, call: str) -> ferrule.CallOptions:
+        """Unless some rank keeps a copy of its tensor, an all-reduce outlives a link without."""
+        if call == "all_reduce" and self._resumes:
+            return {"on_peer_loss": "resume"}
+        return {"restore": self.restore}
 
     def start(
         self,

@@ -2,6 +2,7 @@
 
 import functools
 import math
+import zlib
 
 import torch
 from torch import Tensor
@@ -32,6 +33,13 @@ class FlatGradients:
         *parts, flags = self.buffer.split([*sizes, 2 * len(sizes)])
         self._flags = flags.view(-1, 2)
         self._parts = [part.view(shard.shape) for part, shard in zip(parts, shards, strict=True)]
+
+    def pattern(self) -> int:
+        """Equal on peers that have dense gradients for the same parameters. -1 if one is sparse."""
+        gradients = [parameter.grad for parameter in self._parameters]
+        if any(each is not None and each.is_sparse for each in gradients):
+            return -1
+        return zlib.crc32(bytes(each is None for each in gradients))
 
     def read(self) -> None:
         flags = []

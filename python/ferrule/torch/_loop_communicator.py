@@ -7,7 +7,7 @@ import torch
 import ferrule
 from ferrule import _native
 from ferrule._operations import Operations, Outcome
-from ferrule._options import CallOptions, Seconds
+from ferrule._options import CallOptions, Seconds, choose
 
 
 class _Finished(ferrule.Pending):
@@ -47,7 +47,11 @@ class _Gated(Operations[Outcome]):
             values = torch.as_tensor(array).detach().flatten() * options.get("scale", 1)
             torch.as_tensor(out).detach().view(-1).copy_(values)
         own = self._member.members()[self._member.rank()]
-        outcome: Outcome = self._finished(ferrule.Report((own,), 0, 1, 0, 0, 0, 0))
+        report = ferrule.Report((own,), 0, 1, 0, 0, 0, 0)
+        policy = choose("on_peer_loss", options.get("on_peer_loss") or "fail")
+        if call == "all_reduce" and policy == choose("on_peer_loss", "resume"):
+            report.ranges = (ferrule.ReducedRange(0, torch.as_tensor(out).numel(), (own,)),)
+        outcome: Outcome = self._finished(report)
         return outcome
 
 
