@@ -42,6 +42,10 @@ if(FERRULE_BUILD_COMPARISON)
   add_executable(ferrule-bench-raw backends/raw.cpp)
   target_link_libraries(ferrule-bench-raw PRIVATE ferrule_bench_harness Threads::Threads)
 
+  add_executable(ferrule-bench-floor backends/floor.cpp)
+  target_link_libraries(ferrule-bench-floor PRIVATE ferrule_bench_harness)
+  target_compile_options(ferrule-bench-floor PRIVATE -O3 -march=native)
+
   add_executable(ferrule-bench-kernels kernels.cpp)
   target_include_directories(ferrule-bench-kernels PRIVATE ${PROJECT_SOURCE_DIR})
   target_link_libraries(ferrule-bench-kernels PRIVATE ferrule::ferrule benchmark::benchmark)

@@ -4,6 +4,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <functional>
+#include <memory>
 #include <optional>
 #include <span>
 #include <vector>
@@ -50,6 +51,9 @@ class Backend {
   [[nodiscard]] virtual bool supports(const Case& what, bool in_place) const = 0;
   /// Collective. Does the set-up that a user of the library could do once for many operations.
   virtual Operation prepare(const Call& call) = 0;
+
+  /// Memory of the library's own kind. Null takes the ordinary kind.
+  virtual std::shared_ptr<std::byte> allocate(std::size_t) { return nullptr; }
 
   virtual void barrier() = 0;
   /// Collective. Replaces each value with the largest that any rank has in its place.

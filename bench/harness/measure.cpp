@@ -18,15 +18,17 @@
 namespace ferrule::bench {
 namespace {
 
-// One byte more is mapped than asked for, since mmap refuses a length of 0.
-std::byte* map(std::size_t bytes) {
-  void* data = mmap(nullptr, bytes + 1, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+// The kernel aligns a mapping to huge pages only if its size is a multiple of them.
+std::shared_ptr<std::byte> map(std::size_t bytes) {
+  constexpr std::size_t huge_page = std::size_t{2} << 20;
+  const std::size_t size = (bytes / huge_page + 1) * huge_page;
+  void* data = mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
   if (data == MAP_FAILED) {
     throw std::system_error(errno, std::generic_category(),
                             fmt::format("cannot allocate a buffer of {} bytes", bytes));
   }
   madvise(data, bytes, MADV_HUGEPAGE);
-  return static_cast<std::byte*>(std::memset(data, 0, bytes));
+  return {static_cast<std::byte*>(data), [size](std::byte* start) { munmap(start, size); }};
 }
 
 double process_cpu_us() {
@@ -84,8 +86,10 @@ Spread spread_of(std::vector<double> samples) {
   return {median, samples.front(), samples.back()};
 }
 
-Memory::Memory(std::size_t bytes) : data(map(bytes)), bytes(bytes) {}
-Memory::~Memory() { munmap(data, bytes + 1); }
+Memory::Memory(std::size_t bytes, const std::shared_ptr<std::byte>& given)
+    : owner(given ? given : map(bytes)), data(owner.get()), bytes(bytes) {
+  std::memset(data, 0, bytes);
+}
 
 Measurement measure(Backend& backend, const Options& options, const Case& what, bool in_place,
                     const Memory& input, const Memory& output) {
@@ -157,8 +161,9 @@ void run_cases(Backend& backend, const Options& options, const std::vector<Basel
   }
   std::size_t largest = 0;
   for (const Case& what : cases) largest = std::max(largest, what.bytes());
-  const Memory input(options.out_of_place ? largest : 0);
-  const Memory output(largest);
+  const std::size_t input_bytes = options.out_of_place ? largest : 0;
+  const Memory input(input_bytes, backend.allocate(input_bytes));
+  const Memory output(largest, backend.allocate(largest));
 
   if (backend.rank == 0) print_heading(options);
   std::vector<Row> rows;

@@ -35,14 +35,12 @@ struct Measurement {
   double first_us = 0;  ///< The very first operation, be it a check, a warm-up or timed.
 };
 
-/// Resident memory on huge pages where the system allows them, the same for every library.
-class Memory {
- public:
-  explicit Memory(std::size_t bytes);
-  Memory(const Memory&) = delete;
-  Memory& operator=(const Memory&) = delete;
-  ~Memory();
+/// Resident memory on huge pages where the system allows them, the same for every library, unless
+/// `given` holds the memory to use.
+struct Memory {
+  explicit Memory(std::size_t bytes, const std::shared_ptr<std::byte>& given = nullptr);
 
+  const std::shared_ptr<std::byte> owner;
   std::byte* const data;
   const std::size_t bytes;
 };

@@ -97,6 +97,8 @@ void add_ferrule_flags(CLI::App& app, Options& options, Sweep& sweep) {
   add_parsed(app, "--peer-timeout", options.join.peer_timeout, parse_duration,
              "A peer that is silent this long is lost [10s]");
   app.add_flag("--freeze", options.freeze, "recovery: send SIGSTOP, not SIGKILL");
+  app.add_option("--moment", options.moment, "recovery: signal at this fraction of an operation")
+      ->check(CLI::Range(0.0, 1.0));
   add_count(app, "--trials", options.trials, 1, 10'000, "recovery: peers to lose, one per group");
 }
 
@@ -165,6 +167,8 @@ std::optional<Options> parse(Program program, int argc, char** argv) {
     add_store_flags(app, options);
     add_tuning_flags(app, options, {"ring", "bcube", "chunked", "halving"});
   }
+  if (program == Program::floor)
+    add_tuning_flags(app, options, {"splice", "send", "pull", "mapped"});
   if (program == Program::raw) {
     add_tuning_flags(app, options, {"poll", "spin", "threads"});
     add_parsed(app, "--socket-buffer", options.socket_buffer_bytes, parse_size,
@@ -180,11 +184,16 @@ std::optional<Options> parse(Program program, int argc, char** argv) {
   options.recovery = is_ferrule && fold(name) == "recovery";
   options.sync = is_ferrule && fold(name) == "sync";
   if (is_ferrule && !options.recovery)
-    refuse(app, {"--freeze", "--trials"}, "applies only to recovery");
+    refuse(app, {"--freeze", "--trials", "--moment"}, "applies only to recovery");
   if (options.recovery || options.sync) {
-    refuse(app,
-           {"--master", "--no-restore", "--out-of-place", "--device", "--optimize-ring", "--trace"},
+    refuse(app, {"--no-restore", "--out-of-place", "--device", "--optimize-ring", "--trace"},
            "does not apply to recovery or sync");
+    if (!options.moment)
+      refuse(app, {"--master"}, "does not apply to sync, and recovery needs --moment with it");
+    if (app.count("--master") > 0) {
+      refuse(app, {"--trials"}, "needs local peers, since the others cannot be started again");
+      options.trials = 1;
+    }
     if (options.peers < 2) throw std::invalid_argument(name + " needs --peers 2 or more");
     if (!sweep.max_bytes) sweep.max_bytes = sweep.min_bytes;
   } else {

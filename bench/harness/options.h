@@ -7,6 +7,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <functional>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -14,7 +15,7 @@
 
 namespace ferrule::bench {
 
-enum class Program : std::uint8_t { ferrule, mpi, gloo, raw };
+enum class Program : std::uint8_t { ferrule, mpi, gloo, raw, floor };
 
 struct Options {
   std::string program;
@@ -41,6 +42,7 @@ struct Options {
   Rounding rounding = Rounding::nearest;
   bool freeze = false;
   int trials = 5;
+  std::optional<double> moment;  ///< Of the signal, as a fraction of an ordinary operation.
   bool optimize_ring = false;
   std::string trace_path;
 
@@ -49,7 +51,7 @@ struct Options {
   std::string address = "127.0.0.1";
   int rank = 0;
 
-  // Gloo and the raw exchange.
+  // Gloo, the raw exchange and the floor.
   std::string algorithm;
   std::size_t segment_bytes = std::size_t{1} << 20;
   std::size_t socket_buffer_bytes = 0;

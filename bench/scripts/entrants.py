@@ -6,7 +6,7 @@ import secrets
 from dataclasses import dataclass
 from pathlib import Path
 
-LIBRARIES = ["ferrule", "mpi", "gloo", "raw"]
+LIBRARIES = ["ferrule", "mpi", "gloo", "raw", "floor"]
 # These need a Python with their packages, and run only when they are asked for.
 PYTHON_LIBRARIES = ["pccl", "torch"]
 
@@ -72,11 +72,14 @@ class Entrant:
 PINNED = Setting("pinned", ("--pin",))
 
 IN_PLACE = Setting("in-place", ("--in-place",))
+RESUME = IN_PLACE + Setting("resume", ("--resume",))
 # Ferrule's rows.
 VARIANTS = {
     "in-place": IN_PLACE,
     "no-restore": IN_PLACE + Setting("no restore", ("--no-restore",)),
     "out-of-place": Setting("out-of-place", ("--out-of-place",)),
+    "resume": RESUME,
+    "shared-buffers": RESUME + Setting("shared buffers", ("--shared-buffers",)),
     "epoll": IN_PLACE + Setting("epoll", (), (("FERRULE_ENGINE", "epoll"),)),
     "encrypted": IN_PLACE + Setting("TLS", (), (("FERRULE_SECRET", secrets.token_hex(16)),)),
 }
@@ -100,6 +103,8 @@ def ferrule(
     name: str, transport: str, problem: Problem, options: argparse.Namespace
 ) -> list[Entrant]:
     variants = [VARIANTS[variant] for variant in options.variants]
+    if problem.collective != "all_reduce":
+        variants = [variant for variant in variants if "--resume" not in variant.flags]
     if problem.collective in ("sendrecv", "barrier"):
         variants = [VARIANTS["out-of-place"]]
     common = Setting("", (*options.ferrule_flags,), (("FERRULE_TRANSPORT", transport),))
@@ -174,6 +179,11 @@ def raw(problem: Problem, build: Path) -> Entrant:
     return Entrant("raw", command, settings, (PINNED, small_buffer))
 
 
+def floor(problem: Problem, build: Path, name: str, *algorithms: str) -> Entrant:
+    settings = tuple(tuned(way, segment) for way in algorithms for segment in ("256K", "512K"))
+    return Entrant(name, command_of("floor", problem, build), settings, (PINNED,))
+
+
 def python_command(python: str, library: str, problem: Problem) -> tuple[str, ...]:
     program = str(Path(__file__).with_name("python_peers.py"))
     sizes = ("-b", str(problem.bytes), "--peers", str(problem.peers))
@@ -215,4 +225,7 @@ def entrants_for(problem: Problem, options: argparse.Namespace) -> list[Entrant]
     has_ceiling = tcp and problem.peers == 2 and problem.collective in RAW_TRAFFIC
     if "raw" in options.libraries and has_ceiling:
         entrants.append(raw(problem, options.build))
+    if "floor" in options.libraries and problem.peers == 2 and problem.collective == "all_reduce":
+        ways = {"floor": ("send", "splice")} if tcp else {"pull": ("pull",), "mapped": ("mapped",)}
+        entrants += [floor(problem, options.build, name, *each) for name, each in ways.items()]
     return entrants

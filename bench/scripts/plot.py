@@ -10,6 +10,7 @@ import matplotlib.pyplot as plt
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("results", nargs="+", type=Path)
 parser.add_argument("--output", type=Path, required=True)
+parser.add_argument("--row", type=int, default=0, help="which of Ferrule's variants, from 0")
 options = parser.parse_args()
 
 results = [each for path in options.results for each in json.loads(path.read_text())["results"]]
@@ -19,11 +20,11 @@ figure, panels = plt.subplots(
 )
 for peers, panel in zip(groups, panels[0], strict=True):
     ratios = {
-        result["bytes"]: result["rows"][0]["ratios"]
+        result["bytes"]: result["rows"][options.row]["ratios"]
         for result in results
         if result["peers"] == peers
     }
-    for index, rival in enumerate(("OpenMPI", "Gloo", "PCCL", "raw")):
+    for index, rival in enumerate(("OpenMPI", "Gloo", "PCCL", "raw", "floor")):
         sizes = sorted(size for size in ratios if rival in ratios[size])
         if not sizes:
             continue

@@ -49,12 +49,12 @@ class Setup:
 class Launch:
     """An in-place all-reduce benchmark, with one peer on each host."""
 
-    def __init__(self, lab: Lab, setup: Setup, iterations: int) -> None:
+    def __init__(self, lab: Lab, setup: Setup, iterations: int, what: str = "all_reduce") -> None:
         self.lab, self.setup = lab, setup
         self.hosts = [host for host in lab.hosts if host != "master"]
         self.folder = tempfile.TemporaryDirectory(prefix="ferrule-wan-")
         self.results = Path(self.folder.name, "results.json")
-        self.loop = ["all_reduce", "--in-place", "-b", setup.bytes, "-e", setup.bytes]
+        self.loop = [what, "--in-place", "-b", setup.bytes, "-e", setup.bytes]
         self.loop += ["--peers", len(self.hosts), "-w", 0, "-n", iterations, "-J", self.results]
         self.peers: list[subprocess.Popen[str]] = []
 
@@ -90,7 +90,7 @@ class Launch:
             for peer in sorted(self.peers, key=lambda peer: not peer.poll()):
                 output_of(peer, LAUNCH_TIMEOUT_S)
             report = json.loads(self.results.read_text())
-        return report | report["results"][0]["in_place"]
+        return report | report["results"][0].get("in_place", {})
 
     def _start(self, host: str, program: str, flags: Sequence[object], **options: Any) -> None:
         command = [self.lab.programs / program, *self.loop, *flags]
@@ -141,15 +141,33 @@ def regions(name: str, setup: Setup, flags: Sequence[str] = ()) -> Figures:
     return figures
 
 
-def against_model(peers: int, setup: Setup) -> Figures:
+@contextmanager
+def mesh(peers: int, setup: Setup) -> Iterator[Lab]:
     """Every two hosts have a link of their own."""
     hosts = [f"h{index}" for index in range(peers)]
+    with Lab([*hosts, "master"], setup.options.build / "bin") as lab:
+        for one, other in itertools.combinations(hosts, 2):
+            lab.link(one, other, setup.shape)
+        yield lab
+
+
+def late_death(name: str, setup: Setup, flags: Sequence[str] = ()) -> Figures:
+    """One of four peers is killed when nine tenths of an ordinary operation's time have passed."""
+    with mesh(4, setup) as lab:
+        launch = Launch(lab, setup, setup.options.iters, "recovery")
+        launch.ferrule("--moment", "0.9", *flags).peers.pop().wait(LAUNCH_TIMEOUT_S)
+        [result] = launch.report()["results"]
+    return {
+        f"{name}, a tenth of the operation (ms)": result["ordinary"]["time_us"] / 1e4,
+        f"{name}, after the death (ms)": result["recovery"]["time_us"] / 1e3,
+    }
+
+
+def against_model(peers: int, setup: Setup) -> Figures:
     network = Network(setup.shape.delay_ms / 1e3, setup.shape.mbit_per_s * 1e6 / 8)
     figures = {}
     for algorithm, bytes_ in (("doubling", 1024), ("ring", setup.bytes)):
-        with Lab([*hosts, "master"], setup.options.build / "bin") as lab:
-            for one, other in itertools.combinations(hosts, 2):
-                lab.link(one, other, setup.shape)
+        with mesh(peers, setup) as lab:
             launch = Launch(lab, replace(setup, bytes=bytes_), setup.options.iters)
             seconds = launch.ferrule(FERRULE_ALGO=algorithm).report()["time_us"] / 1e6
         predicted = all_reduce_seconds(algorithm, peers, bytes_, network)
@@ -233,6 +251,17 @@ SCENARIOS = {
         [partial(against_model, peers) for peers in (2, 4, 8, 16)],
     ),
     "failover": Scenario(Shape(delay_ms=5, mbit_per_s=1000), 256 * MIB, [failover]),
+    "resume": Scenario(
+        Shape(delay_ms=5, mbit_per_s=500),
+        128 * MIB,
+        [partial(late_death, "resume", flags=["--resume"]), partial(late_death, "retry")],
+    ),
+    "lending": Scenario(
+        Shape(mbit_per_s=2000),
+        64 * MIB,
+        [partial(ferrule, "lent"), partial(ferrule, "copied", flags=["--zero-copy", "never"])],
+        [("lent, warm", "copied, warm")],
+    ),
     "quantize": Scenario(
         Shape(mbit_per_s=1000),
         64 * MIB,

@@ -200,6 +200,11 @@ class Recovery(Test):
         self.assertGreater(row["recovery"]["min_us"], 0)
         self.assertGreater(row["ordinary"]["time_us"], 0)
 
+    def test_resume(self) -> None:
+        flags = "--resume --shared-buffers --moment 0.5 --trials 2"
+        (row,) = self.results(f"recovery --peers 3 -b 64M -o avg {flags}")
+        self.assertEqual((row["wrong"], len(row["recovery"]["trials_us"])), (0, 2))
+
     def test_frozen(self) -> None:
         flags = "--freeze --peer-timeout 1s --trials 1"
         (row,) = self.results(f"recovery --peers 3 -b 16M {flags}")
@@ -234,6 +239,9 @@ class BadInput(Test):
             "sync --optimize-ring": "--optimize-ring does not apply",
             "broadcast -r 2": "--root 2 is not a rank among 2 peers",
             "sendrecv --in-place": "no in-place form",
+            "broadcast --resume": "only to all_reduce",
+            "recovery --moment 2": "--moment",
+            "recovery --master localhost": "needs --moment",
             "recovery --peers 1": "--peers 2 or more",
             "recovery --no-restore": "--no-restore does not apply",
             "recovery --peer-timeout soon": "'soon' is not a time",
@@ -273,6 +281,12 @@ class Comparison(Test):
             with self.subTest(name):
                 (row,) = self.results(f"{name} -e 1200", f"{mpirun} ferrule-bench-mpi")
                 self.assertEqual({row[key]["wrong"] for key in BOTH if key in row}, {0})
+
+    def test_floor(self) -> None:
+        for algorithm in ("send", "splice", "pull", "mapped"):
+            arguments = f"all_reduce -b 12 -e 5M -f 600 --algorithm {algorithm}"
+            rows = self.results(arguments, "ferrule-bench-floor")
+            self.assertEqual([row["in_place"]["wrong"] for row in rows], [0, 0, 0])
 
     def test_raw(self) -> None:
         for algorithm in ("poll", "spin", "threads"):

@@ -15,6 +15,7 @@ namespace ferrule::bench {
 FerruleBackend::FerruleBackend(Communicator& communicator, const Options& options)
     : Backend(communicator.rank(), communicator.size()),
       communicator_(communicator),
+      shared_buffers_(options.shared_buffers),
       call_options_{.on_peer_loss = options.resume     ? OnPeerLoss::resume
                                     : options.recovery ? OnPeerLoss::retry
                                                        : OnPeerLoss::fail,
@@ -31,6 +32,13 @@ FerruleBackend::FerruleBackend(Communicator& communicator, const Options& option
 
 Operation FerruleBackend::prepare(const Call& call) {
   return {[this, call] { run(call).value(); }, call.output};
+}
+
+std::shared_ptr<std::byte> FerruleBackend::allocate(std::size_t bytes) {
+  if (!shared_buffers_) return nullptr;
+  using Bytes = Buffer<std::uint8_t>;
+  const auto buffer = std::make_shared<Bytes>(Bytes::allocate_shared(bytes).value());
+  return {buffer, reinterpret_cast<std::byte*>(buffer->data())};
 }
 
 void FerruleBackend::barrier() {

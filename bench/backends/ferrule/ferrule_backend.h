@@ -18,6 +18,7 @@ class FerruleBackend final : public Backend {
 
   [[nodiscard]] bool supports(const Case&, bool) const override { return true; }
   Operation prepare(const Call& call) override;
+  std::shared_ptr<std::byte> allocate(std::size_t bytes) override;
   void barrier() override;
   void maximum(std::span<double> values) override;
   std::optional<History> history() override;
@@ -29,6 +30,7 @@ class FerruleBackend final : public Backend {
   Result<Report> dispatch(const Call& call, MemoryKind memory);
 
   Communicator& communicator_;
+  bool shared_buffers_;
   CallOptions call_options_;
   std::optional<History::Optimization> optimization_;
   std::uint32_t attempts_ = 0;

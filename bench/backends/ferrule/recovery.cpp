@@ -40,15 +40,32 @@ struct Trial {
   Pipe<Outcome> outcomes{};
 };
 
-std::vector<int> first_ranks_of(const Report& report) {
+std::vector<int> ranks_among(const Members& founders, const Members& peers) {
   std::vector<int> ranks;
-  for (const Peer& peer : *report.contributors) ranks.push_back(std::stoi(peer.name));
+  for (int rank = 0; rank < std::ssize(*founders); ++rank) {
+    const auto is_it = [&](const Peer& peer) { return peer.id == (*founders)[rank].id; };
+    if (std::ranges::any_of(*peers, is_it)) ranks.push_back(rank);
+  }
   return ranks;
+}
+
+/// Against the inputs of the contributors that the report names for each range.
+std::size_t count_wrong(const Call& call, const Data& data, const Members& founders,
+                        Report report) {
+  if (report.ranges.empty()) report.ranges.push_back({0, call.count, report.contributors});
+  std::size_t wrong = call.count;
+  for (const auto& [offset, count, contributors] : report.ranges) {
+    const std::byte* start = call.output + offset * size_of(call.type);
+    wrong -= count -
+             data.reduction(ranks_among(founders, contributors)).count_wrong(start, count, offset);
+  }
+  return wrong;
 }
 
 void run_peer(const Trial& trial, Communicator& communicator) {
   FerruleBackend backend(communicator, trial.options);
-  const Memory buffer(trial.what.bytes());
+  const Members founders = communicator.members();
+  const Memory buffer(trial.what.bytes(), backend.allocate(trial.what.bytes()));
   const Measurement ordinary = measure(backend, trial.options, trial.what, true, Memory(0), buffer);
 
   const Call call{trial.what, true, buffer.data, buffer.data};
@@ -65,8 +82,8 @@ void run_peer(const Trial& trial, Communicator& communicator) {
     const Clock::time_point end = Clock::now();
     // The check must not take a core from a survivor that is still being timed.
     backend.barrier();
-    const std::vector<int> ranks = first_ranks_of(report);
-    wrong += data.reduction(ranks).count_wrong(buffer.data, call.count);
+    const std::vector<int> ranks = ranks_among(founders, report.contributors);
+    wrong += count_wrong(call, data, founders, report);
     if (std::ssize(ranks) == call.peers) continue;
     if (std::ssize(ranks) != call.peers - 1 ||
         std::count(ranks.begin(), ranks.end(), trial.victim) > 0) {
@@ -107,9 +124,50 @@ void run_trial(const Trial& trial, RecoveryRow& row) {
   row.recovery_us.push_back(Microseconds(last_end - signalled).count());
 }
 
+/// One trial, as one of the peers of a given master. The last rank kills itself.
+void run_as_peer(const Options& options) {
+  Communicator communicator = join_group(options, options.join);
+  FerruleBackend backend(communicator, options);
+  const Members founders = communicator.members();
+  const Case& what = options.cases.front();
+  const Memory buffer(what.bytes(), backend.allocate(what.bytes()));
+  const Measurement ordinary = measure(backend, options, what, true, Memory(0), buffer);
+  const Call call{what, true, buffer.data, buffer.data};
+  const Data data(call, options.seed);
+  data.input(backend.rank).fill(buffer.data, call.count);
+  backend.barrier();
+
+  const auto death = Clock::now() + *options.moment * Microseconds(ordinary.time_us.median);
+  std::jthread killer;
+  if (backend.rank == backend.peers - 1) {
+    killer = std::jthread([&] {
+      std::this_thread::sleep_until(death);
+      kill(getpid(), options.freeze ? SIGSTOP : SIGKILL);
+    });
+  }
+  const Report report = backend.run(call).value();
+  const double recovery_us = Microseconds(Clock::now() - death).count();
+  if (std::cmp_equal(report.peers(), backend.peers)) {
+    throw std::runtime_error("the operation ended before --moment");
+  }
+  backend.barrier();
+  const std::size_t wrong = ordinary.wrong + count_wrong(call, data, founders, report);
+  double worst[] = {recovery_us, static_cast<double>(wrong)};
+  backend.maximum(worst);
+  if (backend.rank == 0) {
+    const RecoveryRow row{
+        what, {ordinary.time_us.median}, {worst[0]}, 0, static_cast<std::size_t>(worst[1])};
+    print_recovery_heading(options);
+    print_row(row);
+    finish_report(options, std::vector{row});
+  }
+  if (wrong > 0) throw std::runtime_error(fmt::format("{} elements were wrong", wrong));
+}
+
 }  // namespace
 
 void run_recovery(const Options& options) {
+  if (!options.join.master.empty()) return run_as_peer(options);
   std::mt19937_64 random(options.seed);
   std::uniform_int_distribution victims(0, options.peers - 1);
   std::uniform_real_distribution moments(0.0, 1.0);
@@ -122,7 +180,7 @@ void run_recovery(const Options& options) {
       if (row.missed > max_misses_per_trial * options.trials) {
         throw std::runtime_error("the signals keep missing the operation; use a larger size");
       }
-      run_trial({options, what, victims(random), moments(random)}, row);
+      run_trial({options, what, victims(random), options.moment.value_or(moments(random))}, row);
     }
     print_row(row);
     wrong += row.wrong;
