@@ -33,7 +33,7 @@ struct Statistics {
   std::uint64_t registered_sends = 0;     ///< io_uring sends from a registered slot.
   std::uint64_t registered_receives = 0;  ///< io_uring receives into one.
   std::uint64_t zero_copy_sends = 0;      ///< Sends that the kernel accepted as zero-copy.
-  std::uint64_t zero_copy_dropped = 0;    ///< Connections that gave zero-copy up.
+  std::uint64_t zero_copy_dropped = 0;    ///< Connections that gave zero-copy up, or paused it.
   std::uint64_t shared_memory_bytes = 0;  ///< Payload sent within the host, without TCP.
   std::uint64_t staging_bytes = 0;        ///< Memory held for slots.
   std::uint64_t undo_bytes = 0;           ///< Memory held for restoring inputs.
@@ -129,7 +129,7 @@ class Communicator {
   void close();
 
   /// Leaves the group at once, from any thread. Operations in flight fail with `outcome_unknown`.
-  /// Each of them ends once its input is restored, and the kernel has let go of its memory.
+  /// Each of them ends once its memory is the caller's again, as docs/guarantees.md describes.
   void abort();
 
   /// Every rank gets the reduction of all inputs.

@@ -143,7 +143,7 @@ struct CallOptions {
   OnPeerLoss on_peer_loss = OnPeerLoss::fail;
   /// Keep a copy of what an in-place call overwrites, and put it back if the call fails. Without
   /// it a failed call leaves the buffer undefined, and `retry` is refused. A broadcast can still be
-  /// retried, since nothing overwrites its root's input.
+  /// retried, since nothing overwrites its root's input. `OnPeerLoss::resume` ignores this.
   bool restore = true;
   /// This peer's factor for `Op::premul_sum`.
   double scale = 1.0;
