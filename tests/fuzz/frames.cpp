@@ -57,7 +57,7 @@ class Peer final : LedgerIo, ExecutorIo, MailboxIo {
  public:
   Peer(const EpochPtr& epoch, int rank)
       : outbox(epoch->members.size()),
-        view_(std::make_shared<const View>(View{epoch, rank})),
+        view_(View::of(epoch, epoch->members[rank].id, nullptr)),
         ring_(epoch->members.size()) {
     std::iota(ring_.begin(), ring_.end(), 0);
     // From the heap, which is cheaper than a huge page and has AddressSanitizer's fences.
@@ -103,7 +103,9 @@ class Peer final : LedgerIo, ExecutorIo, MailboxIo {
     Loaned& loaned = lend(collects ? own : whole, collects || exchanges ? whole : own);
     request.input = borrow(loaned.input);
     request.output = borrow_mut(loaned.output);
-    if (recipe.in_place && !collects && !request.uneven) {
+    // Away from its root a scatter has no input, and a failure leaves its output unspecified.
+    const bool has_input = recipe.collective != Collective::scatter || view_->rank == recipe.root;
+    if (recipe.in_place && has_input && !collects && !request.uneven) {
       request.output.data =
           loaned.input.data() + (request.has_parts() && !exchanges ? own * view_->rank : 0);
     }

@@ -44,7 +44,7 @@ void MailboxPeer::adopt(const EpochPtr& epoch) {
 
 void MailboxPeer::call(bool sending, TimePoint deadline) {
   Random& random = world_.random;
-  if (!view_ || random.percent(50)) view_ = std::make_shared<const View>(View{epoch_, rank_});
+  if (!view_ || random.percent(50)) view_ = View::of(epoch_, id, nullptr);
   const std::vector<Member>& members = view_->epoch->members;
   MessageCall& entry = group_.judge.add(id);
   Transmission& call = *entry.call;

@@ -24,7 +24,7 @@ class ManyMessages : public testing::Test, public MailboxIo {
   ManyMessages() {
     Epoch epoch;
     for (PeerId id = 1; id <= max_peers; ++id) epoch.members.push_back({.id = id});
-    view_ = std::make_shared<const View>(View{std::make_shared<const Epoch>(std::move(epoch))});
+    view_ = View::of(std::make_shared<const Epoch>(std::move(epoch)), 1, nullptr);
     mailbox_.begin_epoch(view_->epoch, 0, {});
   }
 
