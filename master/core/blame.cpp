@@ -127,7 +127,7 @@ void Blame::rule(const Epoch& epoch, const Evict& evict, Epoch& next, TimePoint 
     streak_ = {};
     return;
   }
-  if (found && lay_bypasses(epoch, *found, worst->confirmed, next)) return;
+  if (found && lay_bypasses(epoch, *found, next)) return;
   if (streak_.epochs >= (worst->confirmed ? confirmed_failures : unexplained_failures) &&
       (hearing.founding || now - streak_.since >= memory_timeouts * hearing.timeout)) {
     next.impasse = {epoch.members[worst->accuser].id, epoch.members[worst->accused].id,
@@ -192,14 +192,18 @@ Departures Blame::common_end(const Epoch& epoch) const {
   return {};
 }
 
-/// For the links that failed, or `for_all` that would. Returns whether one that failed has a new
-/// way.
-bool Blame::lay_bypasses(const Epoch& epoch, const Evidence& evidence, bool for_all,
-                         Epoch& next) const {
+/// For the links that failed. If the checks explain one of them, also for all that would fail next.
+/// Returns whether one that failed has a new way.
+bool Blame::lay_bypasses(const Epoch& epoch, const Evidence& evidence, Epoch& next) const {
   // A bypass needs no knock, and the usual way does.
   const auto works = [&](const Way& way) {
     return evidence.passed(way) && (way.is_bypass || evidence.passed({way.listener, way.dialler}));
   };
+  const bool for_all =
+      std::any_of(hearing_->links.begin(), hearing_->links.end(), [&](const FailedLink& link) {
+        return evidence.covers(link.accuser) && evidence.covers(link.accused) &&
+               !works(epoch.way_between(link.accuser, link.accused));
+      });
   bool helped = false;
   for (const std::uint32_t one : hearing_->ranks) {
     for (const std::uint32_t other : hearing_->ranks) {

@@ -66,7 +66,7 @@ class Blame {
   [[nodiscard]] Departures newcomers(const Epoch& epoch,
                                      const std::optional<Evidence>& evidence) const;
   [[nodiscard]] Departures common_end(const Epoch& epoch) const;
-  bool lay_bypasses(const Epoch& epoch, const Evidence& evidence, bool for_all, Epoch& next) const;
+  bool lay_bypasses(const Epoch& epoch, const Evidence& evidence, Epoch& next) const;
 
   /// Epochs in a row that a link ended before anything had got through.
   struct Streak {

@@ -41,5 +41,32 @@ TEST(FruitlessEpochs, AreForgottenWhenFarApart) { EXPECT_FALSE(gives_up(5s, fals
 
 TEST(FruitlessEpochs, AreNoneIfMessagesArrived) { EXPECT_FALSE(gives_up(1s, true)); }
 
+// Its links pass their checks, since the others dial them. Only its knocks are lost. With one
+// bypass for each fruitless epoch, they would add up to an impasse.
+TEST(FruitlessEpochs, OneIsEnoughToBypassAHostThatCannotDial) {
+  Epoch epoch{.id = 1};
+  for (PeerId id = 1; id <= 4; ++id) {
+    epoch.members.push_back({.id = id, .host = id, .timeout_ms = 1000, .machine = id});
+  }
+  const EpochReport accuser{.cause = EpochReport::Cause::link_failed, .subject = 0};
+  const EpochReport other;
+  const Reporter reporters[] = {{0, &other}, {1, &other}, {2, &other}, {3, &accuser}};
+  Blame blame;
+  ASSERT_TRUE(blame.hear(epoch, reporters, 0, {}, {}));
+  for (const int rank : {0, 1, 2}) blame.on_findings(rank, {1, {0, 1, 2, 3}});
+  blame.on_findings(3, {1, {}});
+  Epoch next = epoch;
+  const auto evict = [](const Departures& departures) {
+    ADD_FAILURE() << departures.begin()->second;
+    return false;
+  };
+  blame.rule(epoch, evict, next, {});
+  EXPECT_EQ(next.bypasses.size(), 3);
+  for (const int rank : {0, 1, 2}) {
+    const Way way = next.way_between(rank, 3);
+    EXPECT_TRUE(way.is_bypass && way.dialler == rank && way.relay < 0) << rank;
+  }
+}
+
 }  // namespace
 }  // namespace ferrule
