@@ -48,6 +48,8 @@ if(FERRULE_SANITIZE)
 else()
   simulator_test(sweep --seeds 0..3899 --cover)
 endif()
+simulator_test(a_contest_outlasts_a_verdict --seeds 74704)
+simulator_test(a_host_that_cannot_dial --seeds 94302)
 simulator_test(determinism --seeds 0..29 --twice)
 
 # With that rule of mutations.cmake taken out, the program's output must match `complaint`.

@@ -57,6 +57,7 @@ struct EpochRecord {
   bool committed = false;
   bool admitting = false;
   bool link_broken = false;
+  bool contested = false;  ///< Its master may have forgotten the group, with no calm since then.
   std::set<PeerId> accused{};                ///< The ends of the links that failed in it.
   std::optional<std::uint64_t> timed_out{};  ///< The latest call that did.
   std::set<PeerId> leavers{};                ///< Those whose farewell was part of this verdict.
@@ -154,6 +155,7 @@ class Judge {
   [[nodiscard]] bool may_give_up(const Dossier& peer) const;
   [[nodiscard]] bool quorum_in_doubt(const EpochRecord& record, bool confirmed,
                                      TimePoint since) const;
+  [[nodiscard]] bool may_be_contested(const EpochRecord& record) const;
   [[nodiscard]] bool troubled(const Dossier& peer, TimePoint since) const;
   [[nodiscard]] const Dossier& dossier(PeerId peer) const { return peers_[peer - 1]; }
 

@@ -78,6 +78,11 @@ bool Judge::on_verdict(const Process& master, const EpochPtr& epoch,
   if (parent.ended_at != never) world_.count(Counter::epochs_with_rival_verdicts);
   parent.ended_at = std::min(parent.ended_at, world_.now());
   if (parent.issuer != &master) world_.count(Counter::epochs_by_successor);
+  const auto is_troubled = [&](const Member& member) {
+    return troubled(dossier(member.id), world_.now());
+  };
+  record.contested = may_be_contested(parent) &&
+                     std::any_of(epoch->members.begin(), epoch->members.end(), is_troubled);
   if (!epoch->repairs.empty()) world_.count(Counter::repairs);
   if (!epoch->repairs.empty() && !parent.epoch->repairs.empty() &&
       epoch->repairs.front().call == parent.epoch->repairs.front().call) {
@@ -279,6 +284,17 @@ bool Judge::may_give_up(const Dossier& peer) const {
                          std::min(peer.reported_at, world_.now()));
 }
 
+/// A master that has lost everyone forgets the group, and is then no better off than a successor.
+bool Judge::may_be_contested(const EpochRecord& record) const {
+  const std::vector<Member>& members = record.epoch->members;
+  return record.contested ||
+         std::none_of(members.begin(), members.end(), [&](const Member& member) {
+           const Dossier& peer = dossier(member.id);
+           return (!member.newcomer || record.committed) && !peer.gone &&
+                  !troubled(peer, record.issued_at);
+         });
+}
+
 /// Whether so many have been lost or troubled since then that a master may be unable to decide.
 bool Judge::quorum_in_doubt(const EpochRecord& record, bool confirmed, TimePoint since) const {
   std::vector<Electorate> electorates;
@@ -287,11 +303,7 @@ bool Judge::quorum_in_doubt(const EpochRecord& record, bool confirmed, TimePoint
   for (const Member& member : record.epoch->members) {
     if (!member.newcomer || record.committed) electorates.back().peers.push_back(member.id);
   }
-  // A master that has lost everyone forgets the group, and is then no better off than a successor.
-  const std::vector<PeerId>& voters = electorates.back().peers;
-  const bool steady = steady_lines_ && std::any_of(voters.begin(), voters.end(), [&](PeerId id) {
-                        return !dossier(id).gone && !troubled(dossier(id), record.issued_at);
-                      });
+  const bool steady = steady_lines_ && !may_be_contested(record);
   for (const Electorate& electorate : electorates) {
     std::size_t sound = 0;
     std::size_t unsound = 0;
