@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <array>
 #include <cerrno>
+#include <utility>
 
 #include "collectives/calls/request.h"
 #include "cuda/runtime.h"
@@ -53,7 +54,8 @@ Result<void> Placement::add(const Borrow& borrow, std::string_view role) {
   const auto bytes = bytes_of(borrow);
   if (bytes.empty()) return {};
   if (borrow.memory == MemoryKind::host) {
-    if (is_host_memory(bytes)) return {};
+    // In place, the input and the output are one question.
+    if (std::exchange(last_host_, bytes.data()) == bytes.data() || is_host_memory(bytes)) return {};
     return invalid("the {} is lent as host memory, and is device memory or none at all", role);
   }
   for (const std::byte* address : {&bytes.front(), &bytes.back()}) {

@@ -18,6 +18,7 @@ class Placement {
 
  private:
   std::optional<int> device_;
+  const std::byte* last_host_ = nullptr;
 };
 
 }  // namespace ferrule
