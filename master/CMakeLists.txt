@@ -4,7 +4,8 @@ ferrule_layer(master
   core/repair.cpp core/settlement.cpp
   ring/ring_solver.cpp ring/ring_survey.cpp
   server.cpp
-  status/status.cpp)
+  status/status.cpp
+  topology/chart.cpp)
 target_link_libraries(ferrule_master PUBLIC fmt::fmt)
 target_include_directories(ferrule_master SYSTEM PRIVATE ${PROTOZERO_INCLUDE_DIR})
 

@@ -135,6 +135,7 @@ Result<JoinOptions> resolve_options(JoinOptions options) {
        {configure_debug_log(options.debug),
         fill(options.engine, "FERRULE_ENGINE", {"auto", "io_uring", "epoll"}),
         fill(options.transport, "FERRULE_TRANSPORT", {"auto", "tcp"}),
+        fill(options.topology, "FERRULE_TOPOLOGY", {"auto", "fixed"}),
         fill(options.algorithm, "FERRULE_ALGO", algorithm_names), check_texts(options),
         check_numbers(options)}) {
     if (!check) return check.error();

@@ -24,7 +24,9 @@ Member describe_self(PeerId id, const JoinOptions& options) {
           .allows_clear_data = !options.encrypt,
           .checksums = options.checksums,
           .streams = static_cast<std::uint32_t>(options.streams),
-          .max_in_flight_bytes = options.max_in_flight_bytes};
+          .max_in_flight_bytes = options.max_in_flight_bytes,
+          .advertises = !options.advertise.empty(),
+          .fixed_topology = options.topology == TopologyMode::fixed};
 }
 
 }  // namespace

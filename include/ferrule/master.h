@@ -25,6 +25,11 @@ struct MasterOptions {
   bool insecure = false;
   /// Log decisions to standard error. FERRULE_DEBUG.
   bool debug = false;
+  /// Pass on the bytes of two peers that can dial neither each other nor a common member.
+  bool relay = false;
+  /// An `ip` or `ip:port` of this host on a second network, to which peers' lines fail over. The
+  /// port defaults to that of `listen`.
+  std::string backup{};
 };
 
 /// Serves on a thread of its own until it is destroyed.

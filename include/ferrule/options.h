@@ -33,6 +33,13 @@ enum class Algorithm : std::uint8_t {
   halving,
   tree,
   direct,
+  hierarchical,  ///< Within each host and site first, so that each byte leaves a site once.
+};
+
+/// Where a group's knowledge of its network comes from. It decides which algorithms run.
+enum class TopologyMode : std::uint8_t {
+  automatic,  ///< Sites, round trips and rates are measured as peers join.
+  fixed,      ///< Only `site` labels count, so the same peers get the same bits in every run.
 };
 
 enum class ZeroCopy : std::uint8_t {
@@ -52,7 +59,7 @@ struct JoinOptions {
   std::string group = "0";
   /// Shown in errors and in `ferrule status`. The default is `hostname:port`.
   std::string name{};
-  /// A label for where this peer runs, shown to the other peers.
+  /// Where this peer runs. Peers with the same label form a site, whatever is measured.
   std::string site{};
   /// Peers admitted together are ranked by this key, then by arrival.
   std::int64_t rank_key = 0;
@@ -112,6 +119,8 @@ struct JoinOptions {
   std::vector<int> cores{};
   /// Log decisions and the paths in use to standard error. FERRULE_DEBUG.
   bool debug = false;
+  /// A group is `fixed` if any of its members is. FERRULE_TOPOLOGY.
+  TopologyMode topology = TopologyMode::automatic;
 };
 
 enum class OnPeerLoss : std::uint8_t {
@@ -136,6 +145,8 @@ struct Quantization {
   /// call's values. One float32 for each element of the input, zero at first. A call that fails
   /// leaves it as it was, except with `OnPeerLoss::resume`.
   BorrowMut residual{};
+  /// Encode only what goes from one site to another. Within a site values travel as they are.
+  bool between_sites = false;
 };
 
 /// All peers must pass the same `on_peer_loss` and codec.

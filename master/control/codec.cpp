@@ -92,6 +92,14 @@ void check(const Epoch& epoch) {
   for (const Member& member : epoch.members) ids.insert(member.id);
   require(!ids.empty() && ids.size() == epoch.members.size(), "the members are not distinct");
   require(epoch.id != 0 && is_valid_name(epoch.group), "an epoch's id or group is not valid");
+  const std::size_t zones = epoch.zones.size();
+  for (const Zone& zone : epoch.zones) require(zone.reach.size() == zones, "a zone is not valid");
+  std::uint32_t sites = 0;
+  for (const Member& member : epoch.members) {
+    require((zones == 0 || member.zone < zones) && member.site_number <= sites,
+            "a member's zone or site is out of range");
+    sites = std::max(sites, member.site_number + 1);
+  }
 }
 
 void check(const Attach& attach) {

@@ -1,6 +1,7 @@
 #include "master/control/messages.h"
 
 #include <algorithm>
+#include <functional>
 #include <list>
 #include <unordered_map>
 
@@ -21,7 +22,7 @@ std::string Epoch::describe(int rank) const {
 std::vector<int> Epoch::ring() const {
   std::list<int> order;
   std::unordered_map<std::uint64_t, std::list<int>::iterator> last_of_host;
-  std::unordered_map<std::string_view, std::list<int>::iterator> last_of_site;
+  std::unordered_map<std::uint32_t, std::list<int>::iterator> last_of_site;
   std::unordered_map<PeerId, int> unplaced;
   for (int rank = 0; rank < std::ssize(members); ++rank) unplaced.emplace(members[rank].id, rank);
 
@@ -29,20 +30,20 @@ std::vector<int> Epoch::ring() const {
     const auto entry = unplaced.extract(peer);
     if (!entry) continue;
     const Member& member = members[entry.mapped()];
-    last_of_host[member.host] = last_of_site[member.site] =
+    last_of_host[member.host] = last_of_site[member.site_number] =
         order.insert(order.end(), entry.mapped());
   }
   for (int rank = 0; rank < std::ssize(members); ++rank) {
     const Member& member = members[rank];
     if (!unplaced.contains(member.id)) continue;
     const auto host = last_of_host.find(member.host);
-    const auto site = last_of_site.find(member.site);
+    const auto site = last_of_site.find(member.site_number);
     const auto place = order.insert(host != last_of_host.end()   ? std::next(host->second)
                                     : site != last_of_site.end() ? std::next(site->second)
                                                                  : order.end(),
                                     rank);
     if (site == last_of_site.end() || std::next(site->second) == place)
-      last_of_site[member.site] = place;
+      last_of_site[member.site_number] = place;
     last_of_host[member.host] = place;
   }
   return {order.begin(), order.end()};
@@ -58,6 +59,20 @@ std::uint32_t Epoch::channels() const {
   std::uint32_t fewest = max_reactors;
   for (const Member& member : members) fewest = std::min(fewest, member.reactors);
   return fewest;
+}
+
+std::uint32_t Epoch::sites() const {
+  std::uint32_t last = 0;
+  for (const Member& member : members) last = std::max(last, member.site_number);
+  return last + 1;
+}
+
+bool Epoch::has_fixed_topology() const {
+  return std::any_of(members.begin(), members.end(), std::mem_fn(&Member::fixed_topology));
+}
+
+bool Epoch::can_dial(int from, int to) const {
+  return zones.empty() || zones[members[from].zone].reach[members[to].zone] != 0;
 }
 
 Way Epoch::way_between(int one, int other) const {
@@ -85,7 +100,7 @@ std::vector<int> Epoch::third_parties(std::span<const int> parties, std::size_t 
       }
     }
   };
-  take(&Member::site);
+  take(&Member::site_number);
   take(&Member::machine);
   take(&Member::host);
   take(&Member::id);

@@ -23,6 +23,7 @@ inline constexpr std::size_t max_reported_links = 16;
 /// From this `LinkLoad::slow_percent` on, a link is what limits its traffic.
 inline constexpr std::uint32_t saturated_percent = 50;
 inline constexpr std::size_t max_inquiry_peers = 8;
+inline constexpr std::size_t max_zones = 1024;
 /// More than a jumbo frame holds, so that a check needs packets of full size.
 inline constexpr std::uint64_t least_check_bytes = 16384;
 /// In one list of finished elements.
@@ -54,6 +55,11 @@ struct Member {
   bool beside_master = false;
   std::uint64_t max_in_flight_bytes = UINT64_MAX;
   std::uint64_t machine = 0;  ///< Equal for peers that share a kernel, as containers do.
+  bool advertises = false;    ///< Others dial an address that it does not listen on itself.
+  bool fixed_topology = false;
+  /// The master sets these two. Sites are numbered from 0, in the order of their first ranks.
+  std::uint32_t zone = 0;
+  std::uint32_t site_number = 0;
 
   [[nodiscard]] std::chrono::milliseconds timeout() const {
     return std::chrono::milliseconds(timeout_ms);
@@ -66,6 +72,8 @@ struct Member {
     field(10, self.backup_address), field(11, self.allows_clear_data), field(12, self.checksums),
         field(13, self.streams);
     field(14, self.beside_master), field(15, self.max_in_flight_bytes), field(16, self.machine);
+    field(17, self.advertises), field(18, self.fixed_topology), field(19, self.zone);
+    field(20, self.site_number);
   }
 };
 
@@ -132,12 +140,42 @@ struct Electorate {
   static void fields(auto& self, auto&& field) { field(1, self.peers); }
 };
 
+/// The network at one level of the hierarchy, in coarse steps. Zero stands for a LAN's round trip,
+/// and for a rate that is not known.
+struct Level {
+  std::uint64_t round_trip_us = 0;
+  std::uint64_t bytes_per_second = 0;  ///< Each way. Between sites, for all of a site together.
+
+  bool operator==(const Level&) const = default;
+  static void fields(auto& self, auto&& field) {
+    field(1, self.round_trip_us), field(2, self.bytes_per_second);
+  }
+};
+
+/// Peers that are close together and can dial one another, so that one of them stands for all.
+struct Zone {
+  /// A byte for each zone: 0 if this one cannot dial it, 1 if it is taken on trust, and otherwise
+  /// the class of the round trip that was measured.
+  std::string reach;
+  std::uint64_t bytes_per_second = 0;  ///< To a distant zone, or 0 if that was not measured.
+
+  bool operator==(const Zone&) const = default;
+  static void fields(auto& self, auto&& field) {
+    field(1, self.reach), field(2, self.bytes_per_second);
+  }
+};
+
 /// How two members connect, by rank. Usually the lower one dials the higher.
 struct Way {
+  static constexpr int direct = -1;
+  static constexpr int through_master = -2;
+
   int dialler = 0;
   int listener = 0;
-  int relay = -1;          ///< The member that passes their bytes on, if any.
+  int relay = direct;      ///< Or the member that passes their bytes on, or `through_master`.
   bool is_bypass = false;  ///< The dialler opens the link at once, and needs no knock.
+
+  [[nodiscard]] bool is_relayed() const { return relay != direct; }
 };
 
 /// A `Way` that an inquiry has put in place of the usual one. A `relay` of 0 is none.
@@ -187,6 +225,10 @@ struct Epoch {
   Impasse impasse{};
   std::uint64_t min_peers = 1;  ///< What the founders waited for.
   std::vector<Repair> repairs{};
+  std::vector<Zone> zones{};  ///< Empty if all members are in one.
+  Level within_sites{};       ///< Between two hosts of one site.
+  Level between_sites{};      ///< The worst of any two sites.
+  bool master_relays = false;
 
   /// -1 if the peer is no member.
   [[nodiscard]] int rank_of(PeerId peer) const;
@@ -199,6 +241,9 @@ struct Epoch {
   [[nodiscard]] std::size_t max_in_flight_bytes() const;
   /// As many as the member with the fewest reactors has.
   [[nodiscard]] std::uint32_t channels() const;
+  [[nodiscard]] std::uint32_t sites() const;
+  [[nodiscard]] bool has_fixed_topology() const;
+  [[nodiscard]] bool can_dial(int from, int to) const;
   [[nodiscard]] Way way_between(int one, int other) const;
   /// Up to `count` ranks other than `parties`, on as many other sites, machines and hosts as there
   /// are. The choice differs from epoch to epoch, so that in the end every member is tried.
@@ -211,7 +256,8 @@ struct Epoch {
     field(9, self.members), field(10, self.first_call), field(11, self.results);
     field(12, self.failed_calls), field(13, self.electorates);
     field(14, self.measured_ring), field(15, self.bypasses), field(16, self.impasse);
-    field(17, self.min_peers), field(18, self.repairs);
+    field(17, self.min_peers), field(18, self.repairs), field(19, self.zones);
+    field(20, self.within_sites), field(21, self.between_sites), field(22, self.master_relays);
   }
 };
 
@@ -396,12 +442,18 @@ struct StatusRow {
   std::string detail;               ///< A member's last call, or why a peer is gone.
   std::int64_t ring_position = -1;  ///< Of a member.
   std::uint32_t in_call_percent = 0;
-  bool straggler = false;  ///< The other members of its group wait for it.
+  bool straggler = false;         ///< The other members of its group wait for it.
+  std::int64_t site_number = -1;  ///< Of a member.
+  std::int64_t host_number = -1;  ///< Of a member, counted from 0 in its group.
+  /// Of a member: "open" if all others can dial it, "closed" if some cannot, and "relayed" if it
+  /// has a link that needs a relay.
+  std::string reach{};
 
   static void fields(auto& self, auto&& field) {
     field(1, self.group), field(2, self.epoch), field(3, self.rank), field(4, self.name);
     field(5, self.site), field(6, self.state), field(7, self.detail);
     field(8, self.ring_position), field(9, self.in_call_percent), field(10, self.straggler);
+    field(11, self.site_number), field(12, self.host_number), field(13, self.reach);
   }
 };
 
@@ -416,13 +468,29 @@ struct StatusLink {
   }
 };
 
+struct StatusTopology {
+  std::string group;
+  std::uint32_t sites = 0;
+  std::uint32_t hosts = 0;
+  Level within_sites;
+  Level between_sites;
+  bool fixed = false;
+
+  static void fields(auto& self, auto&& field) {
+    field(1, self.group), field(2, self.sites), field(3, self.hosts), field(4, self.within_sites);
+    field(5, self.between_sites), field(6, self.fixed);
+  }
+};
+
 struct Status {
   std::vector<StatusRow> peers;
   std::vector<StatusRow> departures;
-  std::vector<StatusLink> links{};  ///< Those that have carried data in this epoch.
+  std::vector<StatusLink> links{};           ///< Those that have carried data in this epoch.
+  std::vector<StatusTopology> topologies{};  ///< One for each group.
 
   static void fields(auto& self, auto&& field) {
     field(1, self.peers), field(2, self.departures), field(3, self.links);
+    field(4, self.topologies);
   }
 };
 

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "engine/base/diagnostics.h"
+#include "master/topology/chart.h"
 
 namespace ferrule {
 namespace {
@@ -226,6 +227,7 @@ void Coordinator::found(const Attach& founder, std::uint64_t min_peers, TimePoin
     member.newcomer = false;
     founders.peers.push_back(member.id);
   }
+  chart(epoch);
   const std::uint64_t lineage = epoch.lineage;
   groups_[lineage] = std::make_unique<Group>(static_cast<GroupIo&>(*this),
                                              std::make_shared<const Epoch>(std::move(epoch)), false,

@@ -6,6 +6,7 @@
 #include "master/core/diagnosis.h"
 #include "master/core/repair.h"
 #include "master/core/settlement.h"
+#include "master/topology/chart.h"
 
 namespace ferrule {
 namespace {
@@ -337,6 +338,7 @@ void Group::replace_epoch(Epoch next, const Departures& departures, bool admit, 
     next.change = fmt::format("{} joined", newcomers.size());
   }
   if (!departures.empty() || !newcomers.empty()) ++next.roster;
+  chart(next);
   begin(std::make_shared<const Epoch>(std::move(next)), std::move(seats));
 }
 
@@ -386,6 +388,7 @@ void Group::describe(Status& status, TimePoint now) const {
   const auto rows = std::span(status.peers).subspan(first_row);
   std::int64_t position = 0;
   for (const int rank : epoch_->ring()) rows[rank].ring_position = position++;
+  status.topologies.push_back(describe_topology(*epoch_, rows));
   diagnose(rows, std::span(status.links).subspan(first_link));
 }
 
