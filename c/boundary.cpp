@@ -16,7 +16,8 @@ constexpr bool same(Enum value, int number) {
 static_assert(same(ErrorCode::no_state, FERRULE_NO_STATE) &&
               same(DataType::float64, FERRULE_FLOAT64) &&
               same(Op::premul_sum, FERRULE_PREMUL_SUM) && same(Codec::bf16, FERRULE_CODEC_BF16) &&
-              same(Algorithm::direct, FERRULE_ALGORITHM_DIRECT) &&
+              same(Algorithm::hierarchical, FERRULE_ALGORITHM_HIERARCHICAL) &&
+              same(TopologyMode::fixed, FERRULE_TOPOLOGY_FIXED) &&
               same(OnPeerLoss::resume, FERRULE_ON_PEER_LOSS_RESUME) &&
               same(Engine::epoll, FERRULE_ENGINE_EPOLL) &&
               same(ZeroCopy::never, FERRULE_ZERO_COPY_NEVER) &&

@@ -70,6 +70,21 @@ ferrule_status ferrule_get_ring(const ferrule_communicator* comm, const ferrule_
   });
 }
 
+ferrule_status ferrule_get_topology(const ferrule_communicator* comm,
+                                    const ferrule_topology** out) {
+  return guarded([&] {
+    const Topology topology = required(comm, "comm").topology();
+    give_record(out, [&](Arena& arena) {
+      const auto keep = [&](const TopologyLevel& level) {
+        return arena.keep(ferrule_topology_level{level.round_trip.count(), level.bytes_per_second});
+      };
+      return ferrule_topology{topology.site_of.size(),       arena.array(topology.site_of),
+                              arena.array(topology.host_of), keep(topology.within_sites),
+                              keep(topology.between_sites),  topology.fixed};
+    });
+  });
+}
+
 ferrule_status ferrule_get_census(const ferrule_communicator* comm, const ferrule_census** out) {
   return guarded([&] {
     const Census census = required(comm, "comm").census();

@@ -64,7 +64,9 @@ MasterOptions convert(const ferrule_master_options* options) {
           .secret = text_or(given.secret),
           .secret_file = text_or(given.secret_file),
           .insecure = given.insecure,
-          .debug = given.debug};
+          .debug = given.debug,
+          .relay = given.relay,
+          .backup = text_or(given.backup)};
 }
 
 JoinOptions convert(const ferrule_join_options* options) {
@@ -96,7 +98,8 @@ JoinOptions convert(const ferrule_join_options* options) {
                      .algorithm = Algorithm{given.algorithm},
                      .zero_copy = ZeroCopy{given.zero_copy},
                      .reactors = given.reactors,
-                     .debug = given.debug};
+                     .debug = given.debug,
+                     .topology = TopologyMode{given.topology}};
   if (given.interrupt != nullptr) {
     result.interrupt = std::bind_front(given.interrupt, given.interrupt_context);
   }
@@ -111,7 +114,8 @@ CallOptions convert(const ferrule_call_options* options) {
   return {.on_peer_loss = OnPeerLoss{given.on_peer_loss},
           .restore = given.restore,
           .scale = given.scale,
-          .quantize = {Codec{given.codec}, Rounding{given.rounding}, as_output(given.residual)},
+          .quantize = {Codec{given.codec}, Rounding{given.rounding}, as_output(given.residual),
+                       given.between_sites},
           .timeout = timeout_of(given.timeout),
           .stream = static_cast<CudaStream>(given.stream)};
 }

@@ -2,6 +2,7 @@
 #include <ferrule/communicator.h>
 
 #include <algorithm>
+#include <map>
 
 #include "collectives/api/communicator_impl.h"
 #include "collectives/api/optimize_ring.h"
@@ -45,6 +46,23 @@ Request meeting(Purpose purpose) {
   return {.collective = Collective::barrier, .options = among_survivors, .purpose = purpose};
 }
 
+TopologyLevel as_public(const Level& level) {
+  return {std::chrono::microseconds(level.round_trip_us), level.bytes_per_second};
+}
+
+Topology topology_of(const Epoch& epoch) {
+  Topology topology{.within_sites = as_public(epoch.within_sites),
+                    .between_sites = as_public(epoch.between_sites),
+                    .fixed = epoch.has_fixed_topology()};
+  std::map<std::uint64_t, int> hosts;
+  for (const Member& member : epoch.members) {
+    const auto host = hosts.emplace(member.host, static_cast<int>(hosts.size())).first;
+    topology.site_of.push_back(static_cast<int>(member.site_number));
+    topology.host_of.push_back(host->second);
+  }
+  return topology;
+}
+
 }  // namespace
 
 Result<Communicator> Communicator::join(const JoinOptions& options) try {
@@ -76,6 +94,7 @@ int Communicator::rank() const { return impl_->view()->rank; }
 int Communicator::size() const { return impl_->view()->size(); }
 Members Communicator::members() const { return impl_->view()->members; }
 std::vector<int> Communicator::ring() const { return impl_->view()->epoch->ring(); }
+Topology Communicator::topology() const { return topology_of(*impl_->view()->epoch); }
 std::vector<Flow> Communicator::flows() const { return impl_->flows(); }
 Census Communicator::census() const { return impl_->census(); }
 Statistics Communicator::statistics() const { return impl_->statistics(); }

@@ -76,12 +76,14 @@ enum {
   FERRULE_ALGORITHM_DOUBLING,
   FERRULE_ALGORITHM_HALVING,
   FERRULE_ALGORITHM_TREE,
-  FERRULE_ALGORITHM_DIRECT
+  FERRULE_ALGORITHM_DIRECT,
+  FERRULE_ALGORITHM_HIERARCHICAL
 };
 
 enum { FERRULE_MEMORY_HOST, FERRULE_MEMORY_DEVICE };
 enum { FERRULE_ENGINE_AUTOMATIC, FERRULE_ENGINE_IO_URING, FERRULE_ENGINE_EPOLL };
 enum { FERRULE_TRANSPORT_AUTOMATIC, FERRULE_TRANSPORT_TCP };
+enum { FERRULE_TOPOLOGY_AUTOMATIC, FERRULE_TOPOLOGY_FIXED };
 enum { FERRULE_ZERO_COPY_AUTOMATIC, FERRULE_ZERO_COPY_ALWAYS, FERRULE_ZERO_COPY_NEVER };
 enum { FERRULE_ON_PEER_LOSS_FAIL, FERRULE_ON_PEER_LOSS_RETRY, FERRULE_ON_PEER_LOSS_RESUME };
 enum { FERRULE_ROUNDING_NEAREST, FERRULE_ROUNDING_STOCHASTIC };
@@ -127,6 +129,8 @@ typedef struct ferrule_master_options {
   bool allow_minority;
   bool insecure;
   bool debug;
+  const char* backup;
+  bool relay;
 } ferrule_master_options;
 
 void ferrule_master_options_init(ferrule_master_options* options, size_t struct_size);
@@ -171,6 +175,8 @@ typedef struct ferrule_join_options {
   bool encrypt;
   bool checksums;
   bool debug;
+  uint8_t unused[7]; /* Padding in the first release, whose programs may leave anything there. */
+  uint8_t topology;
 } ferrule_join_options;
 
 typedef struct ferrule_peer {
@@ -190,6 +196,20 @@ typedef struct ferrule_ring {
   size_t probes;
 } ferrule_ring;
 
+typedef struct ferrule_topology_level {
+  int64_t round_trip_us;
+  uint64_t bytes_per_second;
+} ferrule_topology_level;
+
+typedef struct ferrule_topology {
+  size_t count; /* Of ranks. */
+  const int* site_of;
+  const int* host_of;
+  const ferrule_topology_level* within_sites;
+  const ferrule_topology_level* between_sites;
+  bool fixed;
+} ferrule_topology;
+
 typedef struct ferrule_census {
   size_t peers_in_run;
   size_t peers_in_group;
@@ -208,6 +228,7 @@ int ferrule_rank(const ferrule_communicator* comm);
 int ferrule_size(const ferrule_communicator* comm);
 ferrule_status ferrule_get_members(const ferrule_communicator* comm, const ferrule_members** out);
 ferrule_status ferrule_get_ring(const ferrule_communicator* comm, const ferrule_ring** out);
+ferrule_status ferrule_get_topology(const ferrule_communicator* comm, const ferrule_topology** out);
 ferrule_status ferrule_get_census(const ferrule_communicator* comm, const ferrule_census** out);
 void ferrule_close(ferrule_communicator* comm);
 void ferrule_abort(ferrule_communicator* comm);
@@ -231,6 +252,8 @@ typedef struct ferrule_call_options {
   uint8_t codec;
   uint8_t rounding;
   bool restore;
+  uint8_t unused[4]; /* As in `ferrule_join_options`. */
+  bool between_sites;
 } ferrule_call_options;
 
 typedef struct ferrule_reduced_range {

@@ -54,6 +54,23 @@ struct RingReport {
   std::size_t probes = 0;  ///< Directions between two peers that were measured.
 };
 
+/// The network at one level of a `Topology`, in coarse steps.
+struct TopologyLevel {
+  std::chrono::microseconds round_trip{};  ///< Zero stands for a LAN's.
+  /// Each way, or zero if it is not known. Between sites it is for all of a site together.
+  std::uint64_t bytes_per_second = 0;
+};
+
+/// The network from which the members choose their algorithms. It is the same on all of them.
+struct Topology {
+  /// By rank. Sites and hosts are each numbered from 0, in the order of their first ranks.
+  std::vector<int> site_of{};
+  std::vector<int> host_of{};
+  TopologyLevel within_sites{};   ///< Between two hosts of one site.
+  TopologyLevel between_sites{};  ///< The worst of any two sites.
+  bool fixed = false;             ///< Some member joined with `TopologyMode::fixed`.
+};
+
 /// The `from` of a receive that takes a message of any rank.
 inline constexpr int any_rank = -1;
 
@@ -87,12 +104,13 @@ class Communicator {
   /// Closes it.
   ~Communicator();
 
-  /// These four describe the group as of the last operation that was waited for.
+  /// These five describe the group as of the last operation that was waited for.
   [[nodiscard]] int rank() const;
   [[nodiscard]] int size() const;
   [[nodiscard]] Members members() const;
   /// The ranks, in the order in which data flows around the ring.
   [[nodiscard]] std::vector<int> ring() const;
+  [[nodiscard]] Topology topology() const;
 
   [[nodiscard]] Census census() const;
   [[nodiscard]] Statistics statistics() const;

@@ -149,7 +149,7 @@ struct Quantization {
   bool between_sites = false;
 };
 
-/// All peers must pass the same `on_peer_loss` and codec.
+/// All peers must pass the same `on_peer_loss`, codec and `Quantization::between_sites`.
 struct CallOptions {
   OnPeerLoss on_peer_loss = OnPeerLoss::fail;
   /// Keep a copy of what an in-place call overwrites, and put it back if the call fails. Without
