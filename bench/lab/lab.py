@@ -1,31 +1,23 @@
 #!/usr/bin/env python3
 """A wide-area network on one machine: hosts in network namespaces, joined by shaped links."""
 
-import argparse
 import contextlib
 import itertools
 import os
-import re
 import shutil
 import subprocess
-import sys
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
+import rules
+
 PROGRAMS = Path(__file__).resolve().parents[2] / "build/bin"
 SUBNETS = {"primary": "10.1.0", "backup": "10.2.0"}
+HOME_SUBNET = "192.168.1"
 MAX_HOSTS = 254
-
-CONSOLE_HELP = """\
-Commands, one a line on standard input. The lab is taken down when they end.
-  run HOST COMMAND     run a shell command there; $a and $a_backup are the addresses of host a
-  start HOST COMMAND   likewise, in the background
-  wait                 until the started commands have ended
-  cut N, restore N     the Nth link on the command line, counted from 1
-  show                 the addresses, and what each link has carried"""
 
 
 class LabError(Exception):
@@ -76,16 +68,42 @@ class Link:
 class Lab:
     """Hosts that all reach one another on each network, at full speed until `link` says otherwise.
 
+    `homes` names NAT routers, each with those of the hosts that are behind it. Every home uses the
+    same private addresses. Its hosts can dial out, and the others see the home's address.
+
     The switch holds the namespaces, and is the first process of a PID namespace in which all the
     lab's programs run. It ends when its pipe from this process closes, however that comes about,
     and the kernel then removes everything. One thread at a time may use a lab and its links.
     """
 
-    def __init__(self, hosts: Iterable[str], programs: Path = PROGRAMS, seed: int = 1) -> None:
+    def __init__(
+        self,
+        hosts: Iterable[str],
+        programs: Path = PROGRAMS,
+        seed: int = 1,
+        homes: Mapping[str, Sequence[str]] | None = None,
+    ) -> None:
         self.hosts = list(dict.fromkeys(hosts))
+        self.homes = {home: list(inside) for home, inside in (homes or {}).items()}
         self.programs = programs.resolve()
-        if len(self.hosts) > MAX_HOSTS:
-            raise ValueError(f"a lab has at most {MAX_HOSTS} hosts")
+        self._home_of = {host: home for home, inside in self.homes.items() for host in inside}
+        if len(self.hosts) + len(self.homes) > MAX_HOSTS:
+            raise ValueError(f"a lab has at most {MAX_HOSTS} hosts and homes")
+        if self.homes.keys() & self.hosts:
+            raise ValueError("a home cannot have the name of a host")
+        if len(self._home_of.keys() & self.hosts) != sum(map(len, self.homes.values())):
+            raise ValueError("a home holds hosts of the lab, and none that another home holds")
+        public = [name for name in (*self.hosts, *self.homes) if name not in self._home_of]
+        self._addresses = {
+            (name, network): f"{subnet}.{number}"
+            for number, name in enumerate([*self.hosts, *self.homes], 1)
+            for network, subnet in SUBNETS.items()
+            if name in public
+        }
+        for inside in self.homes.values():
+            for number, host in enumerate(inside, 2):
+                self._addresses[host, "primary"] = f"{HOME_SUBNET}.{number}"
+        self._spare_numbers = list(range(len(self.hosts) + len(self.homes) + 1, MAX_HOSTS + 1))
         switch = self.programs / "ferrule-lab-switch"
         if not switch.exists():
             raise LabError(f"no {switch}: build it first")
@@ -100,11 +118,13 @@ class Lab:
             start_new_session=True,
         )
         try:
-            for host in self.hosts:
-                self._add_host(host)
+            for name in public:
+                self._add_public_host(name)
+            for home in self.homes:
+                self._furnish(home)
             direct = self._add_line(Shape())
             for network in SUBNETS:
-                self._route(self.hosts, self.hosts, network, direct)
+                self._route(public, public, network, direct)
         except BaseException:
             self.close()
             raise
@@ -123,9 +143,39 @@ class Lab:
                 process.kill()
 
     def address(self, host: str, network: str = "primary") -> str:
-        if host not in self.hosts:
+        """That of a host's own device, which is private in a home. A home's own is public."""
+        if (host, "primary") not in self._addresses:
             raise ValueError(f"no host '{host}'")
-        return f"{SUBNETS[network]}.{self.hosts.index(host) + 1}"
+        if (host, network) not in self._addresses:
+            raise ValueError(f"'{host}' has no address on the {network} network")
+        return self._addresses[host, network]
+
+    def public_address(self, host: str, network: str = "primary") -> str:
+        """Where the host's packets seem to come from."""
+        return self.address(self._home_of.get(host, host), network)
+
+    def change_address(self, host: str) -> str:
+        """Gives a host or a home a new primary address, and returns it. The old one is dead."""
+        old = self.address(host)
+        if not self._spare_numbers:
+            raise LabError("the lab has no unused address left")
+        new = f"{old.rpartition('.')[0]}.{self._spare_numbers.pop()}"
+        if host not in self._home_of:
+            self._ask(f"move {old} {new}")
+        self._addresses[host, "primary"] = new
+        self._configure(host, f"address del {old}/24 dev primary", *self._primary_settings(host))
+        return new
+
+    def firewall(self, host: str, action: str = "drop", allow: Iterable[int] = ()) -> None:
+        """Has a host "drop" or "reject" new incoming connections, except to the TCP ports in
+        `allow`. "accept" opens it again. Connections that exist go on."""
+        self._load(host, rules.firewall(action, allow))
+
+    def forward_port(self, host: str, port: int) -> None:
+        """Has the host's home pass connections to this TCP port on to it."""
+        if host not in self._home_of:
+            raise ValueError(f"'{host}' is in no home")
+        self._load(self._home_of[host], rules.forwarded_port(port, self.address(host)))
 
     def link(
         self,
@@ -136,10 +186,13 @@ class Lab:
         back: Shape | None = None,
         network: str = "primary",
     ) -> Link:
-        """Joins two hosts or regions, in place of any earlier link. A region's hosts share it."""
+        """Joins two hosts or regions, in place of any earlier link. A region's hosts share it.
+
+        A host in a home stands for the whole home.
+        """
         near, far = ([side] if isinstance(side, str) else side for side in (near, far))
-        if set(near) & set(far):
-            raise ValueError("a host cannot be at both ends of a link")
+        if set(map(self.public_address, near)) & set(map(self.public_address, far)):
+            raise ValueError("a host or a home cannot be at both ends of a link")
         lines = self._add_line(shape), self._add_line(back or shape)
         self._route(near, far, network, lines[0])
         self._route(far, near, network, lines[1])
@@ -186,16 +239,53 @@ class Lab:
             return answer.strip()
         raise LabError(f"the switch ended at '{command}'")
 
-    def _add_host(self, host: str) -> None:
+    def _configure(self, host: str, *commands: str) -> None:
+        """Runs commands of `ip`, all in one process."""
+        self.run(host, ["sh", "-c", 'printf "%s\\n" "$@" | ip -batch -', "sh", *commands])
+
+    def _load(self, host: str, ruleset: str) -> None:
+        if not shutil.which("nft"):
+            raise Unavailable("homes and firewalls need nft, from nftables")
+        self.run(host, ["nft", ruleset])
+
+    def _add_namespace(self, host: str) -> None:
         self._namespaces[host] = self._ask("host")
         # Otherwise TCP sends small packets on a long path, and the switch pays for each.
-        script = ["f=/proc/sys/net/ipv4/tcp_tso_rtt_log; [ ! -w $f ] || echo 24 >$f"]
-        script.append("ip link set lo up")
+        script = "f=/proc/sys/net/ipv4/tcp_tso_rtt_log; [ ! -w $f ] || echo 24 >$f"
+        self.run(host, ["sh", "-ec", f"{script}; ip link set lo up"])
+
+    def _primary_settings(self, host: str) -> list[str]:
+        # As on the Internet, a packet for another's private address leaves, and is never answered.
+        way_out = f"via {HOME_SUBNET}.1" if host in self._home_of else "dev primary"
+        route = [f"route replace default {way_out}"] if self.homes else []
+        return [f"address add {self.address(host)}/24 dev primary", *route]
+
+    def _add_public_host(self, host: str) -> None:
+        self._add_namespace(host)
         for network in SUBNETS:
             self._ask(f"port {network} {self.address(host, network)}")
-            script.append(f"ip address add {self.address(host, network)}/24 dev {network}")
-            script.append(f"ip link set {network} txqueuelen 10000 up")
-        self.run(host, ["sh", "-ec", "\n".join(script)])
+        self._configure(
+            host,
+            *(f"link set {network} txqueuelen 10000 up" for network in SUBNETS),
+            f"address add {self.address(host, 'backup')}/24 dev backup",
+            *self._primary_settings(host),
+        )
+
+    def _furnish(self, home: str) -> None:
+        """Makes a public host a router, with its hosts on a bridge behind it."""
+        bridge = f"dev {rules.INSIDE}"
+        commands = [f"link add {bridge} up type bridge", f"address add {HOME_SUBNET}.1/24 {bridge}"]
+        for number, host in enumerate(self.homes[home]):
+            self._add_namespace(host)
+            commands.append(
+                f"link add dev port{number} up master {rules.INSIDE}"
+                f" type veth peer name primary netns {self._namespaces[host]}"
+            )
+        self._configure(home, *commands)
+        self.run(home, ["sh", "-c", "echo 1 >/proc/sys/net/ipv4/ip_forward"])
+        self._load(home, rules.ROUTER)
+        for host in self.homes[home]:
+            self._configure(host, "link set primary up", *self._primary_settings(host))
 
     def _add_line(self, shape: Shape) -> str:
         delay_ns, bits_per_s = round(shape.delay_ms * 1e6), shape.mbit_per_s * 1e6
@@ -203,7 +293,8 @@ class Lab:
 
     def _route(self, near: Sequence[str], far: Sequence[str], network: str, line: str) -> None:
         for one, other in itertools.product(near, far):
-            self._ask(f"route {self.address(one, network)} {self.address(other, network)} {line}")
+            ends = (self.public_address(host, network) for host in (one, other))
+            self._ask(f"route {' '.join(ends)} {line}")
 
 
 def checked_unshare() -> list[str]:
@@ -243,99 +334,7 @@ def wait_until(condition: Callable[[], object], what: str, timeout_s: float = 30
         time.sleep(0.005)
 
 
-def quantity(text: str, units: dict[str, float]) -> float:
-    match = re.fullmatch(r"(\d*\.?\d+)(.*)", text.lower())
-    if not match or match[2] not in units:
-        raise ValueError(f"'{text}' is not a number with one of the units {', '.join(units)}")
-    return float(match[1]) * units[match[2]]
-
-
-def parse_link(text: str) -> tuple[list[str], list[str], Shape, str]:
-    ends, *settings = text.split(",")
-    if not re.fullmatch(r"{0}(\+{0})*:{0}(\+{0})*".format(r"[a-z][a-z0-9]*"), ends):
-        raise ValueError(f"'{ends}' is not like a:b or a+b:c+d, with names in lower case")
-    near, far = (side.split("+") for side in ends.split(":"))
-    values = {"delay": "0ms", "rate": "0mbit", "loss": "0%", "network": "primary"}
-    for key, _, value in (setting.partition("=") for setting in settings):
-        if key not in values:
-            raise ValueError(f"unknown setting '{key}'; there are {', '.join(values)}")
-        values[key] = value
-    if values["network"] not in SUBNETS:
-        raise ValueError(f"the networks are {' and '.join(SUBNETS)}")
-    shape = Shape(
-        quantity(values["delay"], {"us": 1e-3, "ms": 1, "s": 1e3}),
-        quantity(values["rate"], {"kbit": 1e-3, "mbit": 1, "gbit": 1e3}),
-        quantity(values["loss"], {"%": 0.01}),
-    )
-    return near, far, shape, values["network"]
-
-
-def console(lab: Lab, links: dict[str, Link]) -> None:
-    """Obeys standard input. In a script, the first command that fails is the last."""
-    addresses = {host: lab.address(host) for host in lab.hosts}
-    addresses |= {f"{host}_backup": lab.address(host, "backup") for host in lab.hosts}
-    environment = os.environ | addresses | {"PATH": f"{lab.programs}:{os.environ['PATH']}"}
-    started: list[subprocess.Popen[str]] = []
-    interactive = sys.stdin.isatty()
-
-    def finish(process: subprocess.Popen[str]) -> None:
-        if process.wait() != 0:
-            raise LabError(f"a command ended with status {process.returncode}")
-
-    def obey(line: str) -> None:
-        match line.split(maxsplit=2):
-            case ["run", host, command]:
-                stdin = None if interactive else subprocess.DEVNULL
-                finish(lab.start(host, ["sh", "-c", command], env=environment, stdin=stdin))
-            case ["start", host, command]:
-                started.append(lab.start(host, ["sh", "-c", command], env=environment))
-            case ["wait"]:
-                while started:
-                    finish(started.pop())
-            case ["cut", number] if number in links:
-                links[number].cut()
-            case ["restore", number] if number in links:
-                links[number].restore()
-            case ["show"]:
-                for name, address in sorted(addresses.items()):
-                    print(f"${name} = {address}", flush=True)
-                for number, link in links.items():
-                    counts = f"carried {link.carried_bytes()}, dropped {link.dropped_bytes()}"
-                    print(f"link {number}: {counts} bytes", flush=True)
-            case _ if line and not line.startswith("#"):
-                raise ValueError(f"cannot do '{line}'\n{CONSOLE_HELP}")
-
-    with contextlib.suppress(EOFError):
-        while True:
-            try:
-                obey(input("lab> " if interactive else "").strip())
-            except (LabError, ValueError) as error:
-                if not interactive:
-                    raise
-                print(error, file=sys.stderr)
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser(
-        description=__doc__, epilog=CONSOLE_HELP, formatter_class=argparse.RawTextHelpFormatter
-    )
-    add = parser.add_argument
-    add("links", nargs="+", metavar="LINK", help="as in a+b:c,delay=25ms,rate=2gbit,loss=0.1%%")
-    add("--hosts", nargs="+", default=[], metavar="HOST", help="more hosts, on no shaped link")
-    add("--seed", type=int, default=1, help="of the losses")
-    add("--build", type=Path, default=PROGRAMS.parent, help="the build folder")
-    options = parser.parse_args()
-    try:
-        plans = [parse_link(text) for text in options.links]
-        hosts = [host for near, far, _, _ in plans for host in near + far] + options.hosts
-        with Lab(hosts, options.build / "bin", options.seed) as lab:
-            links = [lab.link(near, far, shape, network=on) for near, far, shape, on in plans]
-            console(lab, {str(number): link for number, link in enumerate(links, 1)})
-    except (LabError, ValueError) as error:
-        sys.exit(f"lab.py: {error}")
-    except KeyboardInterrupt:
-        sys.exit(130)
-
-
 if __name__ == "__main__":
+    from console import main
+
     main()

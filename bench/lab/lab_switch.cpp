@@ -6,6 +6,7 @@
 //   port DEVICE IP                        a TUN device in the newest namespace
 //   line DELAY_NS BITS_PER_S LOSS SEED    answers with the new line's number
 //   route FROM_IP TO_IP LINE
+//   move OLD_IP NEW_IP                    the device and its routes get another address
 //   cut LINE, restore LINE
 //   count LINE                            answers with the bytes carried and dropped
 #include <arpa/inet.h>
@@ -105,12 +106,26 @@ class Switch {
       const int from = devices_.at(next_address(words));
       const in_addr_t to = next_address(words);
       routes_[{from, to}] = {&next_line(words), devices_.at(to)};
+    } else if (verb == "move") {
+      const in_addr_t old_address = next_address(words);
+      move(old_address, next_address(words));
     } else if (verb == "cut" || verb == "restore") {
       next_line(words).set_cut(verb == "cut");
     } else {
       throw std::invalid_argument("unknown command " + verb);
     }
     return "ok";
+  }
+
+  void move(in_addr_t old_address, in_addr_t new_address) {
+    devices_[new_address] = devices_.at(old_address);
+    devices_.erase(old_address);
+    for (const auto& [address, from] : devices_) {
+      if (auto route = routes_.extract({from, old_address})) {
+        route.key().second = new_address;
+        routes_.insert(std::move(route));
+      }
+    }
   }
 
   DelayLine& next_line(std::istream& words) { return lines_.at(next_word<std::size_t>(words)); }

@@ -24,7 +24,7 @@ if(NOT FERRULE_SANITIZE)
   endfunction()
 
   # These shape no link and mostly wait, so they run beside other tests.
-  foreach(suite names deploy threads blame routes)
+  foreach(suite names deploy threads blame routes homes)
     add_test(NAME lab.${suite}
       COMMAND Python3::Interpreter -B ${CMAKE_CURRENT_SOURCE_DIR}/${suite}_test.py)
     set_tests_properties(lab.${suite} PROPERTIES

@@ -92,14 +92,24 @@ class TheLab(LabTest):
     def test_console(self) -> None:
         def run(link: str, script: str = "") -> subprocess.CompletedProcess[str]:
             return subprocess.run(
-                [*COMMAND, link], input=script, capture_output=True, text=True, timeout=TIMEOUT_S
+                [*COMMAND, *link.split()],
+                input=script,
+                capture_output=True,
+                text=True,
+                timeout=TIMEOUT_S,
             )
 
         script = "# comment\n\ncut 1\nrestore 1\nstart c echo $b $a_backup\nwait\nshow\n"
         done = run("a+b:c,delay=1ms,rate=1Gbit,loss=0.1%,network=backup", script)
         self.assertEqual((done.returncode, done.stderr), (0, ""))
         self.assertIn("10.1.0.2 10.2.0.1\n", done.stdout)
+        done = run("a:h --homes h=b+c", "firewall a reject\nmove h\nrun b echo $c $h\n")
+        self.assertEqual((done.stdout, done.stderr), ("192.168.1.3 10.1.0.254\n", ""))
         for link, script, cause in [
+            ("a:b --homes h", "", "not like home=a"),
+            ("a:b --homes h=a+b", "", "both ends"),
+            ("a:b --homes g=a h=a", "", "another home"),
+            ("a:b", "firewall a close", "not 'close'"),
             ("a", "", "not like a:b"),
             ("a:a", "", "both ends"),
             ("a:b,delay=5", "", "'5' is not a number with"),

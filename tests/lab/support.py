@@ -43,8 +43,8 @@ class Talker:
 
 
 class LabTest(unittest.TestCase):
-    def lab(self, hosts: Iterable[str], seed: int = 1) -> Lab:
-        return self.enterContext(Lab(hosts, PROGRAMS, seed))
+    def lab(self, hosts: Iterable[str], seed: int = 1, **homes: Sequence[str]) -> Lab:
+        return self.enterContext(Lab(hosts, PROGRAMS, seed, homes))
 
 
 def ask_all(peers: Sequence[Talker], command: str) -> list[Any]:
