@@ -54,7 +54,7 @@ Result<void> check_policy(const Request& request) {
 }
 
 Result<void> check_quantization(const Request& request) {
-  const auto& [codec, rounding, residual] = request.options.quantize;
+  const auto& [codec, rounding, residual, between_sites] = request.options.quantize;
   if (codec > Codec::bf16) return invalid("codec {} is unknown", static_cast<int>(codec));
   if (rounding > Rounding::stochastic) {
     return invalid("rounding {} is unknown", static_cast<int>(rounding));

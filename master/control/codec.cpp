@@ -121,6 +121,12 @@ void check(const Inquiry& inquiry) {
   require(inquiry.ranks.size() <= max_inquiry_peers, "an inquiry has too many ranks");
 }
 
+void check(const TrialDial& trial) { check(trial.target); }
+
+void check(const Signpost& signpost) {
+  require(signpost.addresses.size() <= max_signposted_addresses, "a master has too many addresses");
+}
+
 void check(const Verdict& verdict) { require(verdict.epoch != nullptr, "a verdict is empty"); }
 
 template <class T>

@@ -72,7 +72,31 @@ bool Epoch::has_fixed_topology() const {
 }
 
 bool Epoch::can_dial(int from, int to) const {
-  return zones.empty() || zones[members[from].zone].reach[members[to].zone] != 0;
+  return zones.empty() || zones[members[from].zone].class_to(members[to].zone) != 0;
+}
+
+Way Epoch::planned_way(int one, int other) const {
+  const auto [lower, higher] = std::minmax(one, other);
+  const Member& first = members[lower];
+  const Member& second = members[higher];
+  const bool share_memory =
+      first.shared_memory && second.shared_memory && first.host == second.host;
+  if (share_memory || can_dial(lower, higher)) return {lower, higher};
+  if (can_dial(higher, lower)) return {higher, lower};
+
+  Way way{lower, higher, master_relays ? Way::through_master : Way::direct};
+  int least_class = 256;
+  // Each pair begins elsewhere, so that members that are equally near share the work.
+  for (std::size_t step = 0; step < members.size(); ++step) {
+    const std::size_t rank = (lower + higher + step) % members.size();
+    const std::uint32_t zone = members[rank].zone;
+    const auto [nearer, farther] =
+        std::minmax({zones[first.zone].class_to(zone), zones[second.zone].class_to(zone)});
+    if (nearer == 0 || farther >= least_class) continue;
+    least_class = farther;
+    way.relay = static_cast<int>(rank);
+  }
+  return way;
 }
 
 Way Epoch::way_between(int one, int other) const {
@@ -82,7 +106,7 @@ Way Epoch::way_between(int one, int other) const {
     return bypass.dialler == members[one].id ? Way{one, other, relay, true}
                                              : Way{other, one, relay, true};
   }
-  return {std::min(one, other), std::max(one, other)};
+  return planned_way(one, other);
 }
 
 std::vector<int> Epoch::third_parties(std::span<const int> parties, std::size_t count) const {

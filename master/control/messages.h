@@ -24,6 +24,9 @@ inline constexpr std::size_t max_reported_links = 16;
 inline constexpr std::uint32_t saturated_percent = 50;
 inline constexpr std::size_t max_inquiry_peers = 8;
 inline constexpr std::size_t max_zones = 1024;
+inline constexpr std::size_t max_signposted_addresses = 8;
+/// Peers whose round trip is shorter are on one site in any case.
+inline constexpr std::chrono::microseconds near_round_trip{3000};
 /// More than a jumbo frame holds, so that a check needs packets of full size.
 inline constexpr std::uint64_t least_check_bytes = 16384;
 /// In one list of finished elements.
@@ -152,16 +155,22 @@ struct Level {
   }
 };
 
-/// Peers that are close together and can dial one another, so that one of them stands for all.
+/// Peers that are close together, can dial one another, and reach the same others. So one of them
+/// stands for all.
 struct Zone {
-  /// A byte for each zone: 0 if this one cannot dial it, 1 if it is taken on trust, and otherwise
-  /// the class of the round trip that was measured.
+  /// A byte for each zone: 0 if this one cannot dial it, and otherwise the class of the round trip.
   std::string reach;
-  std::uint64_t bytes_per_second = 0;  ///< To a distant zone, or 0 if that was not measured.
+  /// To a distant zone, and between two of its own hosts. Each is 0 if it was not measured.
+  std::uint64_t outer_bytes_per_second = 0;
+  std::uint64_t inner_bytes_per_second = 0;
 
+  [[nodiscard]] std::uint8_t class_to(std::size_t zone) const {
+    return static_cast<std::uint8_t>(reach[zone]);
+  }
   bool operator==(const Zone&) const = default;
   static void fields(auto& self, auto&& field) {
-    field(1, self.reach), field(2, self.bytes_per_second);
+    field(1, self.reach), field(2, self.outer_bytes_per_second);
+    field(3, self.inner_bytes_per_second);
   }
 };
 
@@ -225,10 +234,11 @@ struct Epoch {
   Impasse impasse{};
   std::uint64_t min_peers = 1;  ///< What the founders waited for.
   std::vector<Repair> repairs{};
-  std::vector<Zone> zones{};  ///< Empty if all members are in one.
+  std::vector<Zone> zones{};  ///< Empty if all members are on one LAN.
   Level within_sites{};       ///< Between two hosts of one site.
   Level between_sites{};      ///< The worst of any two sites.
   bool master_relays = false;
+  std::string master_address{};  ///< Never sent: each peer fills in the one that it uses.
 
   /// -1 if the peer is no member.
   [[nodiscard]] int rank_of(PeerId peer) const;
@@ -244,6 +254,10 @@ struct Epoch {
   [[nodiscard]] std::uint32_t sites() const;
   [[nodiscard]] bool has_fixed_topology() const;
   [[nodiscard]] bool can_dial(int from, int to) const;
+  /// What the zones allow: a dial from either end, or else a member that both can dial, or else the
+  /// master. If there is none of these, it is a direct way that `can_dial` denies.
+  [[nodiscard]] Way planned_way(int one, int other) const;
+  /// The planned way, unless it has a bypass.
   [[nodiscard]] Way way_between(int one, int other) const;
   /// Up to `count` ranks other than `parties`, on as many other sites, machines and hosts as there
   /// are. The choice differs from epoch to epoch, so that in the end every member is tried.
@@ -371,6 +385,35 @@ struct Findings {
   static void fields(auto& self, auto&& field) { field(1, self.epoch), field(2, self.passed); }
 };
 
+/// The answer to a `TrialDial`.
+struct TrialResult {
+  std::uint64_t id = 0;
+  std::uint64_t round_trip_us = 0;  ///< 0 if the dial failed.
+  std::uint64_t bytes_per_second = 0;
+  std::string fault{};
+
+  static void fields(auto& self, auto&& field) {
+    field(1, self.id), field(2, self.round_trip_us), field(3, self.bytes_per_second);
+    field(4, self.fault);
+  }
+};
+
+/// For a member that the sender cannot dial. The master passes it on, with the sender's rank in
+/// place of the receiver's.
+struct Knock {
+  EpochId epoch = 0;
+  std::uint32_t rank = 0;
+  std::uint32_t channel = 0;
+  /// 0 asks the receiver to open their link. Any other asks it to show this ticket to the relay.
+  std::uint32_t ticket = 0;
+  PeerId relay = 0;  ///< 0 is the master.
+
+  static void fields(auto& self, auto&& field) {
+    field(1, self.epoch), field(2, self.rank), field(3, self.channel), field(4, self.ticket);
+    field(5, self.relay);
+  }
+};
+
 /// The peer gives this master up, so the end of its connection is not its death.
 struct Detach {
   static void fields(auto&, auto&&) {}
@@ -417,6 +460,24 @@ struct Inquiry {
   static void fields(auto& self, auto&& field) {
     field(1, self.epoch), field(2, self.ranks), field(3, self.bytes), field(4, self.patience_ms);
   }
+};
+
+/// Asks a peer to dial another, and to time the round trip. One of the two waits to be admitted.
+struct TrialDial {
+  std::uint64_t id = 0;
+  Member target;
+  bool measures_rate = false;
+
+  static void fields(auto& self, auto&& field) {
+    field(1, self.id), field(2, self.target), field(3, self.measures_rate);
+  }
+};
+
+/// The master's addresses on other networks, to which a line can fail over.
+struct Signpost {
+  std::vector<std::string> addresses;
+
+  static void fields(auto& self, auto&& field) { field(1, self.addresses); }
 };
 
 struct Verdict {
@@ -496,7 +557,8 @@ struct Status {
 
 /// The index is the type on the wire, so new alternatives go last.
 using Message = std::variant<Attach, Heartbeat, EpochReport, Detach, StatusRequest, HeartbeatReply,
-                             Freeze, Verdict, Dismissal, Status, Survey, Inquiry, Findings>;
+                             Freeze, Verdict, Dismissal, Status, Survey, Inquiry, Findings,
+                             TrialDial, TrialResult, Knock, Signpost>;
 
 /// Whether a name, site or group fits `max_name_bytes` and has no control character.
 bool is_valid_name(std::string_view name);
