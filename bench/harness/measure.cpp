@@ -11,6 +11,7 @@
 #include <optional>
 #include <stdexcept>
 #include <system_error>
+#include <thread>
 
 #include "bench/harness/data.h"
 #include "bench/harness/report.h"
@@ -50,20 +51,36 @@ double time_us_of(const Operation& operation) {
   return Microseconds(Clock::now() - start).count();
 }
 
+// Over a long link, peers leave a barrier up to a crossing apart, and the early ones would count
+// their wait as the operation's time. So with one clock they agree on an instant, which is twice as
+// far away as it takes to agree.
+void line_up(Backend& backend, const Options& options) {
+  backend.barrier();
+  if (!options.same_clock) return;
+  const auto now_us = [] { return Microseconds(Clock::now().time_since_epoch()).count(); };
+  double last_here_us = now_us();
+  backend.maximum({&last_here_us, 1});
+  const double agreed_us = now_us();
+  double start_us = agreed_us + 2 * (agreed_us - last_here_us);
+  backend.maximum({&start_us, 1});
+  std::this_thread::sleep_for(Microseconds(start_us - now_us()));
+}
+
 struct Check {
   std::size_t wrong;
   double time_us;
 };
 
 // Runs the operation once, on data of its own.
-Check check(Backend& backend, const Call& call, const Operation& operation, std::uint64_t seed) {
+Check check(Backend& backend, const Options& options, const Call& call, const Operation& operation,
+            std::uint64_t seed) {
   const int rank = backend.rank;
   const Data data(call, seed);
   const Pattern input = data.input(rank);
   std::memset(call.output, 0xff, call.output_count() * size_of(call.type));
   input.fill(call.input, call.input_count());
   operation.put();
-  backend.barrier();
+  line_up(backend, options);
   const double time_us = time_us_of(operation);
   backend.barrier();
   operation.fetch();
@@ -98,7 +115,7 @@ Measurement measure(Backend& backend, const Options& options, const Case& what, 
   std::size_t wrong = 0;
   std::optional<double> first_us;
   for (int round = 1; round <= options.checks; ++round) {
-    const Check checked = check(backend, call, operation, options.seed + round);
+    const Check checked = check(backend, options, call, operation, options.seed + round);
     wrong += checked.wrong;
     if (!first_us) first_us = checked.time_us;
   }
@@ -112,7 +129,9 @@ Measurement measure(Backend& backend, const Options& options, const Case& what, 
     if (in_place || iteration == -options.warmups) {
       pattern.fill(call.input, call.input_count());
       operation.put();
-      backend.barrier();
+      line_up(backend, options);
+    } else if (options.same_clock) {
+      line_up(backend, options);
     }
     const double cpu_before_us = process_cpu_us();
     const double time_us = time_us_of(operation);

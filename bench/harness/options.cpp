@@ -69,6 +69,7 @@ void add_loop_flags(CLI::App& app, Options& options) {
   add_count(app, "-c,--check", options.checks, 0, max_iterations, "Checked iterations");
   add_parsed(app, "-J,--output_file", options.json_path, writable_path, "Write JSON here");
   app.add_option("--seed", options.seed, "Seed of the data")->capture_default_str();
+  app.add_flag("--same-clock", options.same_clock, "On one machine: start all peers at once");
   auto* in_place = add_off_switch(app, "--in-place", options.out_of_place, "Only in place");
   add_off_switch(app, "--out-of-place", options.in_place, "Only out of place")->excludes(in_place);
 }
@@ -186,7 +187,9 @@ std::optional<Options> parse(Program program, int argc, char** argv) {
   if (is_ferrule && !options.recovery)
     refuse(app, {"--freeze", "--trials", "--moment"}, "applies only to recovery");
   if (options.recovery || options.sync) {
-    refuse(app, {"--no-restore", "--out-of-place", "--device", "--optimize-ring", "--trace"},
+    refuse(app,
+           {"--no-restore", "--out-of-place", "--device", "--optimize-ring", "--trace",
+            "--same-clock"},
            "does not apply to recovery or sync");
     if (!options.moment)
       refuse(app, {"--master"}, "does not apply to sync, and recovery needs --moment with it");

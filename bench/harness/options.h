@@ -27,6 +27,7 @@ struct Options {
   bool in_place = true;
   bool out_of_place = true;
   bool pin = false;
+  bool same_clock = false;  ///< All peers run on one machine, so they can start at one instant.
   std::uint64_t seed = 1;
   std::chrono::milliseconds timeout = std::chrono::minutes(5);
   std::string json_path;
