@@ -115,7 +115,8 @@ class Lab:
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             text=True,
-            start_new_session=True,
+            # Out of the reach of Ctrl-C. In a session of its own, its priority would not count.
+            process_group=0,
         )
         try:
             for name in public:
@@ -153,6 +154,11 @@ class Lab:
     def public_address(self, host: str, network: str = "primary") -> str:
         """Where the host's packets seem to come from."""
         return self.address(self._home_of.get(host, host), network)
+
+    def namespace(self, host: str) -> str:
+        """The path of its network namespace."""
+        self.address(host)
+        return self._namespaces[host]
 
     def change_address(self, host: str) -> str:
         """Gives a host or a home a new primary address, and returns it. The old one is dead."""
@@ -200,9 +206,8 @@ class Lab:
 
     def start(self, host: str, command: Sequence[object], **options: Any) -> subprocess.Popen[str]:
         """Takes the options of Popen. Killing the process that it returns kills the command."""
-        self.address(host)
         held = f"/proc/{self._switch.pid}/ns"
-        enter = ["nsenter", f"--net={self._namespaces[host]}", f"--pid={held}/pid_for_children"]
+        enter = ["nsenter", f"--net={self.namespace(host)}", f"--pid={held}/pid_for_children"]
         if os.geteuid() != 0:
             enter += [f"--user={held}/user", "--preserve-credentials"]
         process = subprocess.Popen(

@@ -4,12 +4,8 @@
 import argparse
 import itertools
 import json
-import os
-import secrets
 import shlex
-import subprocess
 import sys
-import tempfile
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -21,81 +17,15 @@ from typing import Any
 sys.path.append(str(Path(__file__).resolve().parents[1] / "lab"))
 
 from compare import Spread, count, size
-from lab import PROGRAMS, Lab, LabError, Link, Shape, output_of, wait_until
+from lab import PROGRAMS, Lab, LabError, Link, Shape, wait_until
 from model import Network, all_reduce_seconds
+from wan_launch import LAUNCH_TIMEOUT_S, Figures, Launch, Setup, iperf3_bits_per_s
+from wan_sites import SMALL, Sites
 
-LAUNCH_TIMEOUT_S = 300
 MIB = 1 << 20
 PAIR = ["a", "b"]
 # In the order of their ranks, so that every link of the first ring crosses between the regions.
 SIX = ["east1", "west1", "east2", "west2", "east3", "west3"]
-
-Figures = dict[str, float]
-
-
-@dataclass(frozen=True)
-class Setup:
-    shape: Shape
-    bytes: int
-    options: argparse.Namespace
-
-    @contextmanager
-    def lab(self, hosts: Sequence[str]) -> Iterator[tuple[Lab, Link]]:
-        """A fresh one, so that TCP remembers nothing. The hosts are on alternate sides."""
-        with Lab([*hosts, "master"], self.options.build / "bin") as lab:
-            yield lab, lab.link(hosts[::2], hosts[1::2], self.shape)
-
-
-class Launch:
-    """An in-place all-reduce benchmark, with one peer on each host."""
-
-    def __init__(self, lab: Lab, setup: Setup, iterations: int, what: str = "all_reduce") -> None:
-        self.lab, self.setup = lab, setup
-        self.hosts = [host for host in lab.hosts if host != "master"]
-        self.folder = tempfile.TemporaryDirectory(prefix="ferrule-wan-")
-        self.results = Path(self.folder.name, "results.json")
-        self.loop = [what, "--in-place", "-b", setup.bytes, "-e", setup.bytes]
-        self.loop += ["--peers", len(self.hosts), "-w", 0, "-n", iterations, "-J", self.results]
-        self.peers: list[subprocess.Popen[str]] = []
-
-    def ferrule(
-        self, *flags: str, secret: bool = False, backup: bool = False, **variables: str
-    ) -> "Launch":
-        environment = {k: v for k, v in os.environ.items() if not k.startswith("FERRULE_SECRET")}
-        environment |= variables
-        if secret:
-            environment["FERRULE_SECRET"] = secrets.token_hex(16)
-        insecure = [] if secret else ["--insecure"]
-        master = self.lab.start_master("master", *insecure, env=environment)
-        for rank, host in enumerate(self.hosts):
-            own = ["--master", master, "--rank-key", rank, *self.setup.options.ferrule_flags]
-            own += ["--backup", self.lab.address(host, "backup")] if backup else []
-            self._start(host, "ferrule-bench", [*own, *flags], env=environment)
-        return self
-
-    def gloo(self, *flags: str) -> "Launch":
-        for rank, host in enumerate(self.hosts):
-            own = ["--store", self.folder.name, "--rank", rank, "--address", self.lab.address(host)]
-            self._start(host, "ferrule-bench-gloo", [*own, *flags])
-        return self
-
-    def has_ended(self) -> bool:
-        return any(peer.poll() is not None for peer in self.peers)
-
-    def report(self) -> Any:
-        """Waits for the benchmark's JSON, and adds the only measurement in it to the top level."""
-        with self.folder:
-            wait_until(self.has_ended, "the benchmark", LAUNCH_TIMEOUT_S)
-            # A peer that failed comes first, as the others may be waiting for it.
-            for peer in sorted(self.peers, key=lambda peer: not peer.poll()):
-                output_of(peer, LAUNCH_TIMEOUT_S)
-            report = json.loads(self.results.read_text())
-        return report | report["results"][0].get("in_place", {})
-
-    def _start(self, host: str, program: str, flags: Sequence[object], **options: Any) -> None:
-        command = [self.lab.programs / program, *self.loop, *flags]
-        options |= {"stdout": subprocess.DEVNULL, "stderr": subprocess.PIPE}
-        self.peers.append(self.lab.start(host, command, **options))
 
 
 def rates(name: str, setup: Setup, report: Any) -> Figures:
@@ -108,12 +38,8 @@ def rates(name: str, setup: Setup, report: Any) -> Figures:
 
 def iperf3(setup: Setup) -> Figures:
     with setup.lab(PAIR) as (lab, _):
-        lab.start("b", ["iperf3", "--server"], stdout=subprocess.DEVNULL)
-        lab.await_listener("b", 5201)
         flags = ["--bidir", "--parallel", setup.options.iperf_streams, "--omit=2", "--time=4"]
-        end = json.loads(lab.run("a", ["iperf3", "-c", lab.address("b"), "--json", *flags]))["end"]
-    ways = [end[key]["bits_per_second"] for key in ("sum_received", "sum_received_bidir_reverse")]
-    return {"iperf3 (Gbit/s)": sum(ways) / 2e9}
+        return {"iperf3 (Gbit/s)": iperf3_bits_per_s(lab, "a", "b", flags) / 1e9}
 
 
 def ferrule(name: str, setup: Setup, flags: Sequence[str] = (), secret: bool = False) -> Figures:
@@ -208,15 +134,44 @@ def failover(setup: Setup) -> Figures:
     }
 
 
+@contextmanager
+def behind_relay(relay: str, setup: Setup) -> Iterator[Lab]:
+    """Two hosts in homes of their own, which share the link to `relay`."""
+    homes = {"home1": ["a"], "home2": ["b"]}
+    with Lab([*PAIR, relay, "master"], setup.options.build / "bin", homes=homes) as lab:
+        lab.link(PAIR, relay, setup.shape)
+        yield lab
+
+
+def relays_link(setup: Setup) -> Figures:
+    with behind_relay("master", setup) as lab:
+        flags = ["--bidir", "--parallel", setup.options.iperf_streams, "--omit=2", "--time=4"]
+        return {"iperf3 (Mbit/s)": iperf3_bits_per_s(lab, "a", "master", flags) / 1e6}
+
+
+def relayed(relay: str, setup: Setup) -> Figures:
+    """The size goes twice over the relay's link in each direction: in an all-reduce of the two, and
+    also when the two and a member each send to the next."""
+    is_master = relay == "master"
+    with behind_relay(relay, setup) as lab:
+        launch = Launch(lab, setup, setup.options.iters, "all_reduce" if is_master else "sendrecv")
+        report = launch.ferrule(master_flags=["--relay"] if is_master else []).report()
+    return {f"through the {relay} (Mbit/s)": 2 * setup.bytes * 8 / report["time_us"]}
+
+
 @dataclass(frozen=True)
 class Scenario:
     shape: Shape
     bytes: int
     trials: list[Callable[[Setup], Figures]]
     ratios: list[tuple[str, str]] = field(default_factory=list)  # Figures, less their units.
+    rounds: int = 5
+    rivals: Sequence[str] = ()  # As in the names of their programs.
 
 
 LONG_LINK = Shape(delay_ms=25, mbit_per_s=2000)
+BETWEEN_SITES = Shape(delay_ms=25, mbit_per_s=200)
+TWO_SITES, UNEVEN_SITES = Sites(4, 4), Sites(4, 3, 1)
 SCENARIOS = {
     "long": Scenario(
         LONG_LINK,
@@ -228,6 +183,7 @@ SCENARIOS = {
             ("Ferrule, first", "Gloo, first"),
             ("Ferrule, warm", "Gloo, warm"),
         ],
+        rivals=["gloo"],
     ),
     "encrypted": Scenario(
         LONG_LINK,
@@ -244,6 +200,32 @@ SCENARIOS = {
         32 * MIB,
         [partial(regions, "before"), partial(regions, "after", flags=["--optimize-ring"])],
         [("all-reduce before", "all-reduce after")],
+    ),
+    "sites": Scenario(
+        BETWEEN_SITES,
+        24 * MIB,
+        [TWO_SITES.crossing, *TWO_SITES.trials(), *TWO_SITES.trials(small=True)],
+        [
+            ("Ferrule", "one crossing"),
+            *((rival, "Ferrule") for rival in ("Gloo", "OpenMPI")),
+            (f"Ferrule{SMALL}", "the link's delay"),
+        ],
+        rounds=3,
+        rivals=["gloo", "mpi"],
+    ),
+    "uneven": Scenario(
+        BETWEEN_SITES,
+        24 * MIB,
+        UNEVEN_SITES.trials(),
+        [(rival, "Ferrule") for rival in ("Gloo", "OpenMPI")],
+        rounds=3,
+        rivals=["gloo", "mpi"],
+    ),
+    "relay": Scenario(
+        Shape(delay_ms=10, mbit_per_s=500),
+        32 * MIB,
+        [relays_link, partial(relayed, "member"), partial(relayed, "master")],
+        [(f"through the {relay}", "iperf3") for relay in ("member", "master")],
     ),
     "model": Scenario(
         Shape(delay_ms=5, mbit_per_s=50),
@@ -297,18 +279,21 @@ def parse_options() -> argparse.Namespace:
     add = parser.add_argument
     add("scenario", type=str.lower, choices=SCENARIOS)
     add("--size", type=size, help="in bytes; None goes by the scenario")
-    add("--rounds", type=count, default=5, help="launches of each program")
+    add("--rounds", type=count, help="launches of each program; None goes by the scenario")
     add("--iters", type=count, default=3, help="warm operations in a launch")
     add("--iperf-streams", type=count, default=16, help="in each direction")
     add("--ferrule-flags", type=shlex.split, default="", help="for ferrule-bench")
-    add("--gloo-flags", type=shlex.split, default="--segment 64M", help="for ferrule-bench-gloo")
+    add("--gloo-flags", type=shlex.split, default="--segment 64M", help="for Gloo in `long`")
     add("--build", type=Path, default=PROGRAMS.parent, help="folder")
     add("--json", type=argparse.FileType("w"), help="file for the results")
     options = parser.parse_args()
     if options.size is not None and options.size < MIB:
         parser.error("--size must be 1M or more")
-    if options.scenario == "long" and not (options.build / "bin/ferrule-bench-gloo").exists():
-        parser.error("no ferrule-bench-gloo: build with -DFERRULE_BUILD_COMPARISON=ON")
+    scenario = SCENARIOS[options.scenario]
+    options.rounds = options.rounds or scenario.rounds
+    for program in (f"ferrule-bench-{rival}" for rival in scenario.rivals):
+        if not (options.build / "bin" / program).exists():
+            parser.error(f"no {program}: build with -DFERRULE_BUILD_COMPARISON=ON")
     return options
 
 

@@ -34,6 +34,9 @@ if(NOT FERRULE_SANITIZE)
 
   ferrule_lab_tests(gvisor_test.py Gvisor long_link_streams_on_gvisor)
   ferrule_lab_tests(lab_test.py TheLab delay rate loss cut_and_restore cleanup console)
+  if(FERRULE_BUILD_COMPARISON)
+    ferrule_lab_tests(openmpi_test.py OpenMpi ranks_on_their_hosts)
+  endif()
   ferrule_lab_tests(network_test.py Network
     failover regions partition_with_master_in_majority partition_with_master_in_minority
     long_link_streams lan_streams bottleneck pair_that_cannot_connect)
