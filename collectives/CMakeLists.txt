@@ -12,6 +12,7 @@ ferrule_layer(collectives
   runtime/peer_listener.cpp runtime/planner.cpp
   schedules/all_reduce.cpp schedules/cost_model.cpp schedules/doubling.cpp schedules/routing.cpp
   schedules/scan.cpp schedules/schedule.cpp schedules/trees.cpp
-  state/chunk_access.cpp state/election.cpp state/replica.cpp state/sync.cpp state/tensors.cpp
+  state/chunk_access.cpp state/download_plan.cpp state/election.cpp state/replica.cpp
+  state/sync.cpp state/tensors.cpp
   telemetry/flow_log.cpp telemetry/flow_sampler.cpp telemetry/load_meter.cpp telemetry/trace.cpp)
 target_link_libraries(ferrule_collectives PUBLIC fmt::fmt PRIVATE PkgConfig::xxhash nlohmann_json::nlohmann_json)

@@ -100,6 +100,7 @@ class CommunicatorImpl : public std::enable_shared_from_this<CommunicatorImpl> {
 
   SyncHistory sync_history;
   bool resumes_among_same_members = false;  ///< See `Internals`.
+  bool passes_state_on = false;             ///< Likewise.
 
  private:
   explicit CommunicatorImpl(JoinOptions options);

@@ -15,6 +15,10 @@ void Internals::resume_among_same_members(Communicator& communicator) {
   communicator.impl_->resumes_among_same_members = true;
 }
 
+void Internals::set_passes_state_on(Communicator& communicator, bool passes_on) {
+  communicator.impl_->passes_state_on = passes_on;
+}
+
 bool Internals::lacked_verdict(const Communicator& communicator) {
   return communicator.impl_->lacked_verdict();
 }

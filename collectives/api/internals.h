@@ -14,6 +14,10 @@ struct Internals {
   /// otherwise fails with `peer_lost`. So it outlives a link, and waits for no survivor.
   static void resume_among_same_members(Communicator& communicator);
 
+  /// While this is on, a receive-only peer passes the winner's state on once it has it, so that the
+  /// state crosses to a site of such peers only once. It still never wins.
+  static void set_passes_state_on(Communicator& communicator, bool passes_on);
+
   /// Whether this peer left the group because it needed a verdict, and none came from the master.
   /// That tells this cause of `outcome_unknown` from an eviction or an abort.
   [[nodiscard]] static bool lacked_verdict(const Communicator& communicator);

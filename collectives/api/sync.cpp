@@ -33,6 +33,7 @@ class CommunicatorSyncIo final : public SyncIo {
     const auto call = impl_.submit(std::move(request));
     if (const auto gathered = impl_.wait(*call); !gathered) return gathered.error();
     tag_ = internal_tag_bit | call->number;
+    agreed_epoch_ = call->learned;
     return claims;
   }
 
@@ -74,6 +75,12 @@ class CommunicatorSyncIo final : public SyncIo {
   [[nodiscard]] std::string describe(int rank) const override {
     return view_->epoch->describe(rank);
   }
+  [[nodiscard]] std::uint32_t site_of(int rank) const override {
+    return agreed_epoch_->members[rank].site_number;
+  }
+  [[nodiscard]] bool is_relayed(int one, int other) const override {
+    return agreed_epoch_->way_between(one, other).is_relayed();
+  }
   [[nodiscard]] TimePoint now() const override { return Clock::now(); }
 
   [[nodiscard]] Members members() const { return view_->members; }
@@ -81,6 +88,9 @@ class CommunicatorSyncIo final : public SyncIo {
  private:
   CommunicatorImpl& impl_;
   std::shared_ptr<const View> view_;
+  // The one in which the claims were gathered. `view_` has the same members, but peers may have
+  // taken theirs from different epochs, with different sites and relays.
+  EpochPtr agreed_epoch_;
   std::uint64_t tag_ = 0;
   std::deque<std::optional<Pending>> messages_;
 };
@@ -127,7 +137,8 @@ Result<SyncReport> sync_tensors(CommunicatorImpl& impl, Tensors* tensors,
   const auto lease = reach(impl, *tensors, options.stream, timeout);
   if (!lease) return impl.drop_out("sync", lease.error());
   const SyncSettings settings{options.strategy, timeout,
-                              2 * joined.peer_timeout + std::chrono::seconds(2), lease->get()};
+                              2 * joined.peer_timeout + std::chrono::seconds(2), lease->get(),
+                              impl.passes_state_on};
   CommunicatorSyncIo io(impl);
   auto report = sync_state(io, *tensors, impl.sync_history, settings);
   if (report) report->members = io.members();

@@ -4,6 +4,8 @@
 #include <map>
 #include <tuple>
 
+#include "collectives/state/download_plan.h"
+
 namespace ferrule {
 namespace {
 
@@ -40,11 +42,6 @@ int elect(std::span<const Claim> claims) {
       claims.begin(), claims.end(),
       [&](const Claim& one, const Claim& other) { return strength(one) < strength(other); });
   return best->electable() ? static_cast<int>(best - claims.begin()) : -1;
-}
-
-/// Whether the run has this state from others than that peer.
-bool is_new_to(const Claim& claim, const Claim& winner) {
-  return claim.standing == Standing::joiner || claim.standing < winner.standing;
 }
 
 /// Whether that cause keeps a peer that needs the winner's state from getting it.
@@ -85,41 +82,6 @@ Refusal find_refusal(std::span<const Claim> claims, const Claim& winner) {
   return {};
 }
 
-/// No more peers download than there are donors, so the donors double with each round, and with a
-/// single donor all but one peer stay untouched. Those with the least to lose go first.
-std::vector<Download> plan_downloads(std::span<const Claim> claims, const Claim& winner) {
-  std::vector<int> donors;
-  std::vector<int> needy;
-  for (int rank = 0; rank < std::ssize(claims); ++rank) {
-    if (!is_current(claims[rank], winner)) {
-      needy.push_back(rank);
-    } else if (claims[rank].electable()) {
-      donors.push_back(rank);
-    }
-  }
-  const auto worth = [&](int rank) {
-    return std::tuple(claims[rank].electable(), claims[rank].standing, claims[rank].revision);
-  };
-  std::stable_sort(needy.begin(), needy.end(),
-                   [&](int one, int other) { return worth(one) < worth(other); });
-  std::vector<Download> downloads;
-  for (std::size_t index = 0; index < std::min(needy.size(), donors.size()); ++index) {
-    const Claim& claim = claims[needy[index]];
-    downloads.push_back(
-        {.receiver = needy[index],
-         .with_own_tensors = claim.standing == Standing::joiner ||
-                             claim.standing < winner.effective_standing() ||
-                             (claim.valid == 0 && claim.standing != Standing::synced),
-         .staged = donors.size() == 1 && needy.size() == 1 && claim.electable() &&
-                   !is_new_to(claim, winner)});
-  }
-  for (std::size_t index = 0; index < std::min(donors.size(), max_donors * downloads.size());
-       ++index) {
-    downloads[index % downloads.size()].donors.push_back(donors[index]);
-  }
-  return downloads;
-}
-
 }  // namespace
 
 bool is_current(const Claim& claim, const Claim& winner) {
@@ -128,12 +90,16 @@ bool is_current(const Claim& claim, const Claim& winner) {
          (claim.has_own_tensors == 0 || claim.effective_standing() >= winner.effective_standing());
 }
 
-Decision decide(std::span<const Claim> claims) {
+bool is_new_to(const Claim& claim, const Claim& winner) {
+  return claim.standing == Standing::joiner || claim.standing < winner.standing;
+}
+
+Decision decide(std::span<const Claim> claims, const SyncNetwork& network) {
   Decision decision{elect(claims)};
   if (decision.winner < 0) return decision;
   decision.refusal = find_refusal(claims, claims[decision.winner]);
   if (decision.refusal.ranks.empty()) {
-    decision.downloads = plan_downloads(claims, claims[decision.winner]);
+    decision.downloads = plan_downloads(claims, claims[decision.winner], network);
   }
   return decision;
 }

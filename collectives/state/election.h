@@ -1,5 +1,5 @@
 // What the members do in one round of a sync. It is a pure function of their claims, which all
-// have gathered, so all decide alike.
+// have gathered, and of the network that they agreed on, so all decide alike.
 #pragma once
 
 #include <ferrule/state.h>
@@ -32,8 +32,9 @@ struct Claim {
   std::uint8_t valid = 0;
   std::uint8_t has_own_tensors = 0;  ///< Some may differ.
   std::uint8_t out_of_time = 0;
-  std::uint8_t gave_up = 0;  ///< Its downloads fail although its donors live.
-  std::uint8_t reserved[2] = {};
+  std::uint8_t gave_up = 0;    ///< Its downloads fail although its donors live.
+  std::uint8_t passes_on = 0;  ///< See `SyncSettings`.
+  std::uint8_t reserved = 0;
 
   /// The standing with which it enters the election. A send-only peer counts as one that has
   /// synced.
@@ -43,8 +44,22 @@ struct Claim {
   [[nodiscard]] bool electable() const {
     return valid != 0 && strategy != SyncStrategy::receive_only;
   }
+  /// Whether it is a donor once it is current.
+  [[nodiscard]] bool sends() const {
+    return strategy != SyncStrategy::receive_only || passes_on != 0;
+  }
 };
 static_assert(std::has_unique_object_representations_v<Claim>);
+
+/// Where the members are, by rank. It must give the same answers on all of them.
+class SyncNetwork {
+ public:
+  [[nodiscard]] virtual std::uint32_t site_of(int rank) const = 0;
+  [[nodiscard]] virtual bool is_relayed(int one, int other) const = 0;
+
+ protected:
+  ~SyncNetwork() = default;
+};
 
 inline constexpr std::size_t max_donors = 8;
 
@@ -76,6 +91,9 @@ struct Decision {
 /// Whether that peer has all that it needs of the winner's.
 bool is_current(const Claim& claim, const Claim& winner);
 
-Decision decide(std::span<const Claim> claims);
+/// Whether the run has this state from others than that peer.
+bool is_new_to(const Claim& claim, const Claim& winner);
+
+Decision decide(std::span<const Claim> claims, const SyncNetwork& network);
 
 }  // namespace ferrule

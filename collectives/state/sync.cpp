@@ -62,7 +62,8 @@ class Sync {
             .valid = tensors_.valid,
             .has_own_tensors = tensors_.shared_chunks < tensors_.chunks.size(),
             .out_of_time = io_.now() >= deadline_,
-            .gave_up = failed_downloads_ >= max_failed_downloads};
+            .gave_up = failed_downloads_ >= max_failed_downloads,
+            .passes_on = settings_.passes_on};
   }
 
   /// How long a collective waits for the others, who may be downloading or hashing.
@@ -82,7 +83,7 @@ class Sync {
       }
       if (first_round) deadline_ = std::min(deadline_, io_.now() + milliseconds(other.timeout_ms));
     }
-    const Decision decision = decide(*claims);
+    const Decision decision = decide(*claims, io_);
     if (decision.winner < 0) {
       return Error{ErrorCode::no_state, "sync: no member has a valid state that it may send"};
     }

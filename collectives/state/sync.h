@@ -26,6 +26,8 @@ struct SyncSettings {
   /// How long after its deadline a download may take to end, as when it waits for a verdict.
   Duration grace{};
   cuda::Lease* lease = nullptr;  ///< As for `ChunkAccess`.
+  /// Makes a receive-only peer a donor once it has the winner's state. It still never wins.
+  bool passes_on = false;
 };
 
 /// Leaves `SyncReport::members` to the caller.

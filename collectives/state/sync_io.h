@@ -12,7 +12,8 @@
 
 namespace ferrule {
 
-class SyncIo {
+/// Its network is that of the last `gather`.
+class SyncIo : public SyncNetwork {
  public:
   // Collectives. Each has one outcome on all survivors, and is `peer_lost` if the members changed.
   virtual Result<std::vector<Claim>> gather(const Claim& own, Duration timeout) = 0;

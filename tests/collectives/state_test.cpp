@@ -222,6 +222,93 @@ TEST(Sync, EightJoinersShareTheLoadAndOutliveADonor) {
   cluster.kill(members[0]);
 }
 
+/// Peer `i` is in the site that letter `i` names.
+void label_sites(Cluster& cluster, const std::string& sites) {
+  cluster.adjust = [sites, earlier = cluster.adjust](int index, JoinOptions& options) {
+    if (earlier) earlier(index, options);
+    options.site = sites.at(index);
+  };
+}
+
+/// Collective. The bytes that the members of that site sent in a sync.
+std::uint64_t sent_by(Communicator& comm, const SyncReport& report, std::string_view site) {
+  std::uint64_t sum = (*comm.members())[comm.rank()].site == site ? report.bytes_sent : 0;
+  comm.all_reduce(borrow_mut(&sum, 1), Op::sum).wait().value();
+  return sum;
+}
+
+/// What differs between two versions of a `Model` of three chunks.
+constexpr std::uint64_t model_bytes = (3 * words_per_chunk + 5) * sizeof(std::uint32_t);
+
+TEST(Sync, AReceiverTakesTheStateFromItsOwnSite) {
+  Cluster cluster;
+  label_sites(cluster, "aaabbbb");
+  cluster.spawn_group(7, [](Communicator& comm) {
+    sync_once(comm, Model(1));
+    // Three idle donors are in the other site, and the receivers wait for the one in theirs.
+    const bool behind = comm.rank() > 3;
+    Model model(behind ? 1 : 2, behind ? 1 : 2);
+    const SyncReport report = comm.sync(model.state).value();
+    EXPECT_TRUE(model.is(2));
+    EXPECT_EQ(sent_by(comm, report, "a"), 0U);
+    EXPECT_EQ(sent_by(comm, report, "b"), 3 * model_bytes);
+  });
+}
+
+TEST(Sync, TheStateCrossesOnceToEachSiteThatLacksIt) {
+  Cluster cluster;
+  label_sites(cluster, "aabcbcbb");
+  cluster.spawn_group(8, [](Communicator& comm) {
+    sync_once(comm, Model(1));
+    const bool behind = comm.rank() > 1;
+    Model model(behind ? 1 : 2, behind ? 1 : 2);
+    const SyncReport report = comm.sync(model.state).value();
+    EXPECT_TRUE(model.is(2));
+    EXPECT_EQ(sent_by(comm, report, "a"), 2 * model_bytes);
+    EXPECT_EQ(sent_by(comm, report, "b"), 3 * model_bytes);
+    EXPECT_EQ(sent_by(comm, report, "c"), model_bytes);
+  });
+}
+
+TEST(Sync, AReceiveOnlyPeerPassesNothingOn) {
+  Cluster cluster;
+  label_sites(cluster, "abbbcc");
+  cluster.spawn_group(6, [](Communicator& comm) {
+    using enum SyncStrategy;
+    sync_once(comm, Model(1));
+    // Of site b only its last peer may send, and of site c nobody.
+    const int rank = comm.rank();
+    const SyncStrategy strategy = rank == 0 ? send_only : rank == 3 ? popular : receive_only;
+    Model model(rank == 0 ? 2 : 1, rank == 0 ? 2 : 1);
+    const SyncReport report = comm.sync(model.state, {strategy}).value();
+    EXPECT_TRUE(model.is(2));
+    EXPECT_TRUE(strategy != receive_only || report.bytes_sent == 0);
+    EXPECT_GE(sent_by(comm, report, "b"), 2 * model_bytes);
+    EXPECT_LE(sent_by(comm, report, "a"), 3 * model_bytes);
+  });
+}
+
+TEST(Sync, ASiteOutlivesThePeerThatPassesTheStateOn) {
+  Cluster cluster;
+  // Rank 1 fetches the state for its site, and dies with a part of it passed on to rank 2.
+  const Middlebox middlebox(cluster, 2,
+                            {Middlebox::Fault::stall_one, 2 << 20, false, sync_stalled});
+  label_sites(cluster, "abbb");
+  const auto members = cluster.spawn_group(4, [](Communicator& comm) {
+    sync_once(comm, Model(1));
+    Model model(comm.rank() == 0 ? 2 : 1, comm.rank() == 0 ? 2 : 1);
+    const SyncReport report = comm.sync(model.state).value();
+    EXPECT_TRUE(model.is(2));
+    EXPECT_EQ(report.members->size(), 3U);
+    const std::uint64_t crossed = sent_by(comm, report, "a");
+    EXPECT_GT(crossed, model_bytes);
+    EXPECT_LE(crossed, 2 * model_bytes);
+    EXPECT_EQ(sent_by(comm, report, "b"), model_bytes);
+  });
+  cluster.await_flag(sync_stalled);
+  cluster.kill(members[1]);
+}
+
 TEST(Sync, WhenTheOnlyDonorDiesAnOlderRevisionIsStillWhole) {
   // With one other member, it holds the download aside. With two, the second waits.
   for (const int peers : {2, 3}) {

@@ -82,6 +82,7 @@ namespace ferrule::simulator {
   X(sync_succeeded)                    \
   X(sync_from_older_revision)          \
   X(sync_joiner_left)                  \
+  X(sync_passed_on_in_site)            \
   X(sync_left_invalid)                 \
   X(sync_failed_no_state)              \
   X(sync_failed_mismatch)              \

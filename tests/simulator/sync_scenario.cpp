@@ -1,4 +1,5 @@
-// One seed of a sync: draws the peers' states, standings and strategies, and judges the outcome.
+// One seed of a sync: draws the peers' states, standings, strategies and sites, and judges the
+// outcome.
 #include <algorithm>
 #include <map>
 
@@ -32,6 +33,8 @@ class SyncScenario {
       sizes_.push_back(random_() % (one_in(2) ? 100 : one_in(8) ? 40'000 : 4000));
     }
     own_bytes_ = one_in(2) ? 0 : 1 + random_() % 2000;
+    sites_ = 1 + random_() % 3;
+    has_closed_peers_ = one_in(2);
     for (std::size_t id = 0; id < peers; ++id) add_peer();
     if (one_in(2)) faults_.kills = one_in(2) ? 1 : 3;
     if (one_in(8)) faults_.corruptions = 1 + static_cast<int>(random_() % 4);
@@ -42,6 +45,7 @@ class SyncScenario {
     require(world_.run(faults_), "progress: a sync never ended");
     for (const SyncWorld::Peer& peer : world_.peers) judge_memory(peer, holders_[peer.id]);
     judge_outcomes();
+    judge_ways();
     report_.events = world_.events;
     return report_;
   }
@@ -73,6 +77,9 @@ class SyncScenario {
     peer.tensors->revision = holder.revision = random_() % 3;
     peer.tensors->valid = !one_in(12);
     if (one_in(8)) peer.strategy = one_in(3) ? SyncStrategy::send_only : SyncStrategy::receive_only;
+    peer.passes_on = peer.strategy == SyncStrategy::receive_only && one_in(2);
+    peer.site = random_() % sites_;
+    peer.closed = has_closed_peers_ && one_in(2);
     holder.synced = one_in(2);
     if (holder.synced) peer.history[peer.tensors->layout_digest] = {Standing::synced};
     holder.other_states = one_in(3) ? 1 : 0;
@@ -182,7 +189,57 @@ class SyncScenario {
             "election: a joiner overwrote a live model");
   }
 
+  static bool may_send(const SyncWorld::Peer& peer) {
+    return peer.strategy != SyncStrategy::receive_only || peer.passes_on;
+  }
+
+  /// Whether it ended with the state that it began with, and had every right to give that to
+  /// others.
+  [[nodiscard]] bool was_donor(const SyncWorld::Peer& peer) const {
+    const Holder& holder = holders_[peer.id];
+    return holder.electable && *peer.outcome && holder.shared == holder.shared_before &&
+           (own_bytes_ == 0 || holder.seniority == 2);
+  }
+
+  /// Who got chunks from whom.
+  void judge_ways() {
+    const auto& peers = world_.peers;
+    const auto lost = std::count_if(peers.begin(), peers.end(),
+                                    [](const auto& peer) { return peer.killed || peer.left; });
+    std::map<std::uint32_t, std::set<int>> fed_from_outside;
+    for (const SyncWorld::Peer& peer : peers) {
+      for (const int id : peer.sources) {
+        const SyncWorld::Peer& source = peers[id];
+        require(may_send(source), "strategy: a receive-only peer sent");
+        if (source.site != peer.site) fed_from_outside[peer.site].insert(peer.id);
+        if (lost == 0) judge_choice(peer, source);
+      }
+    }
+    for (const SyncWorld::Peer& peer : peers) {
+      const std::set<int>& fed = fed_from_outside[peer.site];
+      require(!may_send(peer) || peer.killed || peer.left || std::ssize(fed) <= 1 + lost,
+              "crossing: the state entered a site more than once");
+      const auto is_fed = [&](int id) { return fed.contains(id); };
+      if (std::any_of(peer.sources.begin(), peer.sources.end(), is_fed)) {
+        count(Counter::sync_passed_on_in_site);
+      }
+    }
+  }
+
+  void judge_choice(const SyncWorld::Peer& receiver, const SyncWorld::Peer& source) {
+    const bool crossed = source.site != receiver.site;
+    for (const SyncWorld::Peer& other : world_.peers) {
+      if (!was_donor(other)) continue;
+      const bool is_local = other.site == receiver.site;
+      require(!crossed || !is_local, "crossing: a donor in the site was passed over");
+      require(!receiver.closed || !source.closed || other.closed || (!crossed && !is_local),
+              "relay: a donor with a direct link was passed over");
+    }
+  }
+
   std::mt19937_64 random_;
+  std::size_t sites_ = 1;
+  bool has_closed_peers_ = false;
   std::vector<std::size_t> sizes_;
   std::size_t own_bytes_ = 0;
   std::deque<Holder> holders_;

@@ -19,7 +19,8 @@ void SyncWorld::Peer::live() {
     std::unique_lock lock(world_.mutex_);
     turn_.wait(lock, [this] { return world_.running_ == this; });
   }
-  outcome = sync_state(*this, *tensors, history, {strategy, sync_timeout, sync_timeout});
+  outcome = sync_state(*this, *tensors, history,
+                       {strategy, sync_timeout, sync_timeout, nullptr, passes_on});
   const std::lock_guard lock(world_.mutex_);
   world_.running_ = nullptr;
   world_.returned_.notify_one();
@@ -180,8 +181,11 @@ bool SyncWorld::move_message(Peer& peer, Faults& faults) {
       return true;
     }
     std::copy(from.begin(), from.end(), to.begin());
+    const bool is_chunk = to.size() == peer.tensors->chunk_bytes;
+    if (is_chunk && message.sending) partner.sources.insert(peer.id);
+    if (is_chunk && !message.sending) peer.sources.insert(partner.id);
     // As if the donor's memory had changed since it was hashed.
-    if (faults.corruptions > 0 && to.size() == peer.tensors->chunk_bytes && random_() % 4 == 0) {
+    if (faults.corruptions > 0 && is_chunk && random_() % 4 == 0) {
       --faults.corruptions;
       to[0] ^= std::byte{1};
     }

@@ -10,6 +10,7 @@
 #include <mutex>
 #include <optional>
 #include <random>
+#include <set>
 #include <thread>
 
 #include "collectives/state/sync.h"
@@ -32,10 +33,14 @@ class SyncWorld {
     std::unique_ptr<Tensors> tensors;
     SyncHistory history;
     SyncStrategy strategy = SyncStrategy::popular;
+    bool passes_on = false;
+    std::uint32_t site = 0;
+    bool closed = false;  ///< The link between two closed peers is relayed.
 
     std::optional<Result<SyncReport>> outcome;
     bool killed = false;
     bool left = false;
+    std::set<int> sources;  ///< The peers from which it has received a whole chunk.
 
    private:
     friend SyncWorld;
@@ -65,10 +70,15 @@ class SyncWorld {
     void leave() override { left = true; }
     [[nodiscard]] int rank() const override;
     [[nodiscard]] std::string describe(int rank) const override { return std::to_string(rank); }
+    [[nodiscard]] std::uint32_t site_of(int rank) const override { return at(rank).site; }
+    [[nodiscard]] bool is_relayed(int one, int other) const override {
+      return at(one).closed && at(other).closed;
+    }
     [[nodiscard]] TimePoint now() const override { return world_.now_; }
 
     void live();
     void yield();
+    [[nodiscard]] const Peer& at(int rank) const { return world_.peers[view_[rank]]; }
     [[nodiscard]] bool gone() const { return killed || left; }
     [[nodiscard]] bool can_run() const;
 
