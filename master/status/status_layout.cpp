@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <bit>
+#include <tuple>
 
 namespace ferrule {
 namespace {
@@ -36,6 +37,16 @@ std::string scaled(std::uint64_t count, std::initializer_list<const char*> units
   return fmt::format("{:.3g} {}", value, *unit);
 }
 
+std::string time_text(std::uint64_t microseconds) {
+  return scaled(microseconds, {"us", "ms", "s"});
+}
+
+/// "50 ms, 25 MB/s", or less where less is known.
+std::string level_text(const Level& level) {
+  const std::string trip = level.round_trip_us == 0 ? "LAN" : time_text(level.round_trip_us);
+  return level.bytes_per_second == 0 ? trip : trip + ", " + rate_text(level.bytes_per_second);
+}
+
 }  // namespace
 
 std::string_view GroupLayout::name_of(std::int64_t rank) const {
@@ -56,6 +67,9 @@ std::map<std::string_view, GroupLayout> lay_out(const Status& status) {
     if (row.rank >= 0) group.by_rank.emplace(row.rank, &row);
   }
   for (const StatusLink& link : status.links) groups[link.group].links.push_back(&link);
+  for (const StatusTopology& topology : status.topologies) {
+    groups[topology.group].topology = &topology;
+  }
   for (auto& entry : groups) {
     GroupLayout& group = entry.second;
     // As unsigned, a missing position sorts last.
@@ -104,12 +118,42 @@ std::vector<std::string> link_cells(const GroupLayout& group, const StatusLink& 
           group.describe(link.from),
           group.describe(load.to),
           rate_text(load.bytes_per_second),
-          networked ? scaled(load.round_trip_us, {"us", "ms", "s"}) : "-",
+          networked ? time_text(load.round_trip_us) : "-",
           std::to_string(load.streams),
           networked ? std::to_string(load.retransmissions) : "-",
           fmt::format("{}%", load.slow_percent),
           std::string(name_of(load.path)),
           note};
+}
+
+Grid topology_heading() {
+  return {{"GROUP", "TOPOLOGY", "SITES", "HOSTS", "WITHIN SITES", "BETWEEN SITES"}};
+}
+
+std::vector<std::string> topology_cells(const StatusTopology& topology) {
+  return {topology.group,
+          topology.fixed ? "fixed" : "auto",
+          std::to_string(topology.sites),
+          std::to_string(topology.hosts),
+          level_text(topology.within_sites),
+          topology.sites > 1 ? level_text(topology.between_sites) : "-"};
+}
+
+Grid place_heading() { return {{"GROUP", "SITE", "HOST", "MEMBER", "REACH"}}; }
+
+Grid place_lines(const GroupLayout& group) {
+  std::vector<const StatusRow*> members = group.members;
+  std::sort(members.begin(), members.end(), [](const StatusRow* one, const StatusRow* other) {
+    return std::tie(one->site_number, one->host_number, one->rank) <
+           std::tie(other->site_number, other->host_number, other->rank);
+  });
+  Grid lines;
+  for (const StatusRow* row : members) {
+    const std::string label = row->site.empty() ? "" : " (" + row->site + ')';
+    lines.push_back({row->group, std::to_string(row->site_number) + label,
+                     std::to_string(row->host_number), group.describe(row->rank), row->reach});
+  }
+  return lines;
 }
 
 std::string legible(std::string_view text) {

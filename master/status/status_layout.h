@@ -16,6 +16,7 @@ struct GroupLayout {
   std::vector<const StatusRow*> waiting;
   std::vector<const StatusLink*> links;  ///< In the order of their senders.
   std::map<std::int64_t, const StatusRow*> by_rank;
+  const StatusTopology* topology = nullptr;  ///< Null for a group without members.
 
   /// Empty if no member has that rank.
   [[nodiscard]] std::string_view name_of(std::int64_t rank) const;
@@ -33,6 +34,11 @@ Grid peer_heading();
 std::vector<std::string> peer_cells(const StatusRow& row);
 Grid link_heading();
 std::vector<std::string> link_cells(const GroupLayout& group, const StatusLink& link);
+Grid topology_heading();
+std::vector<std::string> topology_cells(const StatusTopology& topology);
+Grid place_heading();
+/// A line for each member, in the order of the sites and their hosts.
+Grid place_lines(const GroupLayout& group);
 
 /// Valid UTF-8, with `?` for each stray byte, control character and override of direction.
 std::string legible(std::string_view text);

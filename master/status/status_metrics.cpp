@@ -54,6 +54,12 @@ void add_member(Gauges& gauges, const StatusRow& row) {
   set("peer_ring_position", "The member's place on the ring.", row.ring_position);
   set("peer_in_call_ratio", "Share of time with a call in flight.", row.in_call_percent / 100.0);
   set("peer_straggler", "1 if the other members wait for this one.", row.straggler);
+  set("peer_site_number", "The member's site, counted from 0 in its group.", row.site_number);
+  set("peer_host_number", "The member's host, counted from 0 in its group.", row.host_number);
+  for (const char* reach : {"open", "closed", "relayed"}) {
+    gauges.at("peer_reach", "1 for the way in which the others reach the member.",
+              labels + ',' + label("reach", reach)) = row.reach == reach ? 1 : 0;
+  }
   gauges.at("epoch", "The number of the group's epoch.", label("group", row.group)) =
       static_cast<double>(row.epoch);
 }
@@ -77,6 +83,23 @@ void add_link(Gauges& gauges, const GroupLayout& group, const StatusLink& link) 
   set("link_retransmissions", "Segments resent between two heartbeats.", load.retransmissions);
 }
 
+void add_topology(Gauges& gauges, const StatusTopology& topology) {
+  const std::string group = label("group", topology.group);
+  gauges.at("sites", "Sites of the group.", group) = topology.sites;
+  gauges.at("hosts", "Hosts of the group.", group) = topology.hosts;
+  gauges.at("topology_fixed", "1 if only site labels count.", group) = topology.fixed ? 1 : 0;
+  const auto add_level = [&](const char* name, const Level& level) {
+    const std::string labels = group + ',' + label("level", name);
+    gauges.at("level_round_trip_seconds", "The level's round trip, or 0 for a LAN's.", labels) =
+        static_cast<double>(level.round_trip_us) / 1e6;
+    if (level.bytes_per_second == 0) return;
+    gauges.at("level_bytes_per_second", "The level's rate, each way.", labels) =
+        static_cast<double>(level.bytes_per_second);
+  };
+  add_level("within_sites", topology.within_sites);
+  if (topology.sites > 1) add_level("between_sites", topology.between_sites);
+}
+
 }  // namespace
 
 std::string status_metrics(const Status& status) {
@@ -96,6 +119,7 @@ std::string status_metrics(const Status& status) {
       add_member(gauges, *row);
     }
     for (const StatusLink* link : group.links) add_link(gauges, group, *link);
+    if (group.topology != nullptr) add_topology(gauges, *group.topology);
   }
   return gauges.text();
 }

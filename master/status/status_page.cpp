@@ -128,6 +128,16 @@ std::string html_table(const Grid& heading, std::size_t first, const std::string
                      html_row(heading.front(), first, "heading"), rows);
 }
 
+std::string topology_tables(const GroupLayout& group) {
+  if (group.topology == nullptr) return "";
+  std::string places;
+  for (const auto& cells : place_lines(group)) {
+    places += html_row(cells, 1, cells.back() == "relayed" ? "warn" : "");
+  }
+  return html_table(topology_heading(), 1, html_row(topology_cells(*group.topology), 1, "")) +
+         html_table(place_heading(), 1, places);
+}
+
 std::string group_section(std::string_view name, const GroupLayout& group) {
   std::string findings;
   std::string peers;
@@ -152,9 +162,10 @@ std::string group_section(std::string_view name, const GroupLayout& group) {
                                   ? "no members"
                                   : fmt::format("epoch {}, {} member{}", group.members[0]->epoch,
                                                 size, size == 1 ? "" : "s");
-  return fmt::format("<section><h2>Group <bdi>{}</bdi> <small>{}</small></h2>{}{}{}{}</section>\n",
-                     html(name), summary, findings, ring_drawing(group),
-                     html_table(peer_heading(), 2, peers), html_table(link_heading(), 1, links));
+  return fmt::format(
+      "<section><h2>Group <bdi>{}</bdi> <small>{}</small></h2>{}{}{}{}{}</section>\n", html(name),
+      summary, findings, ring_drawing(group), html_table(peer_heading(), 2, peers),
+      html_table(link_heading(), 1, links), topology_tables(group));
 }
 
 }  // namespace

@@ -33,13 +33,22 @@ std::string aligned(Grid grid) {
 std::string status_table(const Status& status) {
   Grid peers = peer_heading();
   Grid links = link_heading();
+  Grid topologies = topology_heading();
+  Grid places = place_heading();
   for (const auto& [name, group] : lay_out(status)) {
     for (const StatusRow* row : group.members) peers.push_back(peer_cells(*row));
     for (const StatusRow* row : group.waiting) peers.push_back(peer_cells(*row));
     for (const StatusLink* link : group.links) links.push_back(link_cells(group, *link));
+    if (group.topology == nullptr) continue;
+    topologies.push_back(topology_cells(*group.topology));
+    for (auto& cells : place_lines(group)) places.push_back(std::move(cells));
   }
   for (const StatusRow& row : status.departures) peers.push_back(peer_cells(row));
-  return aligned(std::move(peers)) + (status.links.empty() ? "" : '\n' + aligned(std::move(links)));
+  std::string text = aligned(std::move(peers));
+  for (Grid* grid : {&links, &topologies, &places}) {
+    if (grid->size() > 1) text += '\n' + aligned(std::move(*grid));
+  }
+  return text;
 }
 
 }  // namespace ferrule

@@ -12,7 +12,7 @@ import time
 import unittest
 
 FERRULE = os.path.join(os.environ["PROGRAMS"], "ferrule")
-EMPTY = {"peers": [], "departures": [], "links": []}
+EMPTY = {"peers": [], "departures": [], "links": [], "topologies": []}
 
 
 def run(*arguments, **environment):

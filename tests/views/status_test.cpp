@@ -10,13 +10,14 @@ namespace ferrule::test {
 namespace {
 
 Status small_run() {
-  return {.peers = {{"main", 4, 0, "a", "eu", "member", "barrier #7", 0, 90},
-                    {"main", 4, 1, "b", "us", "member", "barrier #6", 2, 30, true},
-                    {"main", 4, 2, "ç", "eu", "member", "barrier #7", 1, 91},
+  return {.peers = {{"main", 4, 0, "a", "eu", "member", "barrier #7", 0, 90, false, 0, 0, "open"},
+                    {"main", 4, 1, "b", "us", "member", "barrier #6", 2, 30, true, 1, 1, "relayed"},
+                    {"main", 4, 2, "ç", "eu", "member", "barrier #7", 1, 91, false, 0, 0, "closed"},
                     {"main", 0, -1, "d", "", "waiting", ""}},
           .departures = {{"main", 3, 3, "e", "us", "gone", "left"}},
           .links = {{"main", 2, {1, 12'500'000, 50'100, 8, 3, 80, true, Path::backup}, true},
-                    {"main", 0, {2, 999'900'000, 0, 1, 0, 0, false, Path::shared_memory}}}};
+                    {"main", 0, {2, 999'900'000, 0, 1, 0, 0, false, Path::shared_memory}}},
+          .topologies = {{"main", 2, 2, {}, {50'000, 25'000'000}, false}}};
 }
 
 testing::AssertionResult has(const std::string& text, std::string_view part) {
@@ -36,14 +37,33 @@ main   3      -     3     e     us    gone               -        left
 GROUP  FROM   TO     RATE       ROUND TRIP  STREAMS  RESENT  SLOW  PATH           NOTE
 main   0 (a)  2 (ç)  1 GB/s     -           1        -       0%    shared_memory
 main   2 (ç)  1 (b)  12.5 MB/s  50.1 ms     8        3       80%   backup         bottleneck, congested
+
+GROUP  TOPOLOGY  SITES  HOSTS  WITHIN SITES  BETWEEN SITES
+main   auto      2      2      LAN           50 ms, 25 MB/s
+
+GROUP  SITE    HOST  MEMBER  REACH
+main   0 (eu)  0     0 (a)   open
+main   0 (eu)  0     2 (ç)   closed
+main   1 (us)  1     1 (b)   relayed
 )");
+}
+
+TEST(Views, ASingleSiteHasNoLevelBetweenSites) {
+  Status status = small_run();
+  status.topologies = {{"main", 1, 3, {2000, 1'250'000'000}, {}, true}};
+  EXPECT_TRUE(has(status_table(status), "main   fixed     1      3      2 ms, 1.25 GB/s  -\n"));
+  EXPECT_TRUE(has(status_metrics(status), R"(ferrule_topology_fixed{group="main"} 1)"));
+  EXPECT_FALSE(has(status_metrics(status), "between_sites"));
 }
 
 TEST(Views, JsonHasEveryField) {
   const auto json = nlohmann::json::parse(status_json(small_run()));
   EXPECT_EQ(json["peers"][1], R"({"group": "main", "epoch": 4, "rank": 1, "name": "b", "site": "us",
       "state": "member", "last_call": "barrier #6", "ring_position": 2, "in_call_percent": 30,
-      "straggler": true})"_json);
+      "straggler": true, "site_number": 1, "host_number": 1, "reach": "relayed"})"_json);
+  EXPECT_EQ(json["topologies"], R"([{"group": "main", "fixed": false, "sites": 2, "hosts": 2,
+      "within_sites": {"round_trip_us": 0, "bytes_per_second": 0},
+      "between_sites": {"round_trip_us": 50000, "bytes_per_second": 25000000}}])"_json);
   EXPECT_EQ(json["departures"], R"([{"group": "main", "epoch": 3, "rank": 3, "name": "e",
       "site": "us", "state": "gone", "reason": "left"}])"_json);
   EXPECT_EQ(json["links"][0], R"({"group": "main", "from": 2, "to": 1, "bytes_per_second": 12500000,
@@ -59,14 +79,25 @@ TEST(Views, MetricsAreInBaseUnitsAndDistinct) {
   EXPECT_TRUE(has(text, "ferrule_link_round_trip_seconds" + link + "0.0501\n"));
   EXPECT_TRUE(has(text, R"(ferrule_peers{group="main",state="member"} 3)"));
   EXPECT_TRUE(has(text, R"(ferrule_peer_straggler{group="main",rank="1",name="b",site="us"} 1)"));
+  const std::string peer = R"({group="main",rank="1",name="b",site="us")";
+  EXPECT_TRUE(has(text, "ferrule_peer_site_number" + peer + "} 1\n"));
+  EXPECT_TRUE(has(text, "ferrule_peer_reach" + peer + R"(,reach="relayed"} 1)"));
+  EXPECT_TRUE(has(text, "ferrule_peer_reach" + peer + R"(,reach="open"} 0)"));
+  const std::string level = R"({group="main",level="between_sites"} )";
+  EXPECT_TRUE(has(text, "ferrule_level_round_trip_seconds" + level + "0.05\n"));
+  EXPECT_TRUE(has(text, "ferrule_level_bytes_per_second" + level + "25000000\n"));
+  EXPECT_FALSE(has(text, R"(ferrule_level_bytes_per_second{group="main",level="within_sites"})"));
+  EXPECT_TRUE(has(text, R"(ferrule_sites{group="main"} 2)"));
   status.links.push_back(status.links[0]);
+  status.topologies.push_back(status.topologies[0]);
   EXPECT_EQ(status_metrics(status), text);
 }
 
 TEST(Views, PageDrawsTheRingAndNamesTheCulprits) {
   const std::string page = status_page(small_run());
   for (const char* part : {"12.5 MB/s</text>", "link bad", "link idle", "Straggler: rank 1 (b)",
-                           "Bottleneck: rank 2 (ç) to rank 1 (b)", "<td>left</td>"}) {
+                           "Bottleneck: rank 2 (ç) to rank 1 (b)", "<td>left</td>",
+                           "<td>50 ms, 25 MB/s</td>", "<td>1 (b)</td><td>relayed</td>"}) {
     EXPECT_TRUE(has(page, part));
   }
 }
@@ -75,9 +106,12 @@ TEST(Views, NamesStayText) {
   const auto named = [](const std::string& name) {
     Status status = small_run();
     for (auto* rows : {&status.peers, &status.departures}) {
-      for (StatusRow& row : *rows) row.group = row.name = row.site = row.state = row.detail = name;
+      for (StatusRow& row : *rows) {
+        row.group = row.name = row.site = row.state = row.detail = row.reach = name;
+      }
     }
     for (StatusLink& link : status.links) link.group = name;
+    status.topologies[0].group = name;
     return status;
   };
   const Status hostile = named("<b x='\"'>&\\\n\x1b\xff</svg><script>");
@@ -118,6 +152,8 @@ TEST(Views, TrustNoNumber) {
   status.links[0].load.bytes_per_second = status.links[0].load.round_trip_us = UINT64_MAX;
   status.links[0].load.path = static_cast<Path>(200);
   status.links[1].group = "no such group";
+  status.peers[0].site_number = status.peers[1].host_number = INT64_MIN;
+  status.topologies.push_back({"nor this", UINT32_MAX, 0, {UINT64_MAX, UINT64_MAX}, {}, true});
   for (const auto view : {status_table, status_json, status_metrics, status_page}) {
     EXPECT_TRUE(has(view(status), "4294967295"));
     EXPECT_TRUE(has(view(status), "no such group"));
