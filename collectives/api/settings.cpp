@@ -1,6 +1,7 @@
 #include "collectives/api/settings.h"
 
 #include <sched.h>
+#include <strings.h>
 
 #include "collectives/schedules/algorithm_names.h"
 #include "engine/base/clock.h"
@@ -22,6 +23,8 @@ Result<void> fill(Choice& choice, const char* variable,
     return invalid("the option for {} is out of range", variable);
   }
   if (choice != Choice::automatic) return {};
+  // People also type the enumerator's name, where `names` has "auto".
+  if (::strcasecmp(environment_text(variable).c_str(), "automatic") == 0) return {};
   const auto index = environment_choice(variable, names);
   if (!index) return index.error();
   choice = static_cast<Choice>(*index);

@@ -45,6 +45,8 @@ JoinOptions options_for(const CommunicatorImpl& parent, const View& view,
   options.connect_timeout = options.join_timeout =
       3 * options.peer_timeout + options.connect_timeout;
   options.stop = parent.abort_token();
+  // The member that fixed the parent's topology may have another colour.
+  if (view.epoch->has_fixed_topology()) options.topology = TopologyMode::fixed;
   // An advertised port leads to the parent.
   for (std::string* advertised : {&options.advertise, &options.advertise_backup}) {
     if (!advertised->empty()) *advertised = Endpoint::parse(*advertised, 0)->host;
