@@ -30,6 +30,8 @@ from ferrule._records import (
     RingReport,
     Statistics,
     SyncReport,
+    Topology,
+    TopologyLevel,
 )
 from ferrule._state import SharedState
 
@@ -63,6 +65,8 @@ __all__ = [
     "Statistics",
     "SyncReport",
     "Timeout",
+    "Topology",
+    "TopologyLevel",
     "Unreachable",
     "shared_array",
 ]

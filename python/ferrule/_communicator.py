@@ -15,7 +15,16 @@ from ferrule._memory import Array, add_stream
 from ferrule._operations import Operations, refuse
 from ferrule._options import CallOptions, JoinOptions, Seconds, for_native, milliseconds
 from ferrule._pending import Pending
-from ferrule._records import Census, Flow, Peer, Report, RingReport, Statistics, SyncReport
+from ferrule._records import (
+    Census,
+    Flow,
+    Peer,
+    Report,
+    RingReport,
+    Statistics,
+    SyncReport,
+    Topology,
+)
 from ferrule._state import SharedState
 
 
@@ -58,7 +67,7 @@ class Communicator(Operations[Report]):
 
     @property
     def rank(self) -> int:
-        """As of the last collective that was waited for, as are `size`, `members` and `ring`."""
+        """As of the last collective that was waited for, as are the four properties below."""
         return self._member.rank()
 
     @property
@@ -73,6 +82,11 @@ class Communicator(Operations[Report]):
     def ring(self) -> tuple[int, ...]:
         """The ranks, in the order in which data flows."""
         return tuple(self._member.ring())
+
+    @property
+    def topology(self) -> Topology:
+        """The sites, hosts and levels from which the members choose their algorithms."""
+        return self._member.topology()
 
     def census(self) -> Census:
         return self._member.census()

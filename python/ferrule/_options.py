@@ -19,6 +19,8 @@ class MasterOptions(TypedDict, total=False):
     secret_file: str | os.PathLike[str] | None
     insecure: bool
     debug: bool
+    relay: bool
+    backup: str
 
 
 class JoinOptions(TypedDict, total=False):
@@ -50,6 +52,7 @@ class JoinOptions(TypedDict, total=False):
     reactors: int
     cores: Sequence[int]
     debug: bool
+    topology: str
 
 
 class CallOptions(TypedDict, total=False):
@@ -60,6 +63,7 @@ class CallOptions(TypedDict, total=False):
     rounding: str
     residual: Array | None
     timeout: Seconds | None
+    between_sites: bool
 
 
 # In the order of the C++ enumerators.
@@ -71,7 +75,8 @@ CHOICES = {
     "strategy": ("popular", "receive_only", "send_only"),
     "engine": ("auto", "io_uring", "epoll"),
     "transport": ("auto", "tcp"),
-    "algorithm": ("auto", "ring", "doubling", "halving", "tree", "direct"),
+    "algorithm": ("auto", "ring", "doubling", "halving", "tree", "direct", "hierarchical"),
+    "topology": ("auto", "fixed"),
     "zero_copy": ("auto", "always", "never"),
 }
 _LONGEST_MS = 1e15
@@ -79,8 +84,9 @@ _LONGEST_MS = 1e15
 
 def choose(option: str, value: object) -> int:
     names = CHOICES[option]
+    name = str(value).strip().lower()
     try:
-        return names.index(str(value).strip().lower())
+        return names.index("auto" if name == "automatic" else name)
     except ValueError:
         raise InvalidArgument(
             f"`{option}` is {value!r}, and not one of {', '.join(names)}"

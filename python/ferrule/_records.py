@@ -56,6 +56,23 @@ class RingReport:
 
 
 @dataclass(frozen=True, slots=True)
+class TopologyLevel:
+    """The network at one level of a `Topology`, in coarse steps."""
+
+    round_trip: float  # 0 stands for a LAN's.
+    bytes_per_second: int  # 0 if it is not known. Between sites it is for all of a site together.
+
+
+@dataclass(frozen=True, slots=True)
+class Topology:
+    site_of: tuple[int, ...]  # By rank. Sites are numbered in the order of their first ranks.
+    host_of: tuple[int, ...]  # Likewise.
+    within_sites: TopologyLevel  # Between two hosts of one site.
+    between_sites: TopologyLevel  # The worst of any two sites.
+    fixed: bool  # Some member joined with `topology="fixed"`.
+
+
+@dataclass(frozen=True, slots=True)
 class Census:
     peers_in_run: int
     peers_in_group: int

@@ -116,6 +116,8 @@ void bind_membership(nb::class_<Member>& member) {
            })
       .def("resume_among_same_members",
            [](Member& self) { detail::Internals::resume_among_same_members(self.comm); })
+      .def("set_passes_state_on",
+           [](Member& self, bool on) { detail::Internals::set_passes_state_on(self.comm, on); })
       .def("close", [](Member& self) { run_unlocked([&] { self.comm.close(); }); })
       .def("abort", [](Member& self) { run_unlocked([&] { self.comm.abort(); }); });
 }
@@ -127,6 +129,7 @@ void bind_views(nb::class_<Member>& member) {
            [](Member& self) { return detail::Internals::lacked_verdict(self.comm); })
       .def("ring", [](Member& self) { return self.comm.ring(); })
       .def("members", [](Member& self) { return self.records->of(self.comm.members()); })
+      .def("topology", [](Member& self) { return self.records->of(self.comm.topology()); })
       .def("census", [](Member& self) { return self.records->of(self.comm.census()); })
       .def("statistics", [](Member& self) { return self.records->of(self.comm.statistics()); })
       .def("flows", [](Member& self) { return self.records->of(self.comm.flows()); })

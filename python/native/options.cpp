@@ -61,7 +61,7 @@ MasterOptions to_master_options(const nb::dict& given) {
     field("listen", self.listen), field("founding_delay", self.founding_delay);
     field("allow_minority", self.allow_minority), field("insecure", self.insecure);
     field("secret", self.secret), field("secret_file", self.secret_file);
-    field("debug", self.debug);
+    field("debug", self.debug), field("relay", self.relay), field("backup", self.backup);
   });
 }
 
@@ -80,6 +80,7 @@ JoinOptions to_join_options(const nb::dict& given) {
     field("engine", self.engine), field("transport", self.transport);
     field("algorithm", self.algorithm), field("zero_copy", self.zero_copy);
     field("reactors", self.reactors), field("cores", self.cores), field("debug", self.debug);
+    field("topology", self.topology);
   });
 }
 
@@ -88,7 +89,7 @@ CallOptions to_call_options(const nb::dict& given) {
     field("on_peer_loss", self.on_peer_loss), field("restore", self.restore);
     field("scale", self.scale), field("timeout", self.timeout), field("stream", self.stream);
     field("quantize", self.quantize.codec), field("rounding", self.quantize.rounding);
-    field("residual", self.quantize.residual);
+    field("residual", self.quantize.residual), field("between_sites", self.quantize.between_sites);
   });
 }
 

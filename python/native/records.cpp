@@ -54,6 +54,15 @@ nb::object Records::of(const RingReport& report) {
   return types_.attr("RingReport")(tuple_of(report.ring), report.probes);
 }
 
+nb::object Records::of(const Topology& topology) {
+  const auto of_level = [this](const TopologyLevel& level) {
+    return types_.attr("TopologyLevel")(seconds(level.round_trip), level.bytes_per_second);
+  };
+  return types_.attr("Topology")(tuple_of(topology.site_of), tuple_of(topology.host_of),
+                                 of_level(topology.within_sites), of_level(topology.between_sites),
+                                 topology.fixed);
+}
+
 nb::object Records::of(const Census& census) {
   return types_.attr("Census")(census.peers_in_run, census.peers_in_group, census.groups,
                                census.largest_group);

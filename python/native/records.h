@@ -14,6 +14,7 @@ class Records {
   nb::object of(const Report& report);
   nb::object of(const SyncReport& report);
   nb::object of(const RingReport& report);
+  nb::object of(const Topology& topology);
   nb::object of(const Census& census);
   nb::object of(const Statistics& statistics);
   nb::object of(const std::vector<Flow>& flows);

@@ -11,8 +11,8 @@ from ferrule.torch._roles import Position, assign_roles
 BROKEN, FRESH, ADMITTED, MEMBER = Phase
 
 
-def at(phase, steps, *, is_pending=False, may_found=True, is_in_step=False):
-    return Position(phase, 2 * steps + (not is_pending), may_found, is_in_step)
+def at(phase, steps, *, is_pending=False, may_found=True, is_in_step=False, site=0):
+    return Position(phase, 2 * steps + (not is_pending), may_found, is_in_step, site)
 
 
 def test_members_at_one_step_leave_the_choice_to_the_core():
@@ -58,6 +58,12 @@ def test_a_member_that_owes_an_outer_step_is_behind_one_that_has_made_it():
 def test_the_donors_take_turns():
     roles = assign_roles([at(MEMBER, 3)] * 2 + [at(FRESH, 0)] * 3)
     assert roles.donor_of == {2: 0, 3: 1, 4: 0}
+
+
+def test_own_state_comes_from_the_same_site_or_crosses_once():
+    members = [at(MEMBER, 3, site=site) for site in (0, 1)]
+    roles = assign_roles(members + [at(FRESH, 0, site=site) for site in (1, 2, 1, 2, 0, 2)])
+    assert roles.donor_of == {2: 1, 4: 1, 6: 0, 3: 0, 5: 3, 7: 3}
 
 
 def test_any_peer_inside_a_step_is_interrupted():

@@ -15,6 +15,7 @@ from ferrule.torch._elastic import Elastic, check_count
 from ferrule.torch._flat_gradients import FlatGradients
 from ferrule.torch._gradients import Gradients
 from ferrule.torch._membership import Evicted
+from ferrule.torch._quantization import ENCODED_TYPES, quantization_for
 from ferrule.torch._schedules import Rates
 from ferrule.torch._training_state import TrainingState
 
@@ -42,7 +43,9 @@ class GradientAveraging(Elastic):
 
     The constructor returns with the run's model, optimiser and scheduler. Every `sync_every` steps
     it repairs members that have drifted, as different processors can make them. `max_grad_norm`
-    clips the mean, and a mean that is not finite is skipped. `scaler` is a `GradScaler`.
+    clips the mean, and a mean that is not finite is skipped. `quantize` names a codec for the
+    gradients, which `between_sites` limits to their way from one site to another. `scaler` is a
+    `GradScaler`.
     """
 
     def __init__(
@@ -55,6 +58,8 @@ class GradientAveraging(Elastic):
         scaler: Any = None,
         max_grad_norm: float | None = None,
         sync_every: int = 100,
+        quantize: str | None = None,
+        between_sites: bool = False,
         site_group: dist.ProcessGroup | None = None,
         resume: dict[str, Any] | None = None,
         may_found: bool | None = None,
@@ -64,8 +69,16 @@ class GradientAveraging(Elastic):
         max_grad_norm = None if max_grad_norm is None else float(max_grad_norm)
         self._max_grad_norm, self._sync_every = max_grad_norm, sync_every
         method = f"GradientAveraging({max_grad_norm=}, {sync_every=})"
+        self._quantization = quantization_for(quantize, between_sites)
+        if self._quantization:
+            method += f", quantised as {self._quantization['quantize']}"
+            method += " between sites" if between_sites else ""
         training = TrainingState(model, optimizer, scheduler, scaler, method)
         self._flat = FlatGradients(list(training.trained.values()))
+        if self._quantization and self._flat.buffer.dtype not in ENCODED_TYPES:
+            raise ferrule.InvalidArgument(
+                f"`quantize` has no codec for gradients of {self._flat.buffer.dtype}"
+            )
         self._rates = Rates(optimizer)
         self._syncs_before_step = self._syncs_after_step = False
         super().__init__(training, master, site_group, resume, may_found, options)
@@ -105,7 +118,8 @@ class GradientAveraging(Elastic):
         may_resume = (
             flat.buffer.nbytes >= _LEAST_RESUMED_BYTES and self._membership.site.shards == 1
         )
-        pattern = flat.pattern() if may_resume and gradients.closure is None else -1
+        needs_news = may_resume or bool(self._quantization)
+        pattern = flat.pattern() if needs_news and gradients.closure is None else -1
         own = np.array(
             [self.steps, *flags, number, pattern, *training.deal.bounds(), *rates], np.float64
         )
@@ -121,12 +135,17 @@ class GradientAveraging(Elastic):
             else:
                 flat.read()
             calls = [group.start.all_gather(own, news)]
-            if may_resume:
+            if needs_news:
                 calls[0].wait()
-            policy = "resume" if may_resume and _are_alike(news) else "fail"
-            calls.append(
-                group.start.all_reduce(flat.buffer, "avg", on_peer_loss=policy, restore=False)
-            )
+            are_alike = needs_news and _are_alike(news)
+            policy = "resume" if may_resume and are_alike else "fail"
+            buffer = flat.buffer
+            options: ferrule.CallOptions = {"on_peer_loss": policy, "restore": False}
+            # A codec would blur the flags, and the marks of missing values. Peers that are alike
+            # have the same flags already, and no use for the marks.
+            if self._quantization and are_alike:
+                buffer, options = flat.values, options | self._quantization
+            calls.append(group.start.all_reduce(buffer, "avg", **options))
             return calls
 
         self._commit(begin)

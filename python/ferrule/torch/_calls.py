@@ -113,7 +113,9 @@ class Calls:
             try:
                 for given in [self._apart(call, arguments(staging)) for arguments in each]:
                     places += 1  # Also if it is refused.
-                    pendings.append(start(timeout=timeout, **group.recovery_for(call), **given))
+                    codec = group.codec_for(call, given.get("array"), given.get("op"))
+                    options = group.recovery_for(call) | codec
+                    pendings.append(start(timeout=timeout, **options, **given))
             except Exception as error:
                 for _ in range(places, len(each)):
                     group.communicator.refuse(f"{call}: {error}")

@@ -8,11 +8,11 @@ import torch
 import torch.distributed as dist
 
 import ferrule
-from ferrule._options import CHOICES, choose
 from ferrule.torch._elastic import Elastic, check_count
 from ferrule.torch._gradients import Gradients
 from ferrule.torch._lifecycle import Phase
 from ferrule.torch._outer import Outer
+from ferrule.torch._quantization import quantization_for
 from ferrule.torch._sync import Sync, wait_for_all
 from ferrule.torch._training_state import TrainingState
 
@@ -24,8 +24,9 @@ class DiLoCo(Elastic):
 
     With `overlap`, a round's changes cross the network during the next round, which each peer
     starts from the outer step that its own change would cause. `quantize` names a codec for the
-    changes. Peers come in between rounds. The outer state takes 16 bytes of host memory for each
-    trained value. `scaler` is a `GradScaler`.
+    changes, which `between_sites` limits to their way from one site to another. Peers come in
+    between rounds. The outer state takes 16 bytes of host memory for each trained value. `scaler`
+    is a `GradScaler`.
     """
 
     def __init__(
@@ -39,6 +40,7 @@ class DiLoCo(Elastic):
         outer_momentum: float = 0.9,
         overlap: bool = False,
         quantize: str | None = None,
+        between_sites: bool = False,
         scheduler: Any = None,
         scaler: Any = None,
         site_group: dist.ProcessGroup | None = None,
@@ -48,9 +50,11 @@ class DiLoCo(Elastic):
     ) -> None:
         check_count("inner_steps", inner_steps)
         outer_lr, outer_momentum, overlap = float(outer_lr), float(outer_momentum), bool(overlap)
-        quantize = CHOICES["quantize"][choose("quantize", quantize)]
-        self._inner_steps, self._overlap, self._quantize = inner_steps, overlap, quantize
+        self._inner_steps, self._overlap = inner_steps, overlap
+        self._quantization = quantization_for(quantize, between_sites)
+        quantize = self._quantization.get("quantize", "none")
         method = f"DiLoCo({inner_steps=}, {outer_lr=}, {outer_momentum=}, {overlap=}, {quantize=})"
+        method += ", quantised between sites" if between_sites else ""
         training = TrainingState(model, optimizer, scheduler, scaler, method)
         self._outer = Outer(training.trained, outer_lr, outer_momentum, quantize != "none")
         training.outer = self._outer
@@ -128,9 +132,10 @@ class DiLoCo(Elastic):
     def _begin(self, group: ferrule.Communicator) -> list[ferrule.Pending]:
         begun, self._in_flight = self._in_flight, []
         outer, reduce = self._outer, group.start.all_reduce
+        options: ferrule.CallOptions = {**self._quantization, "on_peer_loss": "retry"}
         return begun or [
             reduce(outer.moved(), "max", out=self._moved, on_peer_loss="retry"),
-            reduce(outer.change, out=outer.sum, quantize=self._quantize, on_peer_loss="retry"),
+            reduce(outer.change, out=outer.sum, **options),
         ]
 
     def _finish(self, timeout_s: float) -> None:

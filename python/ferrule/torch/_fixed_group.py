@@ -23,6 +23,7 @@ from ferrule.torch import _rendezvous
 from ferrule.torch._daemons import await_woken, waking
 from ferrule.torch._order import Line, PlaceLost, in_present_turns, note_call
 from ferrule.torch._profiling import begin_range, is_profiling
+from ferrule.torch._quantization import ENCODED_TYPES, quantization_for
 from ferrule.torch._threads import Task, Threads
 from ferrule.torch._work import Begin, Work, users_of
 
@@ -33,12 +34,17 @@ _SEND_PATIENCE_S = 3
 _EXIT_PATIENCE_S = 10
 # `restore` is each rank's own choice, but all ranks must agree on whether a call resumes.
 _RESTORE_KEY = "ferrule/restore"
+# Fewer values are losses, norms and counts rather than gradients, and a codec saves them no time.
+_LEAST_QUANTIZED_COUNT = 4096
 
 
 class FixedGroup:
     def __init__(self, founding: _rendezvous.Founding, options: dict[str, Any]) -> None:
-        """`options` are the `pg_options`: `ferrule.JoinOptions`, and `restore`."""
+        """`options` are the `pg_options`: `JoinOptions`, `restore`, `quantize`, `between_sites`."""
         options = dict(options)
+        self._quantization = quantization_for(
+            options.pop("quantize", None), options.pop("between_sites", None)
+        )
         self.restore = options.pop("restore", False)
         if self.restore:
             founding.store.set(_RESTORE_KEY, "on some rank")
@@ -72,6 +78,14 @@ class FixedGroup:
         if call == "all_reduce" and self._resumes:
             return {"on_peer_loss": "resume"}
         return {"restore": self.restore}
+
+    def codec_for(self, call: str, tensor: Tensor | None, op: str | None) -> ferrule.CallOptions:
+        """Only large sums are quantised. Weights that are gathered or broadcast stay exact."""
+        if not self._quantization or tensor is None or call not in ("all_reduce", "reduce_scatter"):
+            return {}
+        is_large = tensor.numel() >= _LEAST_QUANTIZED_COUNT
+        is_sum = op in ("sum", "avg", "premul_sum") and tensor.dtype in ENCODED_TYPES
+        return self._quantization if is_large and is_sum else {}
 
     def start(
         self,
@@ -114,6 +128,8 @@ class FixedGroup:
     def all_reduce_now(self, tensor: Tensor, op: str) -> bool:
         """Blocks. False for a call that needs `start`, which takes three times as long if small."""
         if not tensor.is_cpu or not self._line.is_clear() or is_profiling():
+            return False
+        if self._quantization and self.codec_for("all_reduce", tensor, op):
             return False
         try:
             lent = lend(tensor, "tensor", True)

@@ -31,6 +31,7 @@ class FlatGradients:
         dtype = functools.reduce(torch.promote_types, wide)
         self.buffer = shards[0].new_empty(sum(sizes) + 2 * len(sizes), dtype=dtype)
         *parts, flags = self.buffer.split([*sizes, 2 * len(sizes)])
+        self.values = self.buffer[: sum(sizes)]
         self._flags = flags.view(-1, 2)
         self._parts = [part.view(shard.shape) for part, shard in zip(parts, shards, strict=True)]
 

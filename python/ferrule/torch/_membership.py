@@ -124,7 +124,8 @@ class SiteMembership:
         self._broken.clear()
         if self.site.shards > 1:
             self._tether = Tether(self._master, f"site {nonce:x}", self.site, options, self._break)
-            options["site"] = f"{options.get('site', '')}#{nonce:x}"
+            # The tag tells the same site in all groups. The topology goes by the label before it.
+            options["site"] = f"{str(options.get('site') or '').strip()}#{nonce:016x}"
             options["group"] = f"{options['group']}/{shard}" if "group" in options else str(shard)
             options.setdefault("rank_key", nonce)
         self.communicator = LoopCommunicator.join(self._master, stop=self._broken, **options)

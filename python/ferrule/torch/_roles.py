@@ -31,6 +31,7 @@ class Position(NamedTuple):
     progress: int  # See `TrainingState.progress`.
     may_found: int
     is_in_step: int
+    site: int = 0  # Its number in the topology.
 
     @property
     def is_of_run(self) -> bool:
@@ -48,7 +49,23 @@ class Roles(NamedTuple):
     behind: set[int]  # They are new to the run, or have another progress than the describer.
     newcomers: set[int]  # They come into a live run.
     candidates: set[int]  # The core may elect their tensors.
-    donor_of: dict[int, int]  # For each peer that takes another's own state, whose it takes.
+    # For each peer that takes another's own state, whose it takes. That may be a taker itself,
+    # which passes on what it has got from another site.
+    donor_of: dict[int, int]
+
+
+def _choose_donors(sites: Sequence[int], takers: list[int], donors: list[int]) -> dict[int, int]:
+    """The donors of a site take turns. One without any gets the state once, through a taker."""
+    donor_of: dict[int, int] = {}
+    anywhere = itertools.cycle(donors)
+    for site in sorted({sites[rank] for rank in takers}):
+        takers_here = [rank for rank in takers if sites[rank] == site]
+        donors_here = [rank for rank in donors if sites[rank] == site]
+        if not donors_here:
+            donors_here = [takers_here.pop(0)]
+            donor_of[donors_here[0]] = next(anywhere)
+        donor_of.update(zip(takers_here, itertools.cycle(donors_here)))
+    return donor_of
 
 
 def assign_roles(positions: Sequence[Position]) -> Roles:
@@ -76,5 +93,5 @@ def assign_roles(positions: Sequence[Position]) -> Roles:
         behind=behind,
         newcomers=set() if is_founding else new,
         candidates={rank for rank in donors if positions[rank].phase == best.phase},
-        donor_of=dict(zip(sorted(takers), itertools.cycle(donors))),
+        donor_of=_choose_donors([each.site for each in positions], sorted(takers), donors),
     )

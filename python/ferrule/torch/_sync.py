@@ -33,7 +33,8 @@ def agree_on_roles(
     group: ferrule.Communicator, training: TrainingState, may_found: bool, is_in_step: bool
 ) -> Roles:
     """Gathers the positions of all members. The same call settles the deal of the samples."""
-    own = Position(training.lifecycle.phase, training.progress, may_found, is_in_step)
+    site = group.topology.site_of[group.rank]
+    own = Position(training.lifecycle.phase, training.progress, may_found, is_in_step, site)
     deal = training.deal
     rows = np.empty((group.size, len(own) + 2), np.int64)
     members = group.all_gather(np.array([*own, *deal.bounds()], np.int64), rows).contributors
@@ -92,11 +93,13 @@ class Sync:
     def _hand_over(self, donor_of: dict[int, int]) -> None:
         group = self._group
         failure: ferrule.Error | None = None
+        served = [taker for taker, donor in donor_of.items() if donor == group.rank]
         try:
             if group.rank in donor_of:
-                self._receive_own_state(donor_of[group.rank])
-            elif served := [taker for taker, donor in donor_of.items() if donor == group.rank]:
-                self._send_own_state(served)
+                self._take_own_state(donor_of[group.rank], served)
+            elif served:
+                packed = Packed(self._training.own_state())
+                self._send_own_state(packed.text(), Transit(packed.tensors), served)
         except _LOSSES as error:
             failure = error
         # Messages have no common outcome, so this gives them one.
@@ -106,21 +109,32 @@ class Sync:
                 f"a newcomer did not get its state: {failure or 'see its log'}"
             )
 
-    def _send_own_state(self, takers: list[int]) -> None:
-        packed = Packed(self._training.own_state())
-        text = packed.text()
-        arrays = [np.array([len(text)], np.int64), text, *Transit(packed.tensors).arrays.values()]
+    def _send_own_state(self, text: bytes, transit: Transit, takers: list[int]) -> None:
+        arrays = [np.array([len(text)], np.int64), text, *transit.arrays.values()]
         send = self._group.start.send
         wait_for_all(send(array, taker, _TAG) for array in arrays for taker in takers)
 
-    def _receive_own_state(self, donor: int) -> None:
+    def _take_own_state(self, donor: int, takers: list[int]) -> None:
+        """Passes it on to `takers`, or tells them with a length of 0 that it has not come."""
+        try:
+            text, transit = self._receive_own_state(donor)
+        except _LOSSES:
+            nothing = np.zeros(1, np.int64)
+            wait_for_all(self._group.start.send(nothing, taker, _TAG) for taker in takers)
+            raise
+        self._send_own_state(text, transit, takers)
+
+    def _receive_own_state(self, donor: int) -> tuple[bytes, Transit]:
         group, training = self._group, self._training
         group.receive(length := np.zeros(1, np.int64), donor, _TAG)
+        if length[0] == 0:
+            raise ferrule.PeerLost(f"rank {donor}, which was to pass it on, did not get it")
         group.receive(text := bytearray(int(length[0])), donor, _TAG)
         own = Unpacked(bytes(text), training.own_state(), training.allocate)
         transit = Transit(own.tensors, aside=own.reused)
         wait_for_all(group.start.receive(each, donor, _TAG) for each in transit.arrays.values())
         self._own = own, transit
+        return bytes(text), transit
 
     def _download(self, tensors: dict[str, Any], can_win: bool) -> None:
         training = self._training
@@ -129,11 +143,14 @@ class Sync:
         aside = {*training.shared_weights(), *(self._shared.reused if self._shared else ())}
         self._transit = Transit(tensors, aside if holds_aside else ())
         state = ferrule.SharedState(self._transit.arrays, self.roles.steps)
+        # Otherwise the state would cross to a site once for each of its newcomers.
+        self._group._member.set_passes_state_on(True)
         try:
             report = self._group.sync(state, strategy="popular" if can_win else "receive_only")
         except ferrule.NoState as error:
             raise ferrule.PeerLost(f"the peers that were ahead are gone: {error}") from None
         finally:
+            self._group._member.set_passes_state_on(False)
             if not state.valid and not holds_aside:
                 training.lifecycle.mark_broken()
         self.members, self.diverged = report.members, report.diverged
