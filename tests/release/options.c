@@ -37,6 +37,12 @@ static const char secret[] = "the secret of this test";
   } while (0)
 #define JOIN_REFUSES(field, value, words) JOIN_FAILS(field, value, FERRULE_INVALID_ARGUMENT, words)
 
+/* A copy of a struct need not keep its padding, so no later field may lie there. This fills the
+ * padding behind `last`, the offset of a byte with which the first release's fields ended. */
+static void spoil_padding(void* options, size_t last) {
+  for (size_t at = last + 1; at % sizeof(size_t) != 0; ++at) ((unsigned char*)options)[at] = 0xa5;
+}
+
 static bool is_set(void* flag) { return *(bool*)flag; }
 
 static void check_defaults(void) {
@@ -95,6 +101,7 @@ static void check_call_options(ferrule_communicator* comm, int rank) {
   INIT(call, options);
   options.codec = FERRULE_CODEC_INT4;
   options.residual = floats(residual, 256);
+  spoil_padding(&options, offsetof(ferrule_call_options, restore));
   DONE(ferrule_all_gather(comm, floats(values, 256), floats(gathered, 512), NULL, 0, &options));
   CHECK(gathered[1] == 15 && gathered[2] == 0 && residual[2] == 0.25F);
 
@@ -152,6 +159,7 @@ static void run_peer(const char* master, int rank) {
   options.max_in_flight_bytes = 64 << 20;
   options.encrypt = false;
   options.checksums = true;
+  spoil_padding(&options, offsetof(ferrule_join_options, debug));
   ferrule_communicator* comm = NULL;
   OK(ferrule_join(&options, &comm));
   CHECK(ferrule_rank(comm) == 1 - rank);
@@ -171,6 +179,7 @@ int main(void) {
   options.listen = "127.0.0.1:0";
   options.secret = secret;
   options.founding_delay = 10;
+  spoil_padding(&options, offsetof(ferrule_master_options, debug));
   run_pair(&options, run_peer);
   MASTER_REFUSES(listen, "127.0.0.1:99999", "99999");
   MASTER_REFUSES(secret, "short", "fewer than 16");
