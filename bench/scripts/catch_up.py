@@ -1,0 +1,88 @@
+#!/usr/bin/env python3
+"""Times a `sync` whose receivers are all in a far site of the lab, against one crossing.
+
+It needs the package `ferrule`, since the peers are Python programs.
+"""
+
+import argparse
+import statistics
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+
+sys.path.append(str(Path(__file__).resolve().parents[1] / "lab"))
+
+from compare import count, size
+from lab import PROGRAMS, Lab, LabError, Shape, output_of
+
+import ferrule
+
+TIMEOUT_S = 300
+
+
+def take_part(master: str, peers: int, rank: int, site: str, donors: int, length: int) -> None:
+    """Prints how long the sync held this peer up. The links are as cold as a newcomer's."""
+    expected = np.random.default_rng(1).integers(1, 256, length, np.uint8)
+    values = expected.copy() if rank < donors else np.zeros_like(expected)
+    state = ferrule.SharedState({"values": values}, revision=int(rank < donors))
+    with ferrule.Communicator.join(master, min_peers=peers, rank_key=rank, site=site) as comm:
+        comm.barrier()
+        print(comm.sync(state).duration)
+    if not np.array_equal(values, expected):
+        sys.exit(f"rank {rank} has the wrong state")
+
+
+def catch_up(options: argparse.Namespace, receivers: int, far_label: str) -> tuple[float, float]:
+    """Returns the seconds, and the bytes on the link in units of the state."""
+    near = [f"near{number}" for number in range(options.donors)]
+    far = [f"far{number}" for number in range(receivers)]
+    with Lab([*near, *far, "master"], options.build / "bin") as lab:
+        link = lab.link([*near, "master"], far, Shape(options.round_trip_ms / 2, options.mbit))
+        master = lab.start_master("master", "--insecure")
+        peers = []
+        for rank, host in enumerate(near + far):
+            site = "near" if host in near else far_label
+            own = [master, len(near + far), rank, site, options.donors, options.bytes]
+            command = [sys.executable, Path(__file__).resolve(), "--peer", *own]
+            peers.append(lab.start(host, command, stdout=subprocess.PIPE, stderr=subprocess.PIPE))
+        seconds = max(float(output_of(peer, TIMEOUT_S)) for peer in peers)
+        return seconds, link.carried_bytes() / options.bytes
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--build", type=Path, default=PROGRAMS.parent)
+    parser.add_argument("--bytes", type=size, default=64 << 20, help="of the state")
+    parser.add_argument("--donors", type=count, default=4)
+    parser.add_argument("--receivers", type=count, default=4)
+    parser.add_argument("--mbit", type=count, default=200, help="the link's rate, in Mbit/s")
+    parser.add_argument("--round-trip-ms", type=count, default=50)
+    parser.add_argument("--rounds", type=count, default=3)
+    parser.add_argument("--peer", nargs=6, help=argparse.SUPPRESS)
+    options = parser.parse_args()
+    if options.peer:
+        master, peers, rank, site, donors, length = options.peer
+        return take_part(master, int(peers), int(rank), site, int(donors), int(length))
+
+    print(f"The state alone takes {options.bytes * 8e-6 / options.mbit:.2f} s on the link.")
+    for name, receivers, label in (
+        ("1 receiver", 1, "far"),
+        (f"{options.receivers} receivers", options.receivers, "far"),
+        (f"{options.receivers} receivers, labelled as the donors' site", options.receivers, "near"),
+    ):
+        runs = [catch_up(options, receivers, label) for _ in range(options.rounds)]
+        times, crossings = zip(*runs, strict=True)
+        print(
+            f"{name}: {statistics.median(times):.2f} s ({min(times):.2f} to {max(times):.2f}), "
+            f"{statistics.median(crossings):.2f} states on the link",
+            flush=True,
+        )
+
+
+if __name__ == "__main__":
+    try:
+        main()
+    except LabError as error:
+        sys.exit(f"catch_up.py: {error}")
