@@ -9,7 +9,7 @@ ferrule_layer(collectives
   runtime/call_runner.cpp runtime/channel.cpp runtime/channel_memory.cpp runtime/channel_set.cpp
   runtime/device_copies.cpp runtime/executors.cpp runtime/link_checks.cpp runtime/link_table.cpp
   runtime/link_target.cpp runtime/local_peer.cpp runtime/mailbox.cpp runtime/matcher.cpp
-  runtime/peer_listener.cpp runtime/planner.cpp
+  runtime/peer_listener.cpp runtime/planner.cpp runtime/trial_dials.cpp
   schedules/all_reduce.cpp schedules/cost_model.cpp schedules/doubling.cpp schedules/routing.cpp
   schedules/scan.cpp schedules/schedule.cpp schedules/trees.cpp
   state/chunk_access.cpp state/download_plan.cpp state/election.cpp state/replica.cpp

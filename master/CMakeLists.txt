@@ -3,9 +3,9 @@ ferrule_layer(master
   core/blame.cpp core/coordinator.cpp core/diagnosis.cpp core/evidence.cpp core/group.cpp
   core/repair.cpp core/settlement.cpp
   ring/ring_solver.cpp ring/ring_survey.cpp
-  server.cpp
+  relay_service.cpp server.cpp
   status/status.cpp
-  topology/chart.cpp)
+  topology/chart.cpp topology/placement.cpp topology/zone_map.cpp)
 target_link_libraries(ferrule_master PUBLIC fmt::fmt)
 target_include_directories(ferrule_master SYSTEM PRIVATE ${PROTOZERO_INCLUDE_DIR})
 

@@ -96,6 +96,12 @@ int main(int argc, char** argv) {
                    "Let a group go on without a majority; only if no other master is alive");
   master->add_flag("--insecure", options.insecure,
                    "Listen beyond loopback without a secret, so that anyone can join");
+  master->add_flag("--relay", options.relay,
+                   "Pass on the data of peers that can dial neither each other nor a member");
+  master
+      ->add_option("--backup", options.backup,
+                   "This host's address on the peers' backup network, if --listen leaves it out")
+      ->type_name("IP[:PORT]");
   std::string http;
   const CLI::Option* serve =
       master->add_option("--http", http, "Serve a status page and metrics, without authentication")

@@ -11,6 +11,7 @@
 #include "engine/net/acceptor.h"
 #include "master/control/message_stream.h"
 #include "master/core/coordinator.h"
+#include "master/relay_service.h"
 
 namespace ferrule {
 namespace {
@@ -40,18 +41,62 @@ Result<Descriptor> listen_at(std::string_view text, bool may_be_public) {
   return listen_on(addresses->front());
 }
 
+/// What a master has opened before its thread begins to serve.
+struct Premises {
+  Descriptor listener;
+  Descriptor backup_listener{};
+  Signpost signpost{};
+  std::unique_ptr<RelayService> relay{};
+};
+
+/// A master that listens on all addresses has each of them as a backup, unless one is named.
+Result<void> open_backup(Premises& premises, const MasterOptions& options, bool may_be_public) {
+  const Address primary = local_address(premises.listener);
+  std::vector<std::string>& addresses = premises.signpost.addresses;
+  if (const std::string_view text = trim(options.backup); !text.empty()) {
+    const auto backup = Address::numeric(text, primary.port());
+    if (!backup || backup->is_wildcard()) {
+      return invalid("`backup` must be one IP address of this host, and not \"{}\"",
+                     printable(text));
+    }
+    const bool is_served = primary.is_wildcard() && backup->port() == primary.port() &&
+                           (primary.family() == AF_INET6 || backup->family() == AF_INET);
+    if (is_served) {
+      addresses.push_back(backup->text());
+      return {};
+    }
+    auto listener = listen_at(backup->text(), may_be_public);
+    if (!listener)
+      return make_error(listener.error().code, "`backup`: {}", listener.error().message);
+    premises.backup_listener = std::move(*listener);
+    addresses.push_back(local_address(premises.backup_listener).text());
+  } else if (primary.is_wildcard()) {
+    for (const Address& own : Address::of_this_host().value_or(std::vector<Address>())) {
+      if (own.is_loopback() || addresses.size() == max_signposted_addresses) continue;
+      addresses.push_back(own.with_port(primary.port()).text());
+    }
+  }
+  return {};
+}
+
 class Service final : CoordinatorIo {
  public:
-  Service(Reactor& reactor, Descriptor listener, SecretPtr secret, const MasterOptions& options)
+  Service(Reactor& reactor, Premises premises, const SecretPtr& secret,
+          const MasterOptions& options)
       : reactor_(reactor),
-        address_(local_address(listener)),
+        address_(local_address(premises.listener)),
+        signpost_(std::move(premises.signpost)),
+        relay_(std::move(premises.relay)),
         options_(options),
         coordinator_(std::make_unique<Coordinator>(static_cast<CoordinatorIo&>(*this), options,
                                                    random_id(), Clock::now())),
         advance_(reactor, [this] { advance(); }),
-        timer_(reactor, [this] { advance(); }),
-        acceptor_(reactor, std::move(listener), std::move(secret),
-                  [this](Greeting greeting) { on_greeting(std::move(greeting)); }) {
+        timer_(reactor, [this] { advance(); }) {
+    for (Descriptor* listener : {&premises.listener, &premises.backup_listener}) {
+      if (!*listener) continue;
+      acceptors_.emplace_back(reactor, std::move(*listener), secret,
+                              [this](Greeting greeting) { on_greeting(std::move(greeting)); });
+    }
     options_.founding_delay = std::max(options_.founding_delay, least_restart_delay);
     reactor.on_failure([this](const char*) { forget_all(); });
   }
@@ -76,6 +121,9 @@ class Service final : CoordinatorIo {
   }
 
   void on_greeting(Greeting greeting) {
+    if (greeting.hello.kind == FrameKind::relay_hello && relay_) {
+      return relay_->take(std::move(greeting));
+    }
     if (greeting.hello.kind != FrameKind::master_hello || !coordinator_) return;
     if (unattached_.size() == max_unattached_connections) close(unattached_.begin()->first);
     const ConnectionId connection = ++last_connection_;
@@ -85,7 +133,7 @@ class Service final : CoordinatorIo {
             nullptr,
             [this, connection](Message message) { on_message(connection, std::move(message)); },
             [this, connection](const Error&) { on_closed(connection); }},
-        address_);
+        address_, identity_);
     unattached_[connection] = Clock::now() + hello_timeout;
     timer_.fire_by(unattached_[connection]);
   }
@@ -93,7 +141,10 @@ class Service final : CoordinatorIo {
   void on_message(ConnectionId connection, Message message) {
     if (streams_.at(connection)->clogged()) return on_closed(connection);
     coordinator_->on_message(connection, std::move(message), Clock::now());
-    if (coordinator_->is_attached(connection)) unattached_.erase(connection);
+    if (coordinator_->is_attached(connection) && unattached_.erase(connection) > 0 &&
+        !signpost_.addresses.empty()) {
+      send(connection, signpost_);
+    }
     advance_.schedule();
   }
 
@@ -110,6 +161,7 @@ class Service final : CoordinatorIo {
                                                    random_id(), now);
     }
     timer_.fire_by(coordinator_->advance(now));
+    if (relay_) relay_->serve(coordinator_->epochs());
     while (!unattached_.empty() && unattached_.begin()->second <= now) {
       close(unattached_.begin()->first);
     }
@@ -156,6 +208,9 @@ class Service final : CoordinatorIo {
 
   Reactor& reactor_;
   Address address_;
+  std::uint64_t identity_ = random_id();
+  Signpost signpost_;
+  std::unique_ptr<RelayService> relay_;       // Null unless it relays.
   MasterOptions options_;                     // For a successor.
   std::unique_ptr<Coordinator> coordinator_;  // Null for a moment after an exception.
   Deferred advance_;
@@ -169,18 +224,18 @@ class Service final : CoordinatorIo {
   std::atomic<bool> solver_starved_{false};
   std::shared_ptr<bool> alive_ =
       std::make_shared<bool>();  // For an answer that comes after our end.
-  Acceptor acceptor_;
+  std::list<Acceptor> acceptors_;
 };
 
 }  // namespace
 
 class Master::Server {
  public:
-  Server(std::unique_ptr<Reactor> reactor, Descriptor listener, const SecretPtr& secret,
+  Server(std::unique_ptr<Reactor> reactor, Premises premises, const SecretPtr& secret,
          const MasterOptions& options)
-      : address(local_address(listener).text()), reactor_(std::move(reactor)) {
+      : address(local_address(premises.listener).text()), reactor_(std::move(reactor)) {
     if (!reactor_->call(
-            [&] { service_.emplace(*reactor_, std::move(listener), secret, options); })) {
+            [&] { service_.emplace(*reactor_, std::move(premises), secret, options); })) {
       throw std::bad_alloc();
     }
   }
@@ -212,11 +267,20 @@ Result<Master> Master::start(const MasterOptions& options) try {
   if (!secret) return secret.error();
   auto listener = listen_at(options.listen, *secret || options.insecure);
   if (!listener) return listener.error();
-  // The master moves no bulk data, so it has no use for io_uring.
+  Premises premises{std::move(*listener)};
+  if (const auto backup = open_backup(premises, options, *secret || options.insecure); !backup) {
+    return backup.error();
+  }
+  // Neither thread has a use for io_uring, which pays only on the streams of a link.
+  if (options.relay) {
+    auto reactor = Reactor::start({.engine = Engine::epoll});
+    if (!reactor) return reactor.error();
+    premises.relay = std::make_unique<RelayService>(std::move(*reactor));
+  }
   auto reactor = Reactor::start({.engine = Engine::epoll});
   if (!reactor) return reactor.error();
   return Master(
-      std::make_unique<Server>(std::move(*reactor), std::move(*listener), *secret, options));
+      std::make_unique<Server>(std::move(*reactor), std::move(premises), *secret, options));
 } catch (const std::bad_alloc&) {
   return out_of_memory(ErrorCode::system);
 }

@@ -26,6 +26,7 @@ add_executable(ferrule_tests
   collectives/membership_test.cpp
   collectives/mismatch_test.cpp
   collectives/quantization_test.cpp
+  collectives/reach_test.cpp
   collectives/repair_test.cpp
   collectives/ring_test.cpp
   collectives/schedule_test.cpp

@@ -46,7 +46,7 @@ class Membership {
   /// Goes at once.
   void expel(const Error& error);
 
-  /// `self` is the same each time.
+  /// Only the address of `self` may change. It also comes when an open line has failed over.
   void on_master_open(const Member& self, TimePoint now);
   void on_master_message(const Message& message, TimePoint now);
   void on_master_closed(const Error& cause, TimePoint now);

@@ -47,7 +47,8 @@ Channel::Channel(Reactor& reactor, std::uint32_t index, const ChannelOptions& op
                       callbacks_.on_fault(epoch_->id, *fault);
                   }),
       executors_(reactor),
-      links_(reactor, memory_.slots, index, options.zero_copy, options.secret, *this),
+      links_(reactor, memory_.slots, index, options.zero_copy, options.secret, *this,
+             callbacks_.send_knock),
       sampler_(reactor, index, links_.by_rank(),
                {[this] { return executor_->busy(); },
                 [this](const std::vector<LinkSample>& samples) {

@@ -32,13 +32,14 @@ struct ChannelOptions {
 
 class Channel final : LinkHandler, ExecutorIo {
  public:
-  /// Each is called from the reactor, and only the last from within a call to the channel.
+  /// Each is called from the reactor, and only the last two from within a call to the channel.
   struct Callbacks {
     std::function<void(EpochId, std::uint64_t key)> on_done;
     std::function<void(EpochId, const ChannelFault&)> on_fault;
     /// Frames that are not the executor's. They travel on channel 0.
     std::function<void(int rank, const FrameHeader&)> on_control;
     std::function<void(EpochId, const std::vector<LinkSample>&)> on_samples;
+    SendKnock send_knock;
   };
 
   Channel(Reactor& reactor, std::uint32_t index, const ChannelOptions& options,

@@ -64,6 +64,9 @@ void ChannelSet::make_channel(std::uint32_t index, const ChannelOptions& options
                          callbacks_.on_control,
                          [this, index](EpochId epoch, const std::vector<LinkSample>& samples) {
                            tell(index, epoch, callbacks_.on_samples, samples, index);
+                         },
+                         [this, index](const Knock& knock) {
+                           tell(index, knock.epoch, callbacks_.send_knock, knock);
                          }});
   if (index == 0) return;
   alarms_[index].emplace(callbacks_.on_breakdown);
@@ -130,6 +133,12 @@ void ChannelSet::accept(Greeting greeting) {
   const auto shared = std::make_shared<Greeting>(std::move(greeting));
   on_channel(HelloTerms::of(shared->hello).channel,
              [shared](Channel& channel) { channel.links().accept(std::move(*shared)); });
+}
+
+void ChannelSet::answer(const Knock& knock) {
+  on_channel(knock.channel, [rank = static_cast<int>(knock.rank)](Channel& channel) {
+    channel.links().to(rank).on_knock();
+  });
 }
 
 void ChannelSet::check_links(int patience, Duration interval) {

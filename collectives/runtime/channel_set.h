@@ -22,6 +22,7 @@ class ChannelSet final : public MailboxIo {
     std::function<void(std::span<const LinkSample>, std::uint32_t channel)> on_samples;
     /// An exception has broken a channel other than the first.
     std::function<void()> on_breakdown;
+    SendKnock send_knock;
   };
 
   ChannelSet(std::span<const std::unique_ptr<Reactor>> reactors, Callbacks callbacks);
@@ -55,6 +56,8 @@ class ChannelSet final : public MailboxIo {
 
   /// The terms of the hello name a channel that is in use.
   void accept(Greeting greeting);
+  /// For a knock without a ticket, which likewise names a channel and another member.
+  void answer(const Knock& knock);
   /// As `Link::check_alive`, for each link.
   void check_links(int patience, Duration interval);
 

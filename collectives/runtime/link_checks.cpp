@@ -21,9 +21,10 @@ Duration patience_of(const Inquiry& inquiry) {
 
 }  // namespace
 
-LinkChecks::LinkChecks(Reactor& reactor, SecretPtr secret, Callback callback)
+LinkChecks::LinkChecks(Reactor& reactor, SecretPtr secret, SendKnock send_knock, Callback callback)
     : reactor_(reactor),
       secret_(std::move(secret)),
+      send_knock_(std::move(send_knock)),
       callback_(std::move(callback)),
       timer_(reactor, [this] { report(); }) {}
 
@@ -35,12 +36,17 @@ void LinkChecks::start(const Epoch& epoch, int rank, const Inquiry& inquiry) {
   for (const std::uint32_t other : inquiry.ranks) {
     if (other >= epoch.members.size() || std::cmp_equal(other, rank)) continue;
     const Member& member = epoch.members[other];
-    // No relays: the master wants to know about this pair alone.
-    Routes routes{{member.address},
-                  epoch.members[rank].backup_address.empty() ? "" : member.backup_address,
-                  {},
-                  patience_of(inquiry) / 4,
-                  secret_};
+    // No relay but the one that the pair cannot do without: the master asks about this pair alone.
+    const Way way = epoch.planned_way(rank, static_cast<int>(other));
+    if (!way.is_relayed() && !epoch.can_dial(rank, static_cast<int>(other))) continue;
+    const bool has_backup = !way.is_relayed() && !epoch.members[rank].backup_address.empty();
+    Routes routes{.direct = route_along(epoch, way, static_cast<int>(other)),
+                  .backup = has_backup ? member.backup_address : "",
+                  .head_start = patience_of(inquiry) / 4,
+                  .secret = secret_,
+                  .knock = [this, other](PeerId relay, std::uint32_t ticket) {
+                    send_knock_({inquiry_.epoch, other, 0, ticket, relay});
+                  }};
     checks_.emplace_back(*this, other, std::move(routes),
                          with_check({.kind = FrameKind::check_hello,
                                      .call = epoch.id,
@@ -48,7 +54,7 @@ void LinkChecks::start(const Epoch& epoch, int rank, const Inquiry& inquiry) {
                                      .tag = static_cast<std::uint32_t>(rank)}));
   }
   running_ = checks_.size();
-  timer_.fire_by(Clock::now() + patience_of(inquiry));
+  timer_.fire_by(Clock::now() + (running_ > 0 ? patience_of(inquiry) : Duration{}));
 }
 
 void LinkChecks::echo(Connection connection) {

@@ -6,9 +6,8 @@
 #include <functional>
 #include <list>
 
-#include "engine/link/route_racer.h"
+#include "collectives/runtime/link_target.h"
 #include "engine/stream/stream.h"
-#include "master/control/messages.h"
 
 namespace ferrule {
 
@@ -17,7 +16,7 @@ class LinkChecks {
   /// Gets an error if this peer could not even try, for lack of descriptors. It may call `stop`.
   using Callback = std::function<void(const Result<Findings>&)>;
 
-  LinkChecks(Reactor& reactor, SecretPtr secret, Callback callback);
+  LinkChecks(Reactor& reactor, SecretPtr secret, SendKnock send_knock, Callback callback);
 
   /// The callback follows within the inquiry's patience, unless `stop` comes first.
   void start(const Epoch& epoch, int rank, const Inquiry& inquiry);
@@ -73,6 +72,7 @@ class LinkChecks {
 
   Reactor& reactor_;
   SecretPtr secret_;
+  SendKnock send_knock_;
   Callback callback_;
   Timer timer_;
   Inquiry inquiry_;

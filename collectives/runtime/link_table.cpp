@@ -4,8 +4,6 @@
 
 #include <algorithm>
 
-#include "collectives/runtime/link_target.h"
-
 namespace ferrule {
 namespace {
 
@@ -16,16 +14,22 @@ std::size_t streams_within_limit(std::size_t links) {
   return std::clamp<std::size_t>(files.rlim_cur / (2 * links), 2, max_streams);
 }
 
+/// The address of a peer beside its master is not the one that the verdict names.
+bool has_moved(const Member& before, const Member& after) {
+  return !before.beside_master && before.address != after.address;
+}
+
 }  // namespace
 
 LinkTable::LinkTable(Reactor& reactor, SlotPool& slots, std::uint32_t channel, ZeroCopy zero_copy,
-                     SecretPtr secret, LinkHandler& handler)
+                     SecretPtr secret, LinkHandler& handler, SendKnock send_knock)
     : reactor_(reactor),
       slots_(slots),
       channel_(channel),
       zero_copy_(zero_copy),
       secret_(std::move(secret)),
-      handler_(handler) {}
+      handler_(handler),
+      send_knock_(std::move(send_knock)) {}
 
 void LinkTable::begin_epoch(EpochPtr epoch, int rank, std::uint32_t channels) {
   std::map<int, Link> kept = std::exchange(links_, {});
@@ -56,7 +60,9 @@ void LinkTable::end_epoch(const Epoch& next) {
     const int rank = next.rank_of(peer);
     if (rank < 0) link.forsake();
     const Way way = rank < 0 ? Way{} : next.way_between(self, rank);
-    const bool is_kept = rank >= 0 && channel_ < next.channels() && way.relay < 0 &&
+    const bool is_kept = rank >= 0 && channel_ < next.channels() && !way.is_relayed() &&
+                         !has_moved(epoch_->members[rank_], next.members[self]) &&
+                         !has_moved(epoch_->members[entry->first], next.members[rank]) &&
                          link.we_dial() == (way.dialler == self) && link.suspend();
     entry = is_kept ? std::next(entry) : links_.erase(entry);
   }
@@ -66,8 +72,11 @@ LinkTarget LinkTable::target_for(int rank) const {
   LinkTarget target = link_target(*epoch_, rank_, rank, channel_,
                                   relayed_before_.contains(epoch_->members[rank].id));
   target.zero_copy = zero_copy_;
-  target.affordable_streams = affordable_streams_;
+  target.affordable_streams = std::min(target.affordable_streams, affordable_streams_);
   target.routes.secret = secret_;
+  target.routes.knock = [this, rank](PeerId relay, std::uint32_t ticket) {
+    send_knock_({epoch_->id, static_cast<std::uint32_t>(rank), channel_, ticket, relay});
+  };
   return target;
 }
 

@@ -5,15 +5,14 @@
 #include <map>
 #include <set>
 
-#include "engine/link/link.h"
-#include "master/control/messages.h"
+#include "collectives/runtime/link_target.h"
 
 namespace ferrule {
 
 class LinkTable {
  public:
   LinkTable(Reactor& reactor, SlotPool& slots, std::uint32_t channel, ZeroCopy zero_copy,
-            SecretPtr secret, LinkHandler& handler);
+            SecretPtr secret, LinkHandler& handler, SendKnock send_knock);
 
   /// Every member has that many channels.
   void begin_epoch(EpochPtr epoch, int rank, std::uint32_t channels);
@@ -43,6 +42,7 @@ class LinkTable {
   ZeroCopy zero_copy_;
   SecretPtr secret_;
   LinkHandler& handler_;
+  SendKnock send_knock_;
   EpochPtr epoch_;
   int rank_ = 0;
   std::size_t affordable_streams_ = 0;

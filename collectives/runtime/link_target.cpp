@@ -12,6 +12,8 @@ namespace {
 constexpr Duration short_head_start = std::chrono::milliseconds(500);
 
 constexpr std::size_t max_relays = 4;
+/// A relay has two descriptors and two buffers for each stream of each pair that it serves.
+constexpr std::size_t max_relayed_streams = 8;
 
 Route through(const Epoch& epoch, int relay, int other) {
   const Member& middle = epoch.members[relay];
@@ -27,18 +29,28 @@ Address local_address_of(PeerId peer) {
   return Address::abstract(fmt::format("ferrule-{:016x}", peer));
 }
 
+std::string address_seen_from_here(const Member& member, const Address& master) {
+  const auto announced = Endpoint::parse(member.address, 0);
+  return member.beside_master && announced ? master.with_port(announced->port).text()
+                                           : member.address;
+}
+
 EpochPtr as_seen_from_here(const EpochPtr& epoch, const Address& master) {
-  if (std::none_of(epoch->members.begin(), epoch->members.end(),
-                   std::mem_fn(&Member::beside_master))) {
+  if (epoch->zones.empty() && std::none_of(epoch->members.begin(), epoch->members.end(),
+                                           std::mem_fn(&Member::beside_master))) {
     return epoch;
   }
   auto seen = std::make_shared<Epoch>(*epoch);
-  for (Member& member : seen->members) {
-    const auto announced = Endpoint::parse(member.address, 0);
-    if (member.beside_master && announced)
-      member.address = master.with_port(announced->port).text();
-  }
+  for (Member& member : seen->members) member.address = address_seen_from_here(member, master);
+  seen->master_address = master.text();
   return seen;
+}
+
+Route route_along(const Epoch& epoch, const Way& way, int other) {
+  if (!way.is_relayed()) return {epoch.members[other].address};
+  if (way.relay == Way::through_master) return meeting_at(epoch.master_address, epoch.id, 0);
+  if (epoch.can_dial(way.relay, other)) return through(epoch, way.relay, other);
+  return meeting_at(epoch.members[way.relay].address, epoch.id, epoch.members[way.relay].id);
 }
 
 LinkTarget link_target(const Epoch& epoch, int self, int other, std::uint32_t channel,
@@ -46,22 +58,24 @@ LinkTarget link_target(const Epoch& epoch, int self, int other, std::uint32_t ch
   const Member& ours = epoch.members[self];
   const Member& theirs = epoch.members[other];
   const Way way = epoch.way_between(self, other);
-  LinkTarget target{.rank = other,
-                    .we_dial = way.dialler == self,
-                    .opens_at_once = way.is_bypass && way.dialler == self,
-                    .routes = {.direct = {theirs.address}, .head_start = ours.timeout() / 4},
-                    .hello = {.kind = FrameKind::peer_hello,
-                              .call = epoch.id,
-                              .digest = theirs.id,
-                              .wave = channel,
-                              .tag = static_cast<std::uint32_t>(self)},
-                    .timeout = std::min(ours.timeout(), theirs.timeout()),
-                    .allows_clear_data = ours.allows_clear_data && theirs.allows_clear_data,
-                    .checksums = ours.checksums || theirs.checksums,
-                    .streams = std::max(ours.streams, theirs.streams)};
+  LinkTarget target{
+      .rank = other,
+      .we_dial = way.dialler == self,
+      .opens_at_once = way.is_bypass && way.dialler == self,
+      .routes = {.direct = route_along(epoch, way, other), .head_start = ours.timeout() / 4},
+      .hello = {.kind = FrameKind::peer_hello,
+                .call = epoch.id,
+                .digest = theirs.id,
+                .wave = channel,
+                .tag = static_cast<std::uint32_t>(self)},
+      .timeout = std::min(ours.timeout(), theirs.timeout()),
+      .allows_clear_data = ours.allows_clear_data && theirs.allows_clear_data,
+      .checksums = ours.checksums || theirs.checksums,
+      .streams = std::max(ours.streams, theirs.streams)};
   Routes& routes = target.routes;
-  if (way.relay >= 0) {
-    routes.direct = through(epoch, way.relay, other);
+  target.knocks_by_master = !target.we_dial && !epoch.can_dial(self, other);
+  if (way.is_relayed()) {
+    target.affordable_streams = max_relayed_streams;
     return target;
   }
   if (ours.shared_memory && theirs.shared_memory && ours.host == theirs.host) {
@@ -70,6 +84,7 @@ LinkTarget link_target(const Epoch& epoch, int self, int other, std::uint32_t ch
   if (!ours.backup_address.empty()) routes.backup = theirs.backup_address;
   if (routes.backup.empty()) {
     for (const int relay : epoch.third_parties(std::array{self, other}, max_relays)) {
+      if (!epoch.can_dial(self, relay) || !epoch.can_dial(relay, other)) continue;
       routes.relayed.push_back(through(epoch, relay, other));
     }
   }

@@ -12,6 +12,8 @@ namespace {
 using Cause = EpochReport::Cause;
 
 constexpr int link_checks_per_timeout = 4;
+/// A line whose heartbeat has no answer for this part of the timeout looks for another path.
+constexpr int stalls_per_timeout = 5;
 /// For a ring, beyond the time in which a master may be away.
 constexpr Duration solver_allowance = std::chrono::seconds(5);
 constexpr Duration longest_trim_interval = std::chrono::seconds(10);
@@ -45,14 +47,19 @@ LocalPeer::LocalPeer(std::span<const std::unique_ptr<Reactor>> reactors, const J
                  [this](std::span<const LinkSample> samples, std::uint32_t channel) {
                    load_meter_.add(samples, channel, channels_.in_use());
                  },
-                 [this] { collapse("one of its reactors ran out of memory"); }}),
+                 [this] { collapse("one of its reactors ran out of memory"); },
+                 [this](const Knock& knock) { line_.send(knock); }}),
       runner_(reactor_, channels_),
       line_(reactor_, *Endpoint::parse(options.master, 0), secret,
             std::min(options.peer_timeout, options.connect_timeout),
             {[this](const Address& local) { on_master_open(local); },
              [this](const Message& message) { on_master_message(message); },
              [this](const Error& cause) { on_master_closed(cause); }}),
-      checks_(reactor_, secret, [this](const Result<Findings>& found) { on_findings(found); }),
+      checks_(
+          reactor_, secret, [this](const Knock& knock) { line_.send(knock); },
+          [this](const Result<Findings>& found) { on_findings(found); }),
+      trials_(reactor_, secret, options.peer_timeout,
+              [this](const TrialResult& result) { line_.send(result); }),
       listener_(reactor_, secret, [this](Greeting greeting) { on_link(std::move(greeting)); }),
       ledger_(runner_),
       membership_(*this, ledger_,
@@ -136,9 +143,12 @@ Census LocalPeer::census() const {
 
 void LocalPeer::on_master_open(const Address& local) {
   master_address_ = line_.remote();
-  if (!listener_.is_open()) {
-    if (auto open = listener_.open(options_, local, line_.master_wildcard(), self_); !open)
-      return membership_.expel(open.error());
+  const auto listens = listener_.is_open()
+                           ? listener_.follow(options_, local, self_)
+                           : listener_.open(options_, local, line_.master_wildcard(), self_);
+  if (!listens) {
+    // Only that code tells the caller of a member that it is out of its group.
+    return in_epoch() ? abort(listens.error().message) : membership_.expel(listens.error());
   }
   membership_.on_master_open(self_, Clock::now());
   surveyor_.on_master_open();
@@ -150,6 +160,15 @@ void LocalPeer::on_master_message(const Message& message) {
   if (const auto* inquiry = std::get_if<Inquiry>(&message);
       inquiry != nullptr && in_epoch() && inquiry->epoch == channels_.epoch()) {
     checks_.start(*addresses_, view_->rank, *inquiry);
+  }
+  if (const auto* knock = std::get_if<Knock>(&message)) on_knock(*knock);
+  if (const auto* trial = std::get_if<TrialDial>(&message)) {
+    trials_.start(*trial, address_seen_from_here(trial->target, master_address_),
+                  !self_.backup_address.empty());
+  }
+  if (const auto* signpost = std::get_if<Signpost>(&message);
+      signpost != nullptr && !options_.backup.empty()) {
+    line_.set_backups(signpost->addresses);
   }
   const auto* reply = std::get_if<HeartbeatReply>(&message);
   if (reply != nullptr) surveyor_.on_heartbeat_reply(*reply);
@@ -168,7 +187,18 @@ void LocalPeer::on_master_closed(const Error& cause) {
 
 // From other peers.
 
+void LocalPeer::on_knock(const Knock& knock) {
+  if (!in_epoch() || knock.epoch != channels_.epoch() || knock.channel >= channels_.in_use() ||
+      knock.rank >= addresses_->members.size() || std::cmp_equal(knock.rank, view_->rank)) {
+    return;
+  }
+  knock.ticket != 0 ? listener_.answer(knock) : channels_.answer(knock);
+}
+
 void LocalPeer::on_link(Greeting greeting) {
+  if (greeting.hello.kind == FrameKind::trial_hello) {
+    return trials_.echo(std::move(greeting.connection));
+  }
   if (greeting.hello.kind == FrameKind::check_hello) {
     return checks_.echo(std::move(greeting.connection));
   }
@@ -278,6 +308,7 @@ void LocalPeer::send_master(const Message& message) {
     return line_.send(report);
   }
   const auto* plain = std::get_if<Heartbeat>(&message);
+  if (plain != nullptr) line_.expect_answer(options_.peer_timeout / stalls_per_timeout);
   if (plain == nullptr || !in_epoch()) return line_.send(message);
   Heartbeat heartbeat = *plain;
   load_meter_.report(heartbeat, Clock::now());
@@ -311,6 +342,7 @@ void LocalPeer::begin_epoch(const EpochPtr& epoch, int rank) {
 void LocalPeer::on_out(const Error& error) {
   timer_.cancel();
   link_timer_.cancel();
+  trials_.stop();
   listener_.close();
   mailbox_.fail_all(error);
   surveyor_.begin_epoch(nullptr, 0);
@@ -326,6 +358,7 @@ void LocalPeer::collapse(const char* cause) noexcept {
   timer_.cancel();
   link_timer_.cancel();
   line_.disconnect();
+  trials_.stop();
   listener_.close();
   channels_.break_down_first();
   std::ignore = stop_work(ledger_.committed(), nullptr);

@@ -12,6 +12,7 @@
 #include "collectives/runtime/call_runner.h"
 #include "collectives/runtime/link_checks.h"
 #include "collectives/runtime/peer_listener.h"
+#include "collectives/runtime/trial_dials.h"
 #include "collectives/telemetry/load_meter.h"
 #include "master/control/master_line.h"
 
@@ -67,6 +68,7 @@ class LocalPeer final : MembershipIo {
   void on_master_open(const Address& local);
   void on_master_message(const Message& message);
   void on_master_closed(const Error& cause);
+  void on_knock(const Knock& knock);
   void on_link(Greeting greeting);
   void on_findings(const Result<Findings>& findings);
   void on_control(int rank, const FrameHeader& header);
@@ -100,6 +102,7 @@ class LocalPeer final : MembershipIo {
   MasterLine line_;
   Address master_address_;
   LinkChecks checks_;
+  TrialDials trials_;
   PeerListener listener_;
   Ledger ledger_;
   Membership membership_;

@@ -29,6 +29,12 @@ std::uint64_t host_id(std::uint64_t machine) {
   return digest_of_values(machine, network.st_ino);
 }
 
+Result<Address> own_address(const JoinOptions& options, const Address& toward_master) {
+  return options.interface.empty()
+             ? toward_master
+             : Address::of_interface(options.interface, toward_master.family());
+}
+
 std::string default_name(std::uint16_t port) {
   char host[65] = "";
   ::gethostname(host, sizeof(host) - 1);
@@ -41,7 +47,7 @@ PeerListener::PeerListener(Reactor& reactor, SecretPtr secret, Acceptor::Callbac
     : reactor_(reactor),
       secret_(std::move(secret)),
       on_link_(std::move(on_link)),
-      relay_(reactor, secret_) {}
+      relay_(reactor) {}
 
 Result<std::string> PeerListener::listen(std::optional<Acceptor>& acceptor, const Address& where,
                                          const std::string& advertise) {
@@ -65,10 +71,7 @@ Result<void> PeerListener::open(const JoinOptions& options, const Address& towar
   const bool beside_master =
       options.interface.empty() && toward_master.is_loopback() && master_wildcard;
   const Result<Address> where =
-      beside_master ? *master_wildcard
-      : options.interface.empty()
-          ? toward_master
-          : Address::of_interface(options.interface, toward_master.family());
+      beside_master ? *master_wildcard : own_address(options, toward_master);
   if (!where) return where.error();
   const auto address = listen(tcp_, where->with_port(options.port), options.advertise);
   if (!address) return address.error();
@@ -98,7 +101,22 @@ Result<void> PeerListener::open(const JoinOptions& options, const Address& towar
   return {};
 }
 
+Result<void> PeerListener::follow(const JoinOptions& options, const Address& toward_master,
+                                  Member& self) {
+  const Address old = tcp_->address();
+  if (!has_left_this_host(old)) return {};
+  const Result<Address> where = own_address(options, toward_master);
+  // An interface may be without an address for a while.
+  if (!where) return {};
+  const auto address = listen(tcp_, where->with_port(old.port()), options.advertise);
+  if (!address) return address.error();
+  self.address = *address;
+  log_debug("{} now listens on {}", self.name, tcp_->address().text());
+  return {};
+}
+
 void PeerListener::close() {
+  answers_.clear();
   tcp_.reset();
   backup_.reset();
   relay_.close_all();
@@ -110,24 +128,44 @@ void PeerListener::begin_epoch(EpochPtr epoch, std::uint32_t channels) {
   epoch_ = std::move(epoch);
   channels_ = channels;
   relay_.close_all();
+  answers_.clear();
   // No epoch after this one exists until we have reported, so the others are stale.
   for (Greeting& greeting : std::exchange(early_, {})) {
     if (greeting.hello.call == epoch_->id) on_greeting(std::move(greeting));
   }
 }
 
+void PeerListener::answer(const Knock& knock) {
+  const int relay = epoch_->rank_of(knock.relay);
+  Route route = meeting_at(relay < 0 ? epoch_->master_address : epoch_->members[relay].address,
+                           epoch_->id, knock.relay, knock.ticket);
+  route.is_summoned = true;
+  if (answers_.size() == max_early_greetings) answers_.pop_front();
+  const auto dialer = answers_.emplace(answers_.end());
+  // If this fails, so does the dial of the peer that knocked.
+  dialer->emplace(reactor_, route, secret_, [this, dialer](Result<Connection> connection) {
+    answers_.erase(dialer);
+    if (connection) tcp_->adopt(connection->release());
+  });
+}
+
 void PeerListener::on_greeting(Greeting greeting) {
   const FrameHeader& hello = greeting.hello;
   if (!is_intact(hello)) return refuse_corrupt(reactor_, greeting);
   // Our id is new at each join, so this also turns away those who seek an earlier owner of the
-  // port.
-  const bool is_hello = hello.kind == FrameKind::peer_hello || hello.kind == FrameKind::relay ||
-                        hello.kind == FrameKind::check_hello;
-  if (!is_hello || hello.digest != self_) return;
+  // port, or a peer that has the same private address in another network.
+  if (hello.digest != self_) return;
+  if (hello.kind == FrameKind::trial_hello) return on_link_(std::move(greeting));
+  if (hello.kind != FrameKind::peer_hello && hello.kind != FrameKind::relay &&
+      hello.kind != FrameKind::relay_hello && hello.kind != FrameKind::check_hello) {
+    return;
+  }
   if (epoch_ && hello.call == epoch_->id) {
+    if (hello.kind == FrameKind::relay_hello) return relay_.meet(std::move(greeting));
     if (hello.tag >= epoch_->members.size() || epoch_->members[hello.tag].id == self_) return;
     if (hello.kind == FrameKind::relay) {
-      relay_.open(std::move(greeting.connection), epoch_->members[hello.tag].address);
+      const std::string& address = epoch_->members[hello.tag].address;
+      relay_.dial(std::move(greeting), address);
     } else if (HelloTerms::of(hello).channel < channels_) {
       on_link_(std::move(greeting));
     }

@@ -5,6 +5,7 @@
 #include <ferrule/options.h>
 
 #include <deque>
+#include <list>
 #include <optional>
 
 #include "engine/link/relay.h"
@@ -16,17 +17,22 @@ namespace ferrule {
 class PeerListener {
  public:
   /// `on_link` gets the hellos of the current epoch, whose `tag` is the rank of another member and
-  /// whose terms name one of its channels. They are those of links and of checks.
+  /// whose terms name one of its channels. They are those of links and of checks. It also
+  /// gets the hellos of trial dials, which belong to no epoch.
   PeerListener(Reactor& reactor, SecretPtr secret, Acceptor::Callback on_link);
 
   /// Listens beside `toward_master`, unless the options say where, and fills in how to reach us.
   /// `master_wildcard` is the address that the master listens on, if that stands for all.
   Result<void> open(const JoinOptions& options, const Address& toward_master,
                     const std::optional<Address>& master_wildcard, Member& self);
+  /// Listens anew if the host no longer has the address that we listen on, and updates `self`.
+  Result<void> follow(const JoinOptions& options, const Address& toward_master, Member& self);
   void close();
   [[nodiscard]] bool is_open() const { return tcp_.has_value(); }
 
   void begin_epoch(EpochPtr epoch, std::uint32_t channels);
+  /// Goes to the relay that a knock of the current epoch names, and takes a connection there.
+  void answer(const Knock& knock);
 
  private:
   void on_greeting(Greeting greeting);
@@ -46,6 +52,7 @@ class PeerListener {
   /// From members that had the verdict before us.
   std::deque<Greeting> early_;
   Relay relay_;
+  std::list<std::optional<Dialer>> answers_;
 };
 
 }  // namespace ferrule

@@ -53,7 +53,11 @@ void Link::open(bool expect_direct) {
               shared ? "shared memory" : "TCP: " + shared.error().message);
     if (shared) return begin(std::move(*shared));
   }
-  racer_.open(expect_direct);
+  dial_or_knock(expect_direct);
+}
+
+void Link::dial_or_knock(bool expect_direct) {
+  target_.knocks_by_master ? target_.routes.knock(0, 0) : racer_.open(expect_direct);
 }
 
 std::optional<Duration> Link::lending_patience() const {
@@ -80,7 +84,7 @@ void Link::on_connection(Connection connection, Path path) {
   terms.kept = epochs_outlived_ > 0;
   terms.backup = path == Path::backup;
   terms.relayed = racer_.relayed();
-  // A relay does not look at what it passes on.
+  // `encrypt = false` trusts the network between the two, which says nothing of a relay's.
   terms.clear = target_.allows_clear_data && !terms.relayed;
   FrameHeader hello = target_.hello;
   hello.wave = std::bit_cast<std::uint32_t>(terms);
@@ -106,6 +110,12 @@ void Link::accept(Greeting greeting) {
   auto shared = accept_shared_stream(reactor_, greeting.connection.release(), greeting.attached,
                                      *this, lending_patience());
   shared ? begin(std::move(*shared)) : fail(shared.error());
+}
+
+void Link::on_knock() {
+  if (!target_.we_dial) return;
+  if (phase_ == Phase::awaiting) discard_stream();
+  open();
 }
 
 void Link::adopt(Connection connection, HelloTerms terms) {
@@ -221,7 +231,7 @@ void Link::check_alive(int patience, Duration interval) {
   // The other end may have closed the link because its path has stalled, which then hides that too.
   if (phase_ == Phase::awaiting) return silent_checks_ > 1 ? start_afresh() : void();
   // Nothing answers a knock but the call back, so a lost one shows only here.
-  if (!target_.we_dial && !stream_ && !racer_.is_dialling()) racer_.open(true);
+  if (!target_.we_dial && !stream_ && !racer_.is_dialling()) dial_or_knock(true);
   send({.kind = FrameKind::ping});
 }
 

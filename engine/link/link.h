@@ -3,7 +3,7 @@
 //
 // One end dials, usually the lower rank, so a pair shares its streams and acknowledgements ride on
 // its data. If the other needs the link first, it knocks: it connects, says hello, and is dialled
-// back.
+// back. Where it cannot connect, it knocks through the master.
 //
 // A link is one TCP stream, unless its path is long or its terms ask for more. Then it is a bundle.
 //
@@ -43,6 +43,7 @@ struct LinkTarget {
   int rank = 0;
   bool we_dial = false;
   bool opens_at_once = false;  ///< The other end may be unable to knock.
+  bool knocks_by_master = false;
   Routes routes;
   /// Where it takes shared memory, if it is on this host.
   std::optional<Address> local_address;
@@ -63,6 +64,8 @@ class Link final : StreamHandler {
   void open(bool expect_direct = true);
   /// Takes the other peer's connection, or answers its knock.
   void accept(Greeting greeting);
+  /// Answers a knock that came through the master.
+  void on_knock();
   /// As `Stream::send`. A frame for a link that has failed is dropped.
   bool send(const FrameHeader& header, const std::byte* payload = nullptr, std::uint64_t token = 0);
 
@@ -92,7 +95,7 @@ class Link final : StreamHandler {
   [[nodiscard]] std::size_t bytes_on_the_way() const {
     return bundle_ != nullptr ? bundle_->bytes_on_the_way() : 0;
   }
-  /// Its bytes pass through a third member.
+  /// Its bytes pass through a relay.
   [[nodiscard]] bool relayed() const { return relayed_; }
 
  private:
@@ -110,6 +113,7 @@ class Link final : StreamHandler {
 
   [[nodiscard]] std::optional<Duration> lending_patience() const;
   Result<StreamPtr> dial_locally();
+  void dial_or_knock(bool expect_direct);
   void on_connection(Connection connection, Path path);
   void adopt(Connection connection, HelloTerms terms);
   void begin(StreamPtr stream);

@@ -1,31 +1,48 @@
-// The connections that this peer passes on for members that cannot reach each other.
+// The connections that a member or the master passes on for peers that cannot reach each other.
+//
+// TLS with the relay only shows that a peer has the secret. It ends with the relay's answer, and
+// the two peers then shake hands with each other, so the relay moves bytes that it cannot read.
 #pragma once
 
 #include <list>
 
 #include "engine/link/relay_pipe.h"
+#include "engine/net/acceptor.h"
 #include "engine/net/dialer.h"
 
 namespace ferrule {
 
+/// A relay also leaves its process half of its descriptors.
+inline constexpr std::size_t max_relayed_connections = 2048;
+
+/// It hangs up on a request that it cannot serve. Each request names its epoch in `call`.
 class Relay {
  public:
-  Relay(Reactor& reactor, SecretPtr secret) : reactor_(reactor), secret_(std::move(secret)) {}
+  explicit Relay(Reactor& reactor);
 
-  /// Dials `address`, tells the member that asked, and joins the two. If the dial fails, it hangs
-  /// up.
-  void open(Connection asking, const std::string& address);
-  void close_all() { pairs_.clear(); }
+  /// Dials `address`, and joins that connection to the one that asked.
+  void dial(Greeting request, const std::string& address);
+  /// Joins the two connections that show the same ticket in `tag`.
+  void meet(Greeting request);
+
+  void close_epochs(const std::function<bool(std::uint64_t epoch)>& has_ended);
+  void close_all();
 
  private:
   struct Pair {
-    Connection asking;
-    std::optional<Dialer> dialer;
-    std::unique_ptr<RelayPipe> pipe;
+    FrameHeader request;
+    Connection first;
+    TimePoint deadline = never;  ///< Set while it waits for a second connection to come.
+    std::optional<Dialer> dialer{};
+    std::unique_ptr<RelayPipe> pipe{};
   };
 
+  /// Null if there is no room.
+  Pair* add(Greeting request);
+  void sweep();
+
   Reactor& reactor_;
-  SecretPtr secret_;
+  Timer timer_;
   std::list<Pair> pairs_;
 };
 

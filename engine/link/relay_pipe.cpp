@@ -6,13 +6,12 @@
 
 namespace ferrule {
 
-RelayPipe::End::End(RelayPipe& pipe, Reactor& reactor, Connection opened)
+RelayPipe::End::End(RelayPipe& pipe, Reactor& reactor, Descriptor opened)
     : connection(std::move(opened)),
       watch(reactor, connection.socket().get(), [&pipe](unsigned) { pipe.move(); }) {}
 
-RelayPipe::RelayPipe(Reactor& reactor, Connection one, Connection other)
-    : ends_{End(*this, reactor, std::move(one)), End(*this, reactor, std::move(other))},
-      resume_(reactor, [this] { move(); }) {}
+RelayPipe::RelayPipe(Reactor& reactor, Descriptor one, Descriptor other)
+    : ends_{End(*this, reactor, std::move(one)), End(*this, reactor, std::move(other))} {}
 
 void RelayPipe::move() {
   if (move(ends_[0], ends_[1])) move(ends_[1], ends_[0]);
@@ -34,13 +33,10 @@ bool RelayPipe::move(End& from, End& to) {
   }
   from.watch.want(POLLIN, from.unsent.empty());
   to.watch.want(POLLOUT, !from.unsent.empty());
-  if (result > 0 && from.unsent.empty() && from.connection.has_unread())
-    resume_.fire_by(Clock::now());
   return true;
 }
 
 void RelayPipe::end(bool orderly) {
-  resume_.cancel();
   for (End& end : ends_) {
     end.watch.stop();
     const Descriptor socket = end.connection.release();

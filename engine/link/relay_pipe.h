@@ -1,4 +1,4 @@
-// Passes bytes both ways between two connections, for two members that cannot reach each other.
+// Passes bytes both ways between two connections, for two peers that cannot reach each other.
 #pragma once
 
 #include <array>
@@ -12,13 +12,13 @@ namespace ferrule {
 /// One end's orderly close reaches the other after its last byte. Any other end resets both.
 class RelayPipe {
  public:
-  RelayPipe(Reactor& reactor, Connection one, Connection other);
+  RelayPipe(Reactor& reactor, Descriptor one, Descriptor other);
 
   [[nodiscard]] bool ended() const { return !ends_[0].connection; }
 
  private:
   struct End {
-    End(RelayPipe& pipe, Reactor& reactor, Connection opened);
+    End(RelayPipe& pipe, Reactor& reactor, Descriptor opened);
 
     Connection connection;
     Watch watch;
@@ -32,7 +32,6 @@ class RelayPipe {
   void end(bool orderly);
 
   std::array<End, 2> ends_;
-  Timer resume_;
 };
 
 }  // namespace ferrule

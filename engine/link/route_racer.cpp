@@ -2,6 +2,9 @@
 
 #include <algorithm>
 
+#include "engine/base/random.h"
+#include "engine/link/link_hello.h"
+
 namespace ferrule {
 namespace {
 
@@ -9,6 +12,13 @@ namespace {
 constexpr Duration redial_after = std::chrono::seconds(3);
 
 }  // namespace
+
+Route meeting_at(std::string address, std::uint64_t epoch, std::uint64_t relay,
+                 std::uint32_t ticket) {
+  return {
+      std::move(address),
+      with_check({.kind = FrameKind::relay_hello, .call = epoch, .digest = relay, .tag = ticket})};
+}
 
 RouteRacer::RouteRacer(Reactor& reactor, Routes routes, Callbacks callbacks)
     : reactor_(reactor),
@@ -59,7 +69,13 @@ void RouteRacer::start(const Route& route, Path path) {
   attempt->route = route;
   attempt->path = path;
   attempt->started = Clock::now();
-  attempt->dialer.emplace(reactor_, route, routes_.secret,
+  if (const auto& request = route.relay_request;
+      request && request->kind == FrameKind::relay_hello) {
+    const auto ticket = static_cast<std::uint32_t>(random_id()) | 1;
+    attempt->route = meeting_at(route.address, request->call, request->digest, ticket);
+    routes_.knock(request->digest, ticket);
+  }
+  attempt->dialer.emplace(reactor_, attempt->route, routes_.secret,
                           [this, attempt](Result<Connection> connection) {
                             on_dialled(attempt, std::move(connection));
                           });

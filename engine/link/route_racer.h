@@ -9,12 +9,21 @@
 
 namespace ferrule {
 
+/// Has the master tell the other peer to come to that relay with that ticket. Without a ticket, it
+/// tells it to open the link. It calls nothing back.
+using KnockByMaster = std::function<void(std::uint64_t relay, std::uint32_t ticket)>;
+
+/// The route on which two peers that cannot be dialled meet at a relay. Its id is 0 for the master.
+Route meeting_at(std::string address, std::uint64_t epoch, std::uint64_t relay,
+                 std::uint32_t ticket = 0);
+
 struct Routes {
-  Route direct;          ///< It goes through a relay where the master has laid a bypass.
+  Route direct;          ///< It goes through a relay where the epoch says so.
   std::string backup{};  ///< Empty if there is none.
   std::vector<Route> relayed{};
   Duration head_start{};  ///< Of the direct route over the others.
   SecretPtr secret{};
+  KnockByMaster knock{};
 };
 
 class RouteRacer {

@@ -37,21 +37,25 @@ void Acceptor::accept() {
       watch_.want(POLLIN, false);
       return timer_.fire_by(Clock::now() + std::chrono::milliseconds(100));
     }
-    Connection connection(std::move(socket));
-    if (!connection.secure(secret_, Connection::Role::accepts)) return;
-    enable_tcp_option(connection.socket(), TCP_NODELAY);
-    if (strangers_.size() == max_silent_connections) drop(strangers_.begin());
-    // It joins the list only once nothing more can throw.
-    std::list<Stranger> arrival(1);
-    const auto stranger = arrival.begin();
-    stranger->deadline = Clock::now() + hello_timeout;
-    stranger->watch = std::make_unique<Watch>(reactor_, connection.socket().get(),
-                                              [this, stranger](unsigned) { on_ready(stranger); });
-    stranger->greeting.connection = std::move(connection);
-    strangers_.splice(strangers_.end(), arrival);
-    timer_.fire_by(stranger->deadline);
-    on_ready(stranger);
+    adopt(std::move(socket));
   }
+}
+
+void Acceptor::adopt(Descriptor socket) {
+  Connection connection(std::move(socket));
+  if (!connection.secure(secret_, Connection::Role::accepts)) return;
+  enable_tcp_option(connection.socket(), TCP_NODELAY);
+  if (strangers_.size() == max_silent_connections) drop(strangers_.begin());
+  // It joins the list only once nothing more can throw.
+  std::list<Stranger> arrival(1);
+  const auto stranger = arrival.begin();
+  stranger->deadline = Clock::now() + hello_timeout;
+  stranger->watch = std::make_unique<Watch>(reactor_, connection.socket().get(),
+                                            [this, stranger](unsigned) { on_ready(stranger); });
+  stranger->greeting.connection = std::move(connection);
+  strangers_.splice(strangers_.end(), arrival);
+  timer_.fire_by(stranger->deadline);
+  on_ready(stranger);
 }
 
 void Acceptor::on_ready(Position stranger) {

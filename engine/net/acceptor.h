@@ -35,6 +35,8 @@ class Acceptor {
   Acceptor(Reactor& reactor, Descriptor listener, SecretPtr secret, Callback callback);
 
   [[nodiscard]] Address address() const { return local_address(listener_); }
+  /// Treats a connection that came some other way as one that it has accepted.
+  void adopt(Descriptor socket);
 
  private:
   struct Stranger {

@@ -123,23 +123,32 @@ Result<std::vector<Address>> Address::resolve(const Endpoint& endpoint) {
   return look_up(endpoint, 0);
 }
 
-Result<Address> Address::of_interface(const std::string& name, int family) {
+Result<std::vector<Address>> Address::of_this_host(std::string_view interface) {
   ifaddrs* list = nullptr;
   if (::getifaddrs(&list) != 0) return system_error("cannot list the network interfaces", errno);
   const std::unique_ptr<ifaddrs, void (*)(ifaddrs*)> owner(list, ::freeifaddrs);
-  std::optional<Address> best;
+  std::vector<Address> addresses;
   for (const ifaddrs* entry = list; entry != nullptr; entry = entry->ifa_next) {
-    if (entry->ifa_addr == nullptr || name != entry->ifa_name) continue;
+    if (entry->ifa_addr == nullptr || (!interface.empty() && interface != entry->ifa_name))
+      continue;
     const int found = entry->ifa_addr->sa_family;
     if (found != AF_INET && found != AF_INET6) continue;
     const Address address(entry->ifa_addr,
                           found == AF_INET ? sizeof(sockaddr_in) : sizeof(sockaddr_in6));
     const auto* v6 = reinterpret_cast<const sockaddr_in6*>(address.data());
-    if (found == AF_INET6 && IN6_IS_ADDR_LINKLOCAL(&v6->sin6_addr)) continue;
-    if (!best || (found == family && best->family() != family)) best = address;
+    if (found != AF_INET6 || !IN6_IS_ADDR_LINKLOCAL(&v6->sin6_addr)) addresses.push_back(address);
   }
-  if (!best) return invalid("no network interface \"{}\" with an IP address", printable(name));
-  return *best;
+  return addresses;
+}
+
+Result<Address> Address::of_interface(const std::string& name, int family) {
+  const auto addresses = of_this_host(name);
+  if (!addresses) return addresses.error();
+  if (name.empty() || addresses->empty()) {
+    return invalid("no network interface \"{}\" with an IP address", printable(name));
+  }
+  const auto preferred = std::ranges::find(*addresses, family, &Address::family);
+  return preferred != addresses->end() ? *preferred : addresses->front();
 }
 
 Address Address::wildcard(int family) { return make_address(family, INADDR_ANY, in6addr_any); }

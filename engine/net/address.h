@@ -35,6 +35,8 @@ class Address {
   static Result<std::vector<Address>> resolve(const Endpoint& endpoint);
   /// An address of that interface, of `family` if it has one.
   static Result<Address> of_interface(const std::string& name, int family);
+  /// Those of all interfaces, or of the one with that name. Link-local ones are left out.
+  static Result<std::vector<Address>> of_this_host(std::string_view interface = {});
   /// `0.0.0.0` for `AF_INET` and `[::]` for `AF_INET6`, with port 0.
   static Address wildcard(int family);
   /// `127.0.0.1` or `[::1]`, likewise.

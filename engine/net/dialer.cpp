@@ -11,6 +11,7 @@ namespace ferrule {
 
 Dialer::Dialer(Reactor& reactor, const Route& route, SecretPtr secret, Callback callback)
     : relay_request_(route.relay_request),
+      is_summoned_(route.is_summoned),
       secret_(std::move(secret)),
       callback_(std::move(callback)),
       refuse_(reactor, [this] { finish(refusal_); }) {
@@ -50,8 +51,17 @@ Result<unsigned> Dialer::advance() {
   const bool is_whole = answered_bytes_ == sizeof(answer_);
   if (!is_whole && (result > 0 || result == -EAGAIN)) return unsigned{POLLIN};
   // A port that cannot read the request answers with a header too, of another kind.
-  if (is_whole && answer_.kind == FrameKind::relay) return 0U;
-  return Error{ErrorCode::unreachable, "the relay failed"};
+  if (!is_whole || answer_.kind != FrameKind::relay) {
+    return Error{ErrorCode::unreachable, "the relay failed"};
+  }
+  connection_.go_clear();
+  if (is_summoned_) return 0U;
+  relay_request_.reset();
+  stage_ = Stage::shaking_hands;
+  if (auto begun = connection_.secure(secret_, Connection::Role::dials); !begun) {
+    return begun.error();
+  }
+  return connection_.shake_hands();
 }
 
 void Dialer::on_ready() {

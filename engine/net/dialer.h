@@ -13,8 +13,11 @@ namespace ferrule {
 
 struct Route {
   std::string address;  ///< `ip:port`.
-  /// Asks the member at `address` to pass the connection on. It answers with a header once it has.
+  /// Asks the relay at `address` to pass the connection on. It answers with a header once it has,
+  /// and then the handshake with the other peer begins.
   std::optional<FrameHeader> relay_request{};
+  /// The other peer has sent us to the relay, so the handshake with it is an acceptor's to make.
+  bool is_summoned = false;
 };
 
 class Dialer {
@@ -25,6 +28,9 @@ class Dialer {
 
   Dialer(Reactor& reactor, const Route& route, SecretPtr secret, Callback callback);
 
+  /// Whether the other host has answered, even if its process has not.
+  [[nodiscard]] bool has_connected() const { return stage_ != Stage::connecting; }
+
  private:
   enum class Stage : std::uint8_t { connecting, shaking_hands, awaiting_relay };
 
@@ -34,6 +40,7 @@ class Dialer {
   void finish(Result<void> outcome);
 
   std::optional<FrameHeader> relay_request_;
+  bool is_summoned_;
   SecretPtr secret_;
   Callback callback_;
   Stage stage_ = Stage::connecting;

@@ -53,6 +53,12 @@ Result<Descriptor> listen_on(const Address& address, int spare_ports) {
   }
 }
 
+bool has_left_this_host(const Address& address) {
+  const Address any_port = address.with_port(0);
+  const Descriptor socket = open_socket(any_port);
+  return ::bind(socket.get(), any_port.data(), any_port.length()) != 0 && errno == EADDRNOTAVAIL;
+}
+
 Result<Descriptor> connect_to(const Address& address) {
   Descriptor socket = open_socket(address);
   // Lets a master restart on a port that one of its peers was given for an outgoing connection.

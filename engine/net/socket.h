@@ -17,6 +17,9 @@ Address listenable(const Address& address);
 /// whichever of IPv4 and IPv6 the host has.
 Result<Descriptor> listen_on(const Address& address, int spare_ports = 0);
 
+/// Whether no interface of this host has that IP address any more.
+bool has_left_this_host(const Address& address);
+
 /// Returns before a TCP connection stands: a failure shows on the first read or write.
 Result<Descriptor> connect_to(const Address& address);
 

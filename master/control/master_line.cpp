@@ -26,7 +26,7 @@ MasterLine::MasterLine(Reactor& reactor, Endpoint master, SecretPtr secret, Dura
       secret_(std::move(secret)),
       patience_(patience),
       callbacks_(std::move(callbacks)),
-      timer_(reactor, [this] { lookup_ ? look_up() : race(); }) {}
+      timer_(reactor, [this] { on_timer(); }) {}
 
 void MasterLine::connect() {
   disconnect();
@@ -47,6 +47,23 @@ void MasterLine::disconnect() {
 
 void MasterLine::send(const Message& message) {
   if (stream_) stream_->send(message);
+}
+
+void MasterLine::expect_answer(Duration within) {
+  stall_ = within;
+  if (stream_) timer_.fire_by(Clock::now() + within);
+}
+
+void MasterLine::set_backups(std::span<const std::string> addresses) {
+  backups_.clear();
+  for (const std::string& text : addresses) {
+    if (const auto address = Address::numeric(text)) backups_.push_back(*address);
+  }
+}
+
+void MasterLine::on_timer() {
+  if (lookup_) return look_up();
+  attempts_.empty() ? begin_race() : race();
 }
 
 std::optional<Address> MasterLine::master_wildcard() const {
@@ -108,26 +125,39 @@ void MasterLine::drop_lookup() {
 void MasterLine::on_resolved(const Result<std::vector<Address>>& addresses) {
   if (!addresses) return close(addresses.error());
   drop_lookup();
+  resolved_.clear();
   for (const Address& address : *addresses) {
     const auto add = [&](const Address& host) {
-      attempts_.push_back({host.with_port(address.port())});
+      resolved_.push_back(host.with_port(address.port()));
     };
     add(address.is_wildcard() ? Address::loopback(address.family()) : address);
     // A master on [::] also serves IPv4, which may be all that its host has.
     if (address.is_wildcard() && address.family() == AF_INET6) add(Address::loopback(AF_INET));
   }
-  begun_ = 0;
-  next_begins_ = {};
-  redial_until_ = Clock::now() + patience_;
-  race();
+  begin_race();
 }
 
 // The addresses.
 
+void MasterLine::begin_race() {
+  for (const auto* addresses : {&resolved_, &backups_}) {
+    for (const Address& address : *addresses) {
+      const auto is_same = [&](const Attempt& other) {
+        return other.address.text() == address.text();
+      };
+      if (std::ranges::none_of(attempts_, is_same)) attempts_.push_back({address});
+    }
+  }
+  begun_ = 0;
+  next_begins_ = {};
+  redial_until_ = stream_ ? never : Clock::now() + patience_;
+  race();
+}
+
 void MasterLine::race() {
   const TimePoint now = Clock::now();
   if (next_begins_ <= now) {
-    next_begins_ = now + std::min(head_start, patience_ / 4);
+    next_begins_ = now + std::min(head_start, patience() / 4);
     if (begun_ < attempts_.size()) {
       dial(begun_++);
     } else if (now < redial_until_) {
@@ -138,7 +168,9 @@ void MasterLine::race() {
     }
   }
   const auto first = std::ranges::min_element(attempts_, {}, &Attempt::deadline);
-  if (first->deadline == never && begun_ == attempts_.size()) return close(describe_race());
+  if (first->deadline == never && begun_ == attempts_.size() && !stream_) {
+    return close(describe_race());
+  }
   if (now < first->deadline) return timer_.fire_by(std::min(first->deadline, next_begins_));
   on_failed(first - attempts_.begin(),
             make_error(ErrorCode::unreachable, "no master answered within {:g} s",
@@ -150,26 +182,44 @@ void MasterLine::dial(std::size_t index) {
   attempt.dialer = std::make_unique<Dialer>(
       reactor_, Route{attempt.address.text()}, secret_,
       [this, index](Result<Connection> connection) { on_dialled(index, std::move(connection)); });
-  attempt.deadline = Clock::now() + patience_;
+  attempt.deadline = Clock::now() + patience();
 }
 
 void MasterLine::on_dialled(std::size_t index, Result<Connection> connection) {
   if (!connection) return on_failed(index, connection.error());
   const Address local = local_address(connection->socket());
+  const std::uint64_t serial = attempts_[index].serial = ++last_serial_;
   attempts_[index].stream = std::make_unique<MessageStream>(
       reactor_, std::move(*connection),
-      MessageStream::Callbacks{
-          [this, index, local] { on_hello(index, local); }, callbacks_.on_message,
-          [this, index](const Error& cause) { stream_ ? close(cause) : on_failed(index, cause); }});
+      MessageStream::Callbacks{[this, index, local] { on_hello(index, local); },
+                               [this](Message message) { on_message(std::move(message)); },
+                               [this, index, serial](const Error& cause) {
+                                 serial == serial_ ? close(cause) : on_failed(index, cause);
+                               }});
 }
 
 void MasterLine::on_hello(std::size_t index, const Address& local) {
+  if (stream_) {
+    // Going over to another master is for the membership to decide, after its full timeout.
+    if (attempts_[index].stream->their_identity() != stream_->their_identity()) {
+      return on_failed(index, {ErrorCode::unreachable, "another master answered"});
+    }
+    log_debug("the line to the master fails over to {}", attempts_[index].address.text());
+    stream_->send(Detach{});
+  }
   remote_ = attempts_[index].address;
+  serial_ = attempts_[index].serial;
   stream_ = std::move(attempts_[index].stream);
   attempts_.clear();
   timer_.cancel();
   last_cause_.reset();
   callbacks_.on_open(local);
+}
+
+void MasterLine::on_message(Message message) {
+  timer_.cancel();
+  attempts_.clear();
+  callbacks_.on_message(std::move(message));
 }
 
 void MasterLine::on_failed(std::size_t index, const Error& cause) {

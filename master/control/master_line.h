@@ -1,5 +1,9 @@
 // A client's way to the master: resolves its name anew for each connection, off the reactor, and
 // races its addresses, each with a head start over the next.
+//
+// While an open line is stalled, the race runs again beside it. If the same master answers there
+// first, the line moves over. That mends a lost path, a new address and a NAT that has forgotten
+// us.
 #pragma once
 
 #include <memory>
@@ -13,7 +17,8 @@
 namespace ferrule {
 
 /// After `connect`, `on_closed` comes exactly once, and before it `on_open` if a master answered.
-/// Neither comes from within `connect`, or after `disconnect`.
+/// `on_open` comes again if the line fails over. Neither comes from within `connect`, or after
+/// `disconnect`.
 class MasterLine {
  public:
   struct Callbacks {
@@ -32,6 +37,10 @@ class MasterLine {
   void connect();
   void disconnect();
   void send(const Message& message);
+  /// The line counts as stalled if no message comes within that time.
+  void expect_answer(Duration within);
+  /// Further `ip:port`s of the master, for all later races.
+  void set_backups(std::span<const std::string> addresses);
 
   /// Why the line is not open: what `connect` is waiting for, or else why the line last closed.
   [[nodiscard]] Error obstacle() const;
@@ -55,6 +64,7 @@ class MasterLine {
   struct Attempt {
     Address address;
     TimePoint deadline = never;  ///< Set only while it runs.
+    std::uint64_t serial = 0;    ///< Of its stream.
     std::unique_ptr<Dialer> dialer{};
     std::unique_ptr<MessageStream> stream{};
     std::optional<Error> failure{};
@@ -63,12 +73,16 @@ class MasterLine {
   void look_up();
   void drop_lookup();
   void on_resolved(const Result<std::vector<Address>>& addresses);
+  void on_timer();
+  void begin_race();
   void race();
   void dial(std::size_t index);
   void on_dialled(std::size_t index, Result<Connection> connection);
   void on_hello(std::size_t index, const Address& local);
+  void on_message(Message message);
   void on_failed(std::size_t index, const Error& cause);
   [[nodiscard]] Error describe_race() const;
+  [[nodiscard]] Duration patience() const { return stream_ ? stall_ : patience_; }
   void close(const Error& cause);
 
   Reactor& reactor_;
@@ -78,6 +92,8 @@ class MasterLine {
   Callbacks callbacks_;
   Timer timer_;
   std::shared_ptr<Lookup> lookup_;
+  std::vector<Address> resolved_;
+  std::vector<Address> backups_;
   std::vector<Attempt> attempts_;
   std::size_t begun_ = 0;  // The attempts begin in their order.
   TimePoint next_begins_;
@@ -85,6 +101,9 @@ class MasterLine {
   TimePoint connecting_since_;
   std::optional<Error> last_cause_;
   Address remote_;
+  Duration stall_{};
+  std::uint64_t last_serial_ = 0;
+  std::uint64_t serial_ = 0;  // Of `stream_`.
   std::unique_ptr<MessageStream> stream_;
 };
 

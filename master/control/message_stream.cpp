@@ -21,10 +21,11 @@ EncodedMessage::EncodedMessage(const Message& message)
       bytes(std::make_shared<const std::string>(encode(message))) {}
 
 MessageStream::MessageStream(Reactor& reactor, Connection connection, Callbacks callbacks,
-                             const Address& listening)
+                             const Address& listening, std::uint64_t identity)
     : callbacks_(std::move(callbacks)),
       stream_(make_tcp_stream(reactor, std::move(connection), *this)) {
-  stream_->send({.kind = FrameKind::master_hello, .tag = hello_tag(listening)}, nullptr, 0);
+  stream_->send({.kind = FrameKind::master_hello, .digest = identity, .tag = hello_tag(listening)},
+                nullptr, 0);
 }
 
 void MessageStream::send(const EncodedMessage& message) {
@@ -51,6 +52,7 @@ bool MessageStream::clogged() const {
 void MessageStream::on_frame(const FrameHeader& header, std::span<const std::byte> payload) {
   if (header.kind == FrameKind::master_hello) {
     their_hello_tag_ = header.tag;
+    their_identity_ = header.digest;
     if (const auto callback = std::exchange(callbacks_.on_hello, nullptr)) callback();
     return;
   }

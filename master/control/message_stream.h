@@ -31,14 +31,17 @@ class MessageStream final : StreamHandler {
   };
 
   /// A master passes the address that it listens on, and its hello says whether that is a wildcard.
+  /// It also passes a number that no other master has.
   MessageStream(Reactor& reactor, Connection connection, Callbacks callbacks,
-                const Address& listening = {});
+                const Address& listening = {}, std::uint64_t identity = 0);
 
   void send(const Message& message) { send(EncodedMessage(message)); }
   void send(const EncodedMessage& message);
 
   /// The wildcard address that the other end's hello named, with port 0.
   [[nodiscard]] std::optional<Address> their_wildcard() const;
+
+  [[nodiscard]] std::uint64_t their_identity() const { return their_identity_; }
 
   /// Whether the other end has stopped reading what we send.
   [[nodiscard]] bool clogged() const;
@@ -52,6 +55,7 @@ class MessageStream final : StreamHandler {
 
   Callbacks callbacks_;
   std::uint32_t their_hello_tag_ = 0;
+  std::uint64_t their_identity_ = 0;
   Memory incoming_;
   std::deque<std::shared_ptr<const std::string>> outgoing_;
   StreamPtr stream_;  // Last, so that it lets go of the two above before they are freed.

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "engine/base/diagnostics.h"
+#include "master/topology/chart.h"
 
 namespace ferrule {
 namespace {
@@ -130,8 +131,12 @@ void Blame::rule(const Epoch& epoch, const Evict& evict, Epoch& next, TimePoint 
   if (found && lay_bypasses(epoch, *found, next)) return;
   if (streak_.epochs >= (worst->confirmed ? confirmed_failures : unexplained_failures) &&
       (hearing.founding || now - streak_.since >= memory_timeouts * hearing.timeout)) {
+    const Way way = epoch.way_between(worst->accuser, worst->accused);
+    const bool has_way = way.is_relayed() || epoch.can_dial(way.dialler, way.listener);
     next.impasse = {epoch.members[worst->accuser].id, epoch.members[worst->accused].id,
-                    fmt::format("{}; no member could be blamed for that", worst->story)};
+                    fmt::format("{}; {}", worst->story,
+                                has_way ? "no member could be blamed for that"
+                                        : advice_for(epoch.members[way.listener]))};
     streak_ = {};
   }
 }
@@ -195,9 +200,10 @@ Departures Blame::common_end(const Epoch& epoch) const {
 /// For the links that failed. If the checks explain one of them, also for all that would fail next.
 /// Returns whether one that failed has a new way.
 bool Blame::lay_bypasses(const Epoch& epoch, const Evidence& evidence, Epoch& next) const {
-  // A bypass needs no knock, and the usual way does.
+  // A bypass needs no knock. The usual way does, unless it goes through the master.
   const auto works = [&](const Way& way) {
-    return evidence.passed(way) && (way.is_bypass || evidence.passed({way.listener, way.dialler}));
+    return evidence.passed(way) && (way.is_bypass || !epoch.can_dial(way.listener, way.dialler) ||
+                                    evidence.passed({way.listener, way.dialler}));
   };
   const bool for_all =
       std::any_of(hearing_->links.begin(), hearing_->links.end(), [&](const FailedLink& link) {
@@ -224,7 +230,7 @@ bool Blame::lay_bypasses(const Epoch& epoch, const Evidence& evidence, Epoch& ne
       std::erase_if(next.bypasses,
                     [&](const Bypass& old) { return old.joins(bypass.dialler, bypass.listener); });
       if (next.bypasses.size() >= max_peers) next.bypasses.erase(next.bypasses.begin());
-      if (!works({lower, higher})) next.bypasses.push_back(bypass);
+      if (!works(epoch.planned_way(lower, higher))) next.bypasses.push_back(bypass);
       helped = helped || failed;
     }
   }

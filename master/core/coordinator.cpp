@@ -3,7 +3,6 @@
 #include <algorithm>
 
 #include "engine/base/diagnostics.h"
-#include "master/topology/chart.h"
 
 namespace ferrule {
 namespace {
@@ -15,7 +14,11 @@ constexpr std::size_t departures_remembered = 256;
 
 Coordinator::Coordinator(CoordinatorIo& io, const MasterOptions& options, std::uint64_t seed,
                          TimePoint now)
-    : io_(io), options_(options), random_(seed), founding_from_(now + options.founding_delay) {}
+    : io_(io),
+      options_(options),
+      random_(seed),
+      first_trial_id_(seed),
+      founding_from_(now + options.founding_delay) {}
 
 void Coordinator::on_message(ConnectionId connection, Message message, TimePoint now) {
   const auto found = sessions_.find(connection);
@@ -41,6 +44,10 @@ void Coordinator::on_message(ConnectionId connection, Message message, TimePoint
     session.group->on_survey(peer, std::move(*survey));
   } else if (auto* findings = std::get_if<Findings>(&message); findings && session.group) {
     session.group->on_findings(peer, std::move(*findings));
+  } else if (const auto* knock = std::get_if<Knock>(&message); knock && session.group) {
+    session.group->on_knock(peer, *knock);
+  } else if (const auto* result = std::get_if<TrialResult>(&message)) {
+    on_trial_result(session, *result);
   } else {
     disconnect(connection, true, now);
   }
@@ -117,8 +124,7 @@ Group* Coordinator::place_member(const Attach& attach, TimePoint now) {
     for (const ConnectionId connection : group.dissolve()) drop(connection);
   }
   std::unique_ptr<Group>& group = groups_[theirs.lineage];
-  group = std::make_unique<Group>(static_cast<GroupIo&>(*this), attach.epoch, true,
-                                  options_.allow_minority, now);
+  group = std::make_unique<Group>(static_cast<GroupIo&>(*this), attach.epoch, true, options_, now);
   return group.get();
 }
 
@@ -175,43 +181,89 @@ TimePoint Coordinator::advance_groups(TimePoint now) {
 
 TimePoint Coordinator::advance_waiting(TimePoint now) {
   TimePoint next = never;
+  for (auto& [name, queue] : waiting_) next = std::min(next, advance_queue(name, queue, now));
   std::erase_if(waiting_, [](const auto& entry) { return entry.second.empty(); });
-  for (auto& [name, queue] : waiting_) {
-    std::uint64_t min_peers = 1;
-    for (const ConnectionId connection : std::vector(queue.begin(), queue.end())) {
-      const Session& session = sessions_.at(connection);
-      const TimePoint overdue_at = session.heard + session.attach.self.timeout();
-      if (overdue_at <= now) {
-        drop(connection);
-      } else {
-        next = std::min(next, overdue_at);
-        min_peers = std::max(min_peers, session.attach.min_peers);
-      }
+  std::erase_if(founders_, [&](const auto& entry) { return !waiting_.contains(entry.first); });
+  return next;
+}
+
+TimePoint Coordinator::advance_queue(const std::string& name, std::set<ConnectionId>& queue,
+                                     TimePoint now) {
+  TimePoint next = never;
+  std::uint64_t min_peers = 1;
+  for (const ConnectionId connection : std::vector(queue.begin(), queue.end())) {
+    const Session& session = sessions_.at(connection);
+    const TimePoint overdue_at = session.heard + session.attach.self.timeout();
+    if (overdue_at <= now) {
+      drop(connection);
+    } else {
+      next = std::min(next, overdue_at);
+      min_peers = std::max(min_peers, session.attach.min_peers);
     }
-    const auto is_namesake = [&name = name](const auto& entry) {
-      return entry.second->epoch().group == name;
-    };
-    if (queue.size() >= min_peers && std::none_of(groups_.begin(), groups_.end(), is_namesake)) {
+  }
+  const auto is_namesake = [&](const auto& entry) { return entry.second->epoch().group == name; };
+  if (std::none_of(groups_.begin(), groups_.end(), is_namesake)) {
+    if (!founders_.contains(name)) founders_.try_emplace(name, options_.relay, reserve_trial_ids());
+    Placement& founders = founders_.at(name);
+    next = std::min(next, place(founders, queue, min_peers, now));
+    if (!queue.empty() && founders.ready().size() >= min_peers) {
       const Attach& founder = sessions_.at(*queue.begin()).attach;
       if (now >= founding_from_ || founder.derived) {
-        found(founder, min_peers, now);
+        found(founder, founders, min_peers, now);
       } else {
         next = std::min(next, founding_from_);
       }
     }
-    for (const auto& entry : groups_) {
-      if (!is_namesake(entry)) continue;
-      std::erase_if(queue, [&](ConnectionId connection) {
-        if (!entry.second->expects(sessions_.at(connection).attach)) return false;
-        seat(connection, *entry.second, now);
-        return true;
-      });
-    }
+  }
+  for (const auto& entry : groups_) {
+    if (!is_namesake(entry)) continue;
+    founders_.erase(name);
+    std::erase_if(queue, [&](ConnectionId connection) {
+      if (!entry.second->expects(sessions_.at(connection).attach)) return false;
+      seat(connection, *entry.second, now);
+      return true;
+    });
+    next = std::min(next, place(entry.second->placement(), queue, min_peers, now));
   }
   return next;
 }
 
-void Coordinator::found(const Attach& founder, std::uint64_t min_peers, TimePoint now) {
+TimePoint Coordinator::place(Placement& placement, const std::set<ConnectionId>& queue,
+                             std::uint64_t min_peers, TimePoint now) {
+  while (true) {
+    std::vector<Placement::Arrival> waiting;
+    for (const ConnectionId connection : queue) {
+      waiting.push_back({&sessions_.at(connection).attach.self, connection});
+    }
+    const Placement::Orders orders = placement.advance(waiting, min_peers, now);
+    for (const auto& [connection, dial] : orders.dials) io_.send(connection, dial);
+    if (orders.refusals.empty()) return orders.next;
+    for (const auto& [connection, reason] : orders.refusals) {
+      log_debug("{} {}", sessions_.at(connection).attach.self.name, reason);
+      refuse(connection, reason);
+    }
+  }
+}
+
+void Coordinator::on_trial_result(const Session& session, const TrialResult& result) {
+  const std::string& name = session.attach.group;
+  const PeerId peer = session.attach.self.id;
+  if (const auto founders = founders_.find(name); founders != founders_.end()) {
+    founders->second.on_result(peer, result);
+  }
+  for (const auto& [lineage, group] : groups_) {
+    if (group->epoch().group == name) group->placement().on_result(peer, result);
+  }
+}
+
+std::set<EpochId> Coordinator::epochs() const {
+  std::set<EpochId> ids;
+  for (const auto& [lineage, group] : groups_) ids.insert(group->epoch().id);
+  return ids;
+}
+
+void Coordinator::found(const Attach& founder, const Placement& placement, std::uint64_t min_peers,
+                        TimePoint now) {
   Epoch epoch{.group = founder.group,
               .derived = founder.derived,
               .lineage = draw_id(),
@@ -220,18 +272,21 @@ void Coordinator::found(const Attach& founder, std::uint64_t min_peers, TimePoin
               .roster = 1,
               .change = "it was founded",
               .members = newcomers(founder.group),
-              .min_peers = min_peers};
+              .min_peers = min_peers,
+              .master_relays = options_.relay};
+  std::erase_if(epoch.members,
+                [&](const Member& one) { return !placement.ready().contains(one.id); });
   if (epoch.members.empty()) return;
   Electorate& founders = epoch.electorates.emplace_back();
   for (Member& member : epoch.members) {
     member.newcomer = false;
     founders.peers.push_back(member.id);
   }
-  chart(epoch);
+  placement.chart(epoch);
   const std::uint64_t lineage = epoch.lineage;
   groups_[lineage] = std::make_unique<Group>(static_cast<GroupIo&>(*this),
                                              std::make_shared<const Epoch>(std::move(epoch)), false,
-                                             options_.allow_minority, now);
+                                             options_, now);
 }
 
 std::vector<Member> Coordinator::newcomers(const std::string& group) {
@@ -261,8 +316,7 @@ void Coordinator::publish() {
     ++run.groups;
   }
   for (const auto& [lineage, group] : groups_) {
-    const auto queue = waiting_.find(group->epoch().group);
-    run.waiting = queue == waiting_.end() ? 0 : queue->second.size();
+    run.waiting = group->placement().ready().size();
     run.peers_in_group = group->epoch().members.size();
     run.confirmed = group->confirmed() ? group->epoch().id : 0;
     run.solved_survey = group->survey().solved();

@@ -37,6 +37,8 @@ class Coordinator final : GroupIo {
   std::optional<RingProblem> take_ring_problem();
   void on_ring_solved(const RingProblem& problem, const std::vector<int>& ring);
 
+  /// The current one of each group.
+  [[nodiscard]] std::set<EpochId> epochs() const;
   [[nodiscard]] bool is_attached(ConnectionId connection) const {
     return sessions_.contains(connection);
   }
@@ -62,7 +64,12 @@ class Coordinator final : GroupIo {
   void drop(ConnectionId connection);
   TimePoint advance_groups(TimePoint now);
   TimePoint advance_waiting(TimePoint now);
-  void found(const Attach& founder, std::uint64_t min_peers, TimePoint now);
+  TimePoint advance_queue(const std::string& name, std::set<ConnectionId>& queue, TimePoint now);
+  TimePoint place(Placement& placement, const std::set<ConnectionId>& queue,
+                  std::uint64_t min_peers, TimePoint now);
+  void on_trial_result(const Session& session, const TrialResult& result);
+  void found(const Attach& founder, const Placement& placement, std::uint64_t min_peers,
+             TimePoint now);
   void publish();
   [[nodiscard]] Status status(TimePoint now) const;
 
@@ -71,15 +78,18 @@ class Coordinator final : GroupIo {
                const std::string& reason) override;
   std::vector<Member> newcomers(const std::string& group) override;
   std::uint64_t draw_id() override { return random_() | 1; }
+  std::uint64_t reserve_trial_ids() override { return first_trial_id_ += std::uint64_t{1} << 32; }
 
   CoordinatorIo& io_;
   MasterOptions options_;
   std::mt19937_64 random_;
+  std::uint64_t first_trial_id_;
   TimePoint founding_from_;
   std::map<ConnectionId, Session> sessions_;
   /// By lineage. Two have one name only if a newcomer founded it while its members were away.
   std::map<std::uint64_t, std::unique_ptr<Group>> groups_;
   std::map<std::string, std::set<ConnectionId>> waiting_;
+  std::map<std::string, Placement> founders_;  // For the queues that have no group yet.
   std::deque<Departure> departures_;
 };
 

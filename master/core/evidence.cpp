@@ -15,6 +15,16 @@ Evidence::Evidence(const Epoch& epoch, std::vector<std::uint32_t> ranks,
       reached_[from][to] = from == to || std::count(passed.begin(), passed.end(), ranks_[to]) > 0;
     }
   }
+  // Where only one end can dial, its check speaks for both directions.
+  for (std::size_t from = 0; from < count; ++from) {
+    for (std::size_t to = 0; to < count; ++to) {
+      const auto one = static_cast<int>(ranks_[from]);
+      const auto other = static_cast<int>(ranks_[to]);
+      if (!epoch.can_dial(one, other) && epoch.can_dial(other, one)) {
+        reached_[from][to] = reached_[to][from];
+      }
+    }
+  }
   std::vector<Circle> reachable = reached_;
   for (std::size_t middle = 0; middle < count; ++middle) {
     for (Circle& row : reachable) {
@@ -37,12 +47,21 @@ bool Evidence::reaches(int from, int to) const {
 }
 
 bool Evidence::passed(const Way& way) const {
-  if (way.relay < 0) return reaches(way.dialler, way.listener);
-  return reaches(way.dialler, way.relay) && reaches(way.relay, way.listener);
+  const auto dials = [&](int from, int to) {
+    return epoch_.can_dial(from, to) && reaches(from, to);
+  };
+  if (!way.is_relayed()) return dials(way.dialler, way.listener);
+  // A pair that needs a relay has made its check through it.
+  if (way.relay == epoch_.planned_way(way.dialler, way.listener).relay) {
+    return reaches(way.dialler, way.listener);
+  }
+  return dials(way.dialler, way.relay) &&
+         (epoch_.can_dial(way.relay, way.listener) ? reaches(way.relay, way.listener)
+                                                   : dials(way.listener, way.relay));
 }
 
 std::optional<Way> Evidence::way_between(int lower, int higher) const {
-  std::vector<Way> ways{{lower, higher}, {higher, lower}};
+  std::vector<Way> ways{epoch_.planned_way(lower, higher), {lower, higher}, {higher, lower}};
   for (const int relay : ranks_in(circles_[index_of(lower)])) {
     if (relay != lower && relay != higher) {
       ways.insert(ways.end(), {{lower, higher, relay}, {higher, lower, relay}});

@@ -19,10 +19,13 @@ constexpr std::chrono::seconds reconnect_grace{1};
 
 }  // namespace
 
-Group::Group(GroupIo& io, EpochPtr epoch, bool inherited, bool allow_minority, TimePoint now)
+Group::Group(GroupIo& io, EpochPtr epoch, bool inherited, const MasterOptions& options,
+             TimePoint now)
     : io_(io),
-      allow_minority_(allow_minority),
+      allow_minority_(options.allow_minority),
+      master_relays_(options.relay),
       survey_(epoch->measured_ring),
+      placement_(options.relay, io.reserve_trial_ids(), epoch.get()),
       contested_(inherited),
       unsettled_at_(now) {
   std::vector<Seat> seats;
@@ -43,6 +46,7 @@ void Group::begin(EpochPtr epoch, std::vector<Seat> seats) {
   acknowledgements_ = 0;
   confirmed_ = frozen_ = false;
   blame_.begin_epoch();
+  placement_.begin_epoch(*epoch_);
   log_debug("group {}: epoch {} has {} peers from call #{}: {}", epoch_->group, epoch_->number,
             seats_.size(), epoch_->first_call, epoch_->change);
   for (Seat& seat : seats_) {
@@ -70,6 +74,9 @@ void Group::attach(ConnectionId connection, const Attach& attach, TimePoint now)
   seat.attempt = attach.attempt;
   seat.connection = connection;
   seat.dead = false;
+  seat.new_address =
+      attach.self.address == epoch_->members[rank].address ? "" : attach.self.address;
+  placement_.set_line(attach.self.id, connection);
   if (attach.epoch && attach.epoch->id == epoch_->id) {
     confirmed_ = confirmed_ || attach.confirmed;
   } else {
@@ -77,6 +84,7 @@ void Group::attach(ConnectionId connection, const Attach& attach, TimePoint now)
   }
   io_.send(connection, published_);
   if (frozen_) io_.send(connection, Freeze{epoch_->id});
+  if (!seat.new_address.empty()) freeze(now);
 }
 
 void Group::on_heartbeat(PeerId peer, const Heartbeat& heartbeat, TimePoint now) {
@@ -108,11 +116,18 @@ void Group::on_findings(PeerId peer, Findings findings) {
   if (findings.epoch == epoch_->id) blame_.on_findings(ranks_.at(peer), std::move(findings));
 }
 
+void Group::on_knock(PeerId peer, Knock knock) {
+  if (knock.epoch != epoch_->id || knock.rank >= seats_.size()) return;
+  const Seat& receiver = seats_[std::exchange(knock.rank, ranks_.at(peer))];
+  if (receiver.connection != 0) io_.send(receiver.connection, knock);
+}
+
 void Group::on_disconnect(PeerId peer, bool detached, TimePoint now) {
   const int rank = ranks_.at(peer);
   // After a silence, the end may be the reset that answers for a Detach that never arrived.
   seats_[rank].dead = !detached && lively(rank, now);
   seats_[rank].connection = 0;
+  placement_.set_line(peer, 0);
   if (seats_[rank].dead) {
     seats_[rank].overdue_at = std::min(seats_[rank].overdue_at, now + reconnect_grace);
   }
@@ -249,8 +264,10 @@ TimePoint Group::decide(TimePoint now) {
   if (departures.size() == seats_.size() || !lively_quorum(now)) return never;
 
   Settlement settlement = settle(*epoch_, reporters);
-  // A member that has gone explains the links that failed.
-  const bool examines_links = departures.empty();
+  // A member that has gone or moved explains the links that failed.
+  const bool examines_links =
+      departures.empty() && std::all_of(seats_.begin(), seats_.end(),
+                                        [](const Seat& seat) { return seat.new_address.empty(); });
   if (examines_links && !blame_.has_heard()) {
     if (const auto inquiry =
             blame_.hear(*epoch_, reporters, settlement.first_call, frozen_at_, now)) {
@@ -275,7 +292,11 @@ TimePoint Group::decide(TimePoint now) {
              .electorates = electorates(),
              .measured_ring = survey_.ring(),
              .bypasses = epoch_->bypasses,
-             .min_peers = epoch_->min_peers};
+             .min_peers = epoch_->min_peers,
+             .zones = epoch_->zones,
+             .within_sites = epoch_->within_sites,
+             .between_sites = epoch_->between_sites,
+             .master_relays = master_relays_};
   const auto evict = [&](const Departures& more) {
     return evict_if_quorum_remains(departures, more);
   };
@@ -317,6 +338,8 @@ void Group::replace_epoch(Epoch next, const Departures& departures, bool admit, 
     }
     Member& member = next.members.emplace_back(epoch_->members[rank]);
     member.newcomer = member.newcomer && !initiated;
+    if (!seats_[rank].new_address.empty())
+      member.address = std::exchange(seats_[rank].new_address, {});
     if (!member.newcomer) survivors.peers.push_back(member.id);
     seats.push_back(std::move(seats_[rank]));
   }
@@ -325,7 +348,8 @@ void Group::replace_epoch(Epoch next, const Departures& departures, bool admit, 
   }
   std::erase(next.electorates, Electorate{});
 
-  const std::vector<Member> newcomers = admit ? io_.newcomers(next.group) : std::vector<Member>{};
+  std::vector<Member> newcomers = admit ? io_.newcomers(next.group) : std::vector<Member>{};
+  std::erase_if(newcomers, [&](const Member& one) { return !placement_.ready().contains(one.id); });
   for (const Member& member : newcomers) {
     next.members.push_back(member);
     seats.push_back(empty_seat(member, now));
@@ -337,8 +361,11 @@ void Group::replace_epoch(Epoch next, const Departures& departures, bool admit, 
   } else if (!newcomers.empty()) {
     next.change = fmt::format("{} joined", newcomers.size());
   }
-  if (!departures.empty() || !newcomers.empty()) ++next.roster;
-  chart(next);
+  // The same members keep their schedules, so that a call that runs again gives the same bits.
+  if (!departures.empty() || !newcomers.empty()) {
+    ++next.roster;
+    placement_.chart(next);
+  }
   begin(std::make_shared<const Epoch>(std::move(next)), std::move(seats));
 }
 

@@ -2,6 +2,8 @@
 // It does no I/O. docs/protocol.md gives the rules and the reasons for them.
 #pragma once
 
+#include <ferrule/master.h>
+
 #include <optional>
 #include <unordered_map>
 #include <vector>
@@ -10,6 +12,7 @@
 #include "master/control/messages.h"
 #include "master/core/blame.h"
 #include "master/ring/ring_survey.h"
+#include "master/topology/placement.h"
 
 namespace ferrule {
 
@@ -26,6 +29,8 @@ class GroupIo {
   /// they are in its epoch.
   virtual std::vector<Member> newcomers(const std::string& group) = 0;
   virtual std::uint64_t draw_id() = 0;
+  /// For a `Placement`: the first of many ids that no other trial has.
+  virtual std::uint64_t reserve_trial_ids() = 0;
 
  protected:
   ~GroupIo() = default;
@@ -34,7 +39,7 @@ class GroupIo {
 class Group {
  public:
   /// `inherited` says that the epoch came from a peer, and not from this master.
-  Group(GroupIo& io, EpochPtr epoch, bool inherited, bool allow_minority, TimePoint now);
+  Group(GroupIo& io, EpochPtr epoch, bool inherited, const MasterOptions& options, TimePoint now);
 
   [[nodiscard]] const Epoch& epoch() const { return *epoch_; }
   [[nodiscard]] bool confirmed() const { return confirmed_; }
@@ -49,10 +54,12 @@ class Group {
   void on_heartbeat(PeerId peer, const Heartbeat& heartbeat, TimePoint now);
   void on_report(PeerId peer, EpochReport report, TimePoint now);
   void on_findings(PeerId peer, Findings findings);
+  void on_knock(PeerId peer, Knock knock);
   void on_disconnect(PeerId peer, bool detached, TimePoint now);
   void on_survey(PeerId peer, Survey row) { survey_.add(*epoch_, ranks_.at(peer), std::move(row)); }
 
   [[nodiscard]] RingSurvey& survey() { return survey_; }
+  [[nodiscard]] Placement& placement() { return placement_; }
 
   /// Ends the epoch if it is due and can be done. Returns when to come again.
   TimePoint advance(TimePoint now);
@@ -81,6 +88,7 @@ class Group {
     std::string last_call;
     std::uint32_t in_call_percent = 0;
     std::vector<LinkLoad> links{};
+    std::string new_address{};  ///< Empty unless it has moved from the one in the epoch.
 
     [[nodiscard]] bool leaving() const {
       return report && report->cause == EpochReport::Cause::leave;
@@ -106,7 +114,9 @@ class Group {
 
   GroupIo& io_;
   bool allow_minority_;
+  bool master_relays_;
   RingSurvey survey_;
+  Placement placement_;
   EpochPtr epoch_;
   std::vector<Seat> seats_;
   std::unordered_map<PeerId, int> ranks_;

@@ -41,11 +41,12 @@ TEST(Blame, APipelineKeepsItsPeersThroughAnyNumberOfResets) {
   });
 }
 
-// Only rank 0 dials rank 1, so there one link alone fails, and says nothing about its ends.
+// Only rank 0 dials rank 1, so there one link alone fails, and says nothing about its ends. The
+// dead port is at the others' IP address, so no trial dial shows it beforehand.
 TEST(Blame, APeerThatNobodyCanDialGoesWhateverItsRank) {
   for (const int sick : {1, 2}) {
     Cluster cluster;
-    const Descriptor nobody_listens = reserve_port("127.0.1.1");
+    const Descriptor nobody_listens = reserve_port("127.0.0.1");
     cluster.options.algorithm = Algorithm::direct;
     cluster.adjust = [&](int index, JoinOptions& options) {
       if (index == sick) options.advertise = local_address(nobody_listens).text();
@@ -76,7 +77,7 @@ TEST(Blame, APeerThatNobodyCanDialGoesWhateverItsRank) {
 
 TEST(Blame, OfTwoFoundersTheOneThatCanDialDoes) {
   Cluster cluster;
-  const Descriptor nobody_listens = reserve_port("127.0.1.1");
+  const Descriptor nobody_listens = reserve_port("127.0.0.1");
   cluster.options.reactors = 2;
   cluster.adjust = [&](int index, JoinOptions& options) {
     if (index == 1) options.advertise = local_address(nobody_listens).text();
@@ -90,7 +91,7 @@ TEST(Blame, OfTwoFoundersTheOneThatCanDialDoes) {
 
 TEST(Blame, TwoFoundersThatCannotConnectAreBothToldSo) {
   Cluster cluster;
-  const Descriptor nobody_listens = reserve_port("127.0.1.1");
+  const Descriptor nobody_listens = reserve_port("127.0.0.1");
   cluster.options.advertise = local_address(nobody_listens).text();
   for (const int index : {0, 1}) {
     cluster.spawn([&] {

@@ -185,6 +185,7 @@ TEST(Membership, AnAdvertisedPortDoesNotMove) {
   });
 }
 
+// Its dead port is at the members' IP address, so no trial dial shows it beforehand.
 TEST(Newcomers, OneThatCannotBeReachedIsRefusedWithBothEndsNamed) {
   Cluster cluster;
   cluster.spawn_group(2, [&](Communicator& comm) {
@@ -195,7 +196,7 @@ TEST(Newcomers, OneThatCannotBeReachedIsRefusedWithBothEndsNamed) {
     expect_working(comm);
   });
   cluster.await_flag(0, 2);
-  const Descriptor nobody_listens = reserve_port("127.0.1.1");
+  const Descriptor nobody_listens = reserve_port("127.0.0.1");
   cluster.options.advertise = local_address(nobody_listens).text();
   cluster.spawn([&] {
     EXPECT_TRUE(

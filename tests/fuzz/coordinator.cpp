@@ -19,7 +19,7 @@ class Harness final : CoordinatorIo {
   void run() {
     while (!input_.empty()) {
       const std::size_t choice = input_.raw(1);
-      act(choice / peers_.size() % 12, choice % peers_.size());
+      act(choice / peers_.size() % 14, choice % peers_.size());
     }
     check_that_all_is_forgotten();
   }
@@ -44,6 +44,7 @@ class Harness final : CoordinatorIo {
     ConnectionId connection = 0;
     std::uint64_t attempt = 0;
     EpochPtr epoch;
+    std::vector<std::uint64_t> trials;
   };
 
   void act(std::size_t action, std::size_t index) {
@@ -76,15 +77,30 @@ class Harness final : CoordinatorIo {
       case 10:
         peer.epoch = peers_[input_.below(peers_.size())].epoch;
         return;
-      default:
+      case 11:
         return restart();
+      case 12:
+        return answer_trials();
+      default:
+        return say(peer, Knock{epoch, static_cast<std::uint32_t>(input_.below(peers_.size()))});
+    }
+  }
+
+  void answer_trials() {
+    constexpr std::array<std::uint64_t, 3> round_trips_us{100, 0, 50'000};
+    for (Peer& peer : peers_) {
+      for (const std::uint64_t id : std::exchange(peer.trials, {})) {
+        say(peer, TrialResult{id, round_trips_us.at(input_.below(round_trips_us.size()))});
+      }
     }
   }
 
   void attach(std::size_t index) {
     Peer& peer = peers_[index];
     peer.connection = open(index);
-    say(peer, Attach{.self = member_with(index + 1),
+    Member self = member_with(index + 1);
+    self.host = index % hosts_;
+    say(peer, Attach{.self = self,
                      .min_peers = input_.below(4),
                      .attempt = ++peer.attempt,
                      .epoch = peer.epoch});
@@ -147,10 +163,11 @@ class Harness final : CoordinatorIo {
 
   void restart() {
     open_.clear();
-    coordinator_.emplace(
-        static_cast<CoordinatorIo&>(*this),
-        MasterOptions{.founding_delay = input_.below(2) * 500ms, .allow_minority = input_.rarely()},
-        last_connection_, now_);
+    coordinator_.emplace(static_cast<CoordinatorIo&>(*this),
+                         MasterOptions{.founding_delay = input_.below(2) * 500ms,
+                                       .allow_minority = input_.rarely(),
+                                       .relay = input_.rarely()},
+                         last_connection_, now_);
   }
 
   /// Whatever was said, the master holds no group or peer for longer than the longest timeout.
@@ -167,6 +184,9 @@ class Harness final : CoordinatorIo {
     FERRULE_ASSERT(open_.contains(connection));
     if (const auto* status = std::get_if<Status>(&message)) status_ = *status;
     if (std::holds_alternative<Dismissal>(message)) peers_[open_[connection]].epoch.reset();
+    if (const auto* trial = std::get_if<TrialDial>(&message)) {
+      peers_[open_[connection]].trials.push_back(trial->id);
+    }
     if (const auto* verdict = std::get_if<Verdict>(&message)) {
       // No peer may be able to make the master send what the others refuse.
       FERRULE_ASSERT(through_codec(message).has_value());
@@ -179,6 +199,7 @@ class Harness final : CoordinatorIo {
   void close(ConnectionId connection) override { open_.erase(connection); }
 
   Input& input_;
+  std::size_t hosts_ = 1 + input_.below(5);
   TimePoint now_{1h};
   TimePoint due_ = never;
   std::optional<Coordinator> coordinator_;

@@ -73,7 +73,7 @@ void fuzz_hello(Input& input, Reactor& reactor) {
   const bool comes_early = input.flag();
   reactor.call([&] {
     peer_listener.emplace(reactor, nullptr, [&](Greeting greeting) {
-      ++links;
+      links += greeting.hello.kind == FrameKind::peer_hello ? 1 : 0;
       Recorder unused;
       // A socket in place of sealed memory.
       FERRULE_ASSERT(

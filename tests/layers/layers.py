@@ -24,7 +24,7 @@ BELOW: dict[str, list[str]] = {
     "master/topology": ["master/control"],
     "master/core": ["master/ring", "master/topology"],
     "master/status": ["master/control"],
-    "master": ["master/core", "master/status"],
+    "master": ["master/core", "master/status", "engine/link"],
     "collectives/schedules": ["simd"],
     "collectives/protocol": ["master/control"],
     "collectives/ring": ["master/control"],

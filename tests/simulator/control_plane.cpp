@@ -47,6 +47,17 @@ std::string describe(const Message& message) {
   if (const auto* findings = std::get_if<Findings>(&message)) {
     return fmt::format("the checks of the ranks [{}] pass", fmt::join(findings->passed, " "));
   }
+  if (const auto* trial = std::get_if<TrialDial>(&message)) {
+    return fmt::format("trial {:04x}: dial {}", trial->id & 0xFFFF, trial->target.name);
+  }
+  if (const auto* result = std::get_if<TrialResult>(&message)) {
+    return fmt::format("trial {:04x} {}", result->id & 0xFFFF,
+                       result->round_trip_us != 0 ? "passes" : "fails");
+  }
+  if (const auto* knock = std::get_if<Knock>(&message)) {
+    return fmt::format("knock in {:04x}, rank {}, ticket {}", knock->epoch >> 48, knock->rank,
+                       knock->ticket);
+  }
   if (std::holds_alternative<Freeze>(message)) return "freeze";
   return std::holds_alternative<Detach>(message) ? "detach" : "";
 }
@@ -64,7 +75,9 @@ MasterProcess::MasterProcess(World& world, Judge& judge, Process identity)
     : Process(std::move(identity)),
       world_(world),
       judge_(judge),
-      coordinator_(*this, {.founding_delay = world.now() == TimePoint{} ? 0ms : founding_delay},
+      coordinator_(*this,
+                   {.founding_delay = world.now() == TimePoint{} ? 0ms : founding_delay,
+                    .relay = world.master_relays},
                    world.random.next(), world.now()),
       alarm_(world, *this, [this] { advance(); }) {
   on_timer = [this] { advance(); };
@@ -109,7 +122,14 @@ void MasterProcess::advance_soon() {
 }
 
 void MasterProcess::advance() {
-  alarm_.fire_by(coordinator_.advance(world_.now()));
+  TimePoint next = coordinator_.advance(world_.now());
+  while (!passed_trials_.empty()) {
+    for (const auto& [connection, result] : std::exchange(passed_trials_, {})) {
+      coordinator_.on_message(connection, result, world_.now());
+    }
+    next = coordinator_.advance(world_.now());
+  }
+  alarm_.fire_by(next);
   if (issued_.empty() || !running()) return;
   coordinator_.on_message(++last_connection_, StatusRequest{}, world_.now());
   for (const EpochPtr& epoch : std::exchange(issued_, {})) judge_.check_reasons(*epoch, status_);
@@ -118,6 +138,9 @@ void MasterProcess::advance() {
 void MasterProcess::send(ConnectionId id, const Message& message) {
   if (!running()) return;
   if (const auto* status = std::get_if<Status>(&message)) return void(status_ = *status);
+  if (const auto* trial = std::get_if<TrialDial>(&message); trial && world_.places.empty()) {
+    return passed_trials_.push_back({id, {.id = trial->id, .round_trip_us = 100}});
+  }
   const ConnectionPtr connection = connections_.at(id);
   Line& line = *connection->line;
   trace(world_, *this, "to", line.process, message);
@@ -142,7 +165,18 @@ void MasterProcess::close(ConnectionId id) {
 
 void Line::connect() {
   disconnect();
-  MasterProcess& master = callbacks_.resolve();
+  connect(callbacks_.resolve());
+}
+
+/// The old path is dead, so the master hears nothing of the old connection's end.
+bool Line::fail_over() {
+  if (!std::exchange(open_, false)) return false;
+  connection_->lost_from = world_.now();
+  connect(*connection_->master);
+  return true;
+}
+
+void Line::connect(MasterProcess& master) {
   const auto connection = std::make_shared<Connection>(Connection{this, &master, 0, peer_});
   connection_ = connection;
   const TimePoint arrival = world_.arrival(process, master, connection->up);

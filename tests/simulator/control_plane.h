@@ -52,6 +52,7 @@ class MasterProcess final : public Process, CoordinatorIo {
   std::set<PeerId> presumed_dead_;
   std::vector<EpochPtr> issued_;  // By the step in progress.
   Status status_;
+  std::vector<std::pair<ConnectionId, TrialResult>> passed_trials_;  // On a LAN.
 };
 
 class Line {
@@ -71,6 +72,8 @@ class Line {
   void send(Message message);
   /// As a middlebox would: it tells this end, and the master's or not. False if nothing is open.
   bool reset(bool both_ends);
+  /// To a new connection with the same master. False if nothing is open.
+  bool fail_over();
 
   // From a master.
   void on_hello(const ConnectionPtr& connection);
@@ -80,6 +83,7 @@ class Line {
   Process& process;
 
  private:
+  void connect(MasterProcess& master);
   void tell_master_of_the_end(const ConnectionPtr& connection);
 
   World& world_;

@@ -30,6 +30,7 @@ namespace ferrule::simulator {
   X(fault_master_restart)              \
   X(fault_between_verdicts)            \
   X(fault_second_master)               \
+  X(fault_address_change)              \
   X(sick_black_hole)                   \
   X(sick_silent)                       \
   X(sick_resetting)                    \
@@ -39,6 +40,9 @@ namespace ferrule::simulator {
   X(sick_unseen)                       \
   X(seeds_with_a_sick_host)            \
   X(epochs_with_a_bypass)              \
+  X(epochs_with_several_sites)         \
+  X(epochs_with_a_member_as_relay)     \
+  X(epochs_with_the_master_as_relay)   \
   X(failed_unreachable)                \
   X(commit_early)                      \
   X(commit_by_votes)                   \

@@ -151,6 +151,7 @@ class Judge {
   void check_progress(const Dossier& peer) const;
   [[nodiscard]] bool may_be_evicted(const Dossier& peer) const;
   [[nodiscard]] bool has_bad_links(const Dossier& peer) const;
+  void check_topology(const Epoch& epoch) const;
   void check_impasse(const EpochRecord& record) const;
   [[nodiscard]] bool may_give_up(const Dossier& peer) const;
   [[nodiscard]] bool quorum_in_doubt(const EpochRecord& record, bool confirmed,

@@ -72,6 +72,7 @@ bool Judge::on_verdict(const Process& master, const EpochPtr& epoch,
       disturb(world_.now() + peer_timeout);
     }
   }
+  if (!world_.places.empty()) check_topology(*epoch);
   if (epoch->parent == 0) return false;
 
   EpochRecord& parent = *(record.parent = &epochs_.at(epoch->parent));
@@ -102,6 +103,30 @@ bool Judge::on_verdict(const Process& master, const EpochPtr& epoch,
   if (!epoch->bypasses.empty()) world_.count(Counter::epochs_with_a_bypass);
   if (!epoch->impasse.reason.empty()) check_impasse(record);
   return true;
+}
+
+/// A fault can make a trial fail, but nothing makes one pass, or shortens a round trip.
+void Judge::check_topology(const Epoch& epoch) const {
+  if (epoch.sites() > 1) world_.count(Counter::epochs_with_several_sites);
+  const auto place_of = [&](int rank) {
+    return world_.places[dossier(epoch.members[rank].id).process->host];
+  };
+  for (int one = 0; one < std::ssize(epoch.members); ++one) {
+    for (int other = 0; other < std::ssize(epoch.members); ++other) {
+      const Way way = epoch.planned_way(one, other);
+      if (way.relay == Way::through_master) world_.count(Counter::epochs_with_the_master_as_relay);
+      if (way.relay >= 0) world_.count(Counter::epochs_with_a_member_as_relay);
+      const bool are_together = epoch.members[one].site_number == epoch.members[other].site_number;
+      if (are_together && place_of(one).site != place_of(other).site) {
+        fail("topology", "{} and {} are far apart, and on one site", epoch.describe(one),
+             epoch.describe(other));
+      }
+      if (!way.is_relayed() && !place_of(way.dialler).can_dial(place_of(way.listener))) {
+        fail("topology", "{} is to dial {}, and cannot", epoch.describe(way.dialler),
+             epoch.describe(way.listener));
+      }
+    }
+  }
 }
 
 bool Judge::has_bad_links(const Dossier& peer) const {

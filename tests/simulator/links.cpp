@@ -6,7 +6,11 @@
 namespace ferrule::simulator {
 
 Links::Links(World& world, Fabric& fabric, Process& process, Callbacks callbacks)
-    : world_(world), fabric_(fabric), process_(process), callbacks_(std::move(callbacks)) {
+    : world_(world),
+      fabric_(fabric),
+      process_(process),
+      callbacks_(std::move(callbacks)),
+      id_(fabric.peers.size()) {
   fabric_.peers.push_back(this);
 }
 
@@ -37,11 +41,41 @@ void Links::close() {
 Links::Link& Links::open(int rank) {
   const auto [entry, is_new] = links_.try_emplace(rank);
   Link& link = entry->second;
-  if (is_new) {
-    link.connected = epoch_->way_between(rank_, rank).dialler == rank_;
+  if (!is_new) return link;
+  const Way way = epoch_->way_between(rank_, rank);
+  if (way.dialler == rank_ ? is_meeting(way) : knocks_by_master(rank)) {
+    callbacks_.send_knock(
+        {epoch_->id, static_cast<std::uint32_t>(rank), 0, way.dialler == rank_ ? 1U : 0U});
+  } else {
+    link.connected = way.dialler == rank_;
     transmit(rank, link, {link.connected ? Packet::Kind::hello : Packet::Kind::knock});
   }
   return link;
+}
+
+bool Links::is_meeting(const Way& way) const {
+  return way.relay == Way::through_master ||
+         (way.is_relayed() && !epoch_->can_dial(way.relay, way.listener));
+}
+
+bool Links::knocks_by_master(int rank) const {
+  return epoch_->way_between(rank_, rank).dialler == rank && !epoch_->can_dial(rank_, rank);
+}
+
+/// At a meeting, the hello of the end that comes second stands for the relay's answer.
+void Links::on_knock(const Knock& knock) {
+  if (closed_ || !epoch_ || knock.epoch != epoch_->id) return;
+  const auto rank = static_cast<int>(knock.rank);
+  if (knock.ticket == 0) return void(open(rank));
+  Link& link = links_[rank];
+  if (link.failed) return;
+  transmit(rank, link, {Packet::Kind::hello});
+  connect(rank, link);
+}
+
+void Links::connect(int rank, Link& link) {
+  link.connected = true;
+  for (const Packet& queued : std::exchange(link.queued, {})) transmit(rank, link, queued);
 }
 
 void Links::send(int rank, const FrameHeader& header, std::uint64_t payload) {
@@ -52,22 +86,27 @@ void Links::send(int rank, const FrameHeader& header, std::uint64_t payload) {
 }
 
 Links::Fate Links::fate_of(const Traffic& traffic) {
-  const PeerId one = epoch_->members[traffic.dialler].id;
-  const PeerId other = epoch_->members[traffic.listener].id;
+  const PeerId one = traffic.dialler;
+  const PeerId other = traffic.listener;
+  const std::size_t from = fabric_.peers[one]->process_.host;
+  const std::size_t to = fabric_.peers[other]->process_.host;
+  if (!world_.places.empty() && !world_.places[from].can_dial(world_.places[to])) {
+    return Fate::stalls;
+  }
   for (const Fabric::Break& cut : fabric_.breaks) {
     const auto joins = [&](PeerId a, PeerId b) {
       return cut.one == a && (cut.other == 0 || cut.other == b);
     };
     // A break for one epoch is that of one connection, and a check opens another.
-    if ((cut.epoch == 0 || (cut.epoch == epoch_->id && !traffic.is_check)) &&
+    if ((cut.epoch == 0 || (!traffic.is_check && cut.epoch == epoch_->id)) &&
         (joins(one, other) || joins(other, one))) {
       return cut.resets ? Fate::resets : Fate::stalls;
     }
   }
   if (!fabric_.sickness) return Fate::passes;
   const auto& [kind, hosts, spares_own, resets] = *fabric_.sickness;
-  const bool dialler = hosts[links_of(traffic.dialler).process_.host];
-  const bool listener = hosts[links_of(traffic.listener).process_.host];
+  const bool dialler = hosts[from];
+  const bool listener = hosts[to];
   if (!(dialler || listener) || (dialler && listener && spares_own)) return Fate::passes;
   const Fate harm = resets ? Fate::resets : Fate::stalls;
   switch (kind) {
@@ -88,17 +127,48 @@ Links::Fate Links::fate_of(const Traffic& traffic) {
   }
 }
 
-Links::Fate Links::fate_of(int rank, const Packet& packet) {
-  auto [dialler, listener, relay, is_bypass] = epoch_->way_between(rank_, rank);
-  if (packet.kind == Packet::Kind::knock) std::swap(dialler, listener);
-  const bool full_size = packet.header.length > 0;
-  if (relay < 0) return fate_of({dialler, listener, full_size, false});
-  const Links& middle = links_of(relay);
+Links::Fate Links::fate_along(const Way& way, bool full_size, bool is_check) {
+  const auto hop = [&](int from, int to) {
+    return fate_of({links_of(from).id_, links_of(to).id_, full_size, is_check});
+  };
+  if (!way.is_relayed()) return hop(way.dialler, way.listener);
+  if (way.relay == Way::through_master) {
+    const Process::State state = fabric_.relaying_master->state;
+    return state == Process::State::running  ? Fate::passes
+           : state == Process::State::killed ? Fate::resets
+                                             : Fate::stalls;
+  }
+  const Links& middle = links_of(way.relay);
   if (middle.closed_) {
     return middle.process_.state == Process::State::vanished ? Fate::stalls : Fate::resets;
   }
-  const Fate first = fate_of({dialler, relay, full_size, false});
-  return first != Fate::passes ? first : fate_of({relay, listener, full_size, false});
+  const Fate first = hop(way.dialler, way.relay);
+  if (first != Fate::passes) return first;
+  return is_meeting(way) ? hop(way.listener, way.relay) : hop(way.relay, way.listener);
+}
+
+Links::Fate Links::fate_of(int rank, const Packet& packet) {
+  Way way = epoch_->way_between(rank_, rank);
+  if (packet.kind == Packet::Kind::knock) std::swap(way.dialler, way.listener);
+  return fate_along(way, packet.header.length > 0, false);
+}
+
+TimePoint Links::free_at(const Links& other) const {
+  return std::max({world_.blocked_until(process_, other.process_, true),
+                   world_.blocked_until(other.process_, process_, true),
+                   other.process_.frozen_until});
+}
+
+std::pair<TrialResult, Duration> Links::try_dial(const TrialDial& trial) {
+  const Links& other = *fabric_.peers[trial.target.id];
+  const Duration patience = peer_timeout / 2;
+  const Fate fate = other.closed_ ? Fate::resets : fate_of({id_, other.id_, false, true});
+  const Duration took = fate == Fate::stalls ? patience
+                                             : std::max(free_at(other) - world_.now(), Duration{}) +
+                                                   4 * world_.latency;
+  if (fate != Fate::passes || took >= patience) return {{trial.id}, std::min(took, patience)};
+  const bool is_far = world_.places[process_.host].site != world_.places[other.process_.host].site;
+  return {{trial.id, is_far ? 50'000U : 100U, trial.measures_rate ? 25'000'000U : 0U}, took};
 }
 
 std::pair<Findings, Duration> Links::check(const Inquiry& inquiry) {
@@ -109,12 +179,12 @@ std::pair<Findings, Duration> Links::check(const Inquiry& inquiry) {
   for (const std::uint32_t rank : inquiry.ranks) {
     if (std::cmp_equal(rank, rank_)) continue;
     const Links& other = links_of(static_cast<int>(rank));
-    const TimePoint free_at = std::max({world_.blocked_until(process_, other.process_, true),
-                                        world_.blocked_until(other.process_, process_, true),
-                                        other.process_.frozen_until});
-    const Fate fate =
-        other.closed_ ? Fate::resets : fate_of({rank_, static_cast<int>(rank), true, true});
-    const Duration took = fate == Fate::stalls ? patience : free_at - now + 4 * world_.latency;
+    const Way way{rank_, static_cast<int>(rank),
+                  epoch_->planned_way(rank_, static_cast<int>(rank)).relay};
+    if (!way.is_relayed() && !epoch_->can_dial(way.dialler, way.listener)) continue;
+    const Fate fate = other.closed_ ? Fate::resets : fate_along(way, true, true);
+    const Duration took =
+        fate == Fate::stalls ? patience : free_at(other) - now + 4 * world_.latency;
     if (fate == Fate::passes && took < patience) findings.passed.push_back(rank);
     longest = std::max(longest, std::min(took, patience));
   }
@@ -151,11 +221,7 @@ void Links::receive(const Packet& packet) {
   Link& link = links_[rank];
   if (link.failed) return;
   if (packet.kind == Packet::Kind::reset) return fail(rank, link, "the connection was reset");
-  if (packet.kind == Packet::Kind::hello) {
-    link.connected = true;
-    for (const Packet& queued : std::exchange(link.queued, {})) transmit(rank, link, queued);
-    return;
-  }
+  if (packet.kind == Packet::Kind::hello) return connect(rank, link);
   link.heard = link.proven = true;
   if (packet.header.kind == FrameKind::ping) {
     send(rank, {.kind = FrameKind::pong});
@@ -177,6 +243,9 @@ void Links::check_alive() {
     if (link.silent_checks > checks_per_timeout) {
       fail(rank, link, "nothing arrived");
     } else {
+      if (!link.connected && knocks_by_master(rank)) {
+        callbacks_.send_knock({epoch_->id, static_cast<std::uint32_t>(rank)});
+      }
       send(rank, {.kind = FrameKind::ping});
     }
   }

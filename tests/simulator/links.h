@@ -35,6 +35,7 @@ struct Fabric {
   std::vector<Links*> peers{nullptr};  ///< By id.
   std::vector<Break> breaks;
   std::optional<Sickness> sickness;
+  const Process* relaying_master = nullptr;
 };
 
 class Links {
@@ -42,6 +43,7 @@ class Links {
   struct Callbacks {
     std::function<void(int rank, const FrameHeader&, std::uint64_t payload)> on_frame;
     std::function<void(int rank, const char* cause)> on_failed;
+    std::function<void(const Knock&)> send_knock;
   };
 
   static constexpr int checks_per_timeout = 4;
@@ -58,6 +60,9 @@ class Links {
   [[nodiscard]] bool has_unproven_link() const;
   /// Stands in for `LinkChecks`. Returns the findings, and how long they take.
   std::pair<Findings, Duration> check(const Inquiry& inquiry);
+  /// Stands in for `TrialDials`, likewise.
+  std::pair<TrialResult, Duration> try_dial(const TrialDial& trial);
+  void on_knock(const Knock& knock);
   /// Breaks one link for the rest of the epoch. False if there can be none.
   bool break_one(bool resets);
 
@@ -84,16 +89,22 @@ class Links {
   enum class Fate : std::uint8_t { passes, stalls, resets };
   /// What is on the wire: whose connection it is, and what it carries.
   struct Traffic {
-    int dialler;
-    int listener;
+    PeerId dialler;
+    PeerId listener;
     bool full_size;  ///< In packets that a black hole swallows.
     bool is_check;
   };
 
   Fate fate_of(const Traffic& traffic);
+  Fate fate_along(const Way& way, bool full_size, bool is_check);
   Fate fate_of(int rank, const Packet& packet);
   [[nodiscard]] Links& links_of(int rank) const { return *fabric_.peers[epoch_->members[rank].id]; }
+  /// Whether both ends dial its relay.
+  [[nodiscard]] bool is_meeting(const Way& way) const;
+  [[nodiscard]] bool knocks_by_master(int rank) const;
+  [[nodiscard]] TimePoint free_at(const Links& other) const;
   Link& open(int rank);
+  void connect(int rank, Link& link);
   void transmit(int rank, Link& link, Packet packet);
   void receive(const Packet& packet);
   void fail(int rank, Link& link, const char* cause);
@@ -102,6 +113,7 @@ class Links {
   Fabric& fabric_;
   Process& process_;
   Callbacks callbacks_;
+  PeerId id_;
   bool closed_ = false;
   EpochPtr epoch_;
   int rank_ = 0;

@@ -25,6 +25,8 @@ PeerProcess::PeerProcess(World& world, Judge& judge, Fabric& fabric, std::size_t
               judge_.on_master_message(dossier, message);
               membership_.on_master_message(message, world_.now());
               if (const auto* inquiry = std::get_if<Inquiry>(&message)) on_inquiry(*inquiry);
+              if (const auto* trial = std::get_if<TrialDial>(&message)) on_trial(*trial);
+              if (const auto* knock = std::get_if<Knock>(&message)) links.on_knock(*knock);
               follow_up();
             },
             [this](const Error& cause) {
@@ -37,7 +39,8 @@ PeerProcess::PeerProcess(World& world, Judge& judge, Fabric& fabric, std::size_t
              },
              [this](int rank, const char* cause) {
                report({}, [this, rank, cause] { ledger_.freeze(Cause::link_failed, rank, cause); });
-             }}),
+             },
+             [this](const Knock& knock) { line.send(knock); }}),
       trainer(world, *this, *this, options.program),
       world_(world),
       judge_(judge),
@@ -105,6 +108,17 @@ void PeerProcess::on_inquiry(const Inquiry& inquiry) {
   if (!epoch_ || epoch_->id != inquiry.epoch) return;
   const auto [findings, delay] = links.check(inquiry);
   report(delay, [this, findings = findings] { line.send(findings); });
+}
+
+void PeerProcess::on_trial(const TrialDial& trial) {
+  const auto [result, delay] = links.try_dial(trial);
+  world_.after(delay, this, [this, result = result] { line.send(result); });
+}
+
+bool PeerProcess::change_address() {
+  if (!line.fail_over()) return false;
+  self_.address += "'";
+  return true;
 }
 
 void PeerProcess::on_frame(int rank, const FrameHeader& header, std::uint64_t payload) {

@@ -24,6 +24,8 @@ class PeerProcess final : public Process, LedgerIo, MembershipIo, TrainerIo {
 
   void die(State how);
   void leave();
+  /// False if its line is not open.
+  bool change_address();
   void abort() override;
   /// Whether it has died, or is out of its group for another reason.
   [[nodiscard]] bool gone() const { return !running() || membership_.out(); }
@@ -38,6 +40,7 @@ class PeerProcess final : public Process, LedgerIo, MembershipIo, TrainerIo {
   void schedule_link_check();
   void check_links();
   void on_inquiry(const Inquiry& inquiry);
+  void on_trial(const TrialDial& trial);
   void on_frame(int rank, const FrameHeader& header, std::uint64_t payload);
   /// Runs the task soon, unless the epoch has ended by then.
   template <class Function>

@@ -14,6 +14,7 @@ constexpr std::size_t huge_run = 1024;
 constexpr std::uint64_t seeds_per_huge_run = 2000;
 constexpr std::uint64_t seeds_per_sickness = 3;
 constexpr std::uint64_t seeds_per_repair = 3;
+constexpr std::uint64_t seeds_per_homes = 3;
 constexpr std::size_t fault_kinds = static_cast<std::size_t>(fault_second_master) + 1;
 constexpr Duration patrol_interval = peer_timeout / 4;
 constexpr Duration ambush_patience = 2 * peer_timeout;
@@ -26,7 +27,7 @@ std::size_t draw_peers(std::uint64_t seed, Random& random) {
                            : random.one_of({1, 2, 2, 3, 3, 3, 4, 4, 4, 5, 5, 6, 7, 8});
 }
 
-enum class Theme : std::uint8_t { any_faults, one_sickness, repairs };
+enum class Theme : std::uint8_t { any_faults, one_sickness, repairs, homes };
 
 class Scenario {
  public:
@@ -49,6 +50,7 @@ class Scenario {
     std::size_t skip;
   };
 
+  void plan_places();
   void plan_hosts();
   void plan_faults();
   void plan_sickness();
@@ -102,10 +104,23 @@ Scenario::Scenario(World& world, std::size_t peers, Theme theme)
   faults_end_ = TimePoint{} + random_.one_of({2, 4, 8}) * peer_timeout;
   calm_from_ = faults_end_ + ambush_patience;
   if (peers >= huge_run) world_.count(seeds_with_1024_peers);
+  if (theme == Theme::homes) plan_places();
   start_master(0);
   plan_hosts();
   theme == Theme::one_sickness ? plan_sickness() : plan_faults();
   if (theme == Theme::repairs) plan_repairs();
+}
+
+void Scenario::plan_places() {
+  world_.master_relays = true;
+  const std::size_t sites = 1 + random_.below(3);
+  const std::size_t closed_percent = random_.one_of({0, 30, 60, 100});
+  for (std::size_t host = 0; host < hosts_.size(); ++host) {
+    const std::size_t site = random_.below(sites);
+    const std::size_t home = 1 + 2 * site + random_.below(2);
+    world_.places.push_back({site, random_.percent(closed_percent) ? home : 0});
+  }
+  repertoire_.push_back(fault_address_change);
 }
 
 void Scenario::plan_hosts() {
@@ -211,6 +226,7 @@ MasterProcess& Scenario::start_master(std::size_t index) {
   masters_[index] = &all_masters_.emplace_back(
       world_, judge_, Process{fmt::format("m{}", all_masters_.size() + 1), hosts_.size() + index});
   world_.trace(masters_[index]->name, "starts");
+  if (index == 0) fabric_.relaying_master = masters_[0];
   return *masters_[index];
 }
 
@@ -295,7 +311,7 @@ void Scenario::inject(Counter fault, Process& culprit) {
   if (fault == fault_second_master) {
     if (masters_[1] != nullptr) return;
     start_second_master();
-  } else if (fault >= fault_master_isolated) {
+  } else if (fault >= fault_master_isolated && fault != fault_address_change) {
     if (!master.running()) return;
     harm_master(fault, master);
   } else if (fault == fault_partition || fault == fault_one_way_partition) {
@@ -388,6 +404,12 @@ bool Scenario::harm_peer(Counter fault, PeerProcess& peer) {
       peer.trainer.stop();
       remove_after(2 * program_.call_timeout);
       return dossier.never_calls = true;
+    case fault_address_change:
+      if (!peer.change_address()) return false;
+      judge_.trouble_lines(now);
+      if (dossier.epoch == nullptr) return true;
+      fabric_.breaks.push_back({dossier.id, 0, dossier.epoch->epoch->id});
+      return dossier.epoch->link_broken = true;
     default:
       if (!peer.line.reset(random_.percent(50))) return false;
       trouble(now);
@@ -495,6 +517,14 @@ Report simulate_repairs(std::uint64_t seed, const Settings& settings) {
   const std::size_t drawn = world.random.one_of({2, 3, 3, 4, 4, 5, 6});
   return report_on(world,
                    [&] { Scenario(world, settings.peers.value_or(drawn), Theme::repairs).run(); });
+}
+
+Report simulate_homes(std::uint64_t seed, const Settings& settings) {
+  if (seed % seeds_per_homes != 2 || settings.peers > 64U) return {};
+  World world(mix(seed, ~seeds_per_homes), settings.tracing, settings.sabotage);
+  const std::size_t drawn = world.random.one_of({2, 3, 3, 4, 4, 5, 6, 8});
+  return report_on(world,
+                   [&] { Scenario(world, settings.peers.value_or(drawn), Theme::homes).run(); });
 }
 
 Report simulate(std::uint64_t seed, const Settings& settings) {

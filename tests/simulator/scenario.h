@@ -34,6 +34,9 @@ Report simulate_sickness(std::uint64_t seed, const Settings& settings);
 /// The same seed as a run whose calls resume, with faults that are aimed at their repairs.
 Report simulate_repairs(std::uint64_t seed, const Settings& settings);
 
+/// The same seed as a run across sites, with hosts behind NAT.
+Report simulate_homes(std::uint64_t seed, const Settings& settings);
+
 /// The same seed as a sync of shared state.
 Report simulate_sync(std::uint64_t seed);
 

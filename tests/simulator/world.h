@@ -102,6 +102,16 @@ struct Partition {
   TimePoint until;
 };
 
+/// Where a host is.
+struct Place {
+  std::size_t site = 0;
+  std::size_t home = 0;  ///< Unless that is 0, only the hosts of the same home can dial it.
+
+  [[nodiscard]] bool can_dial(const Place& other) const {
+    return other.home == 0 || other.home == home;
+  }
+};
+
 /// One direction of a connection.
 struct Pipe {
   bool is_link = false;
@@ -139,6 +149,9 @@ class World {
   Random random;
   const Sabotage sabotage;
   Duration latency{};
+  /// By host, or empty if the network is one LAN. Trial dials then pass at once.
+  std::vector<Place> places;
+  bool master_relays = false;
   std::function<void(Moment, Process&)> on_moment;
   Counters counters{};
   std::uint64_t events = 0;
