@@ -84,15 +84,21 @@ Terms CollectiveCall::prepare(const Epoch& epoch) {
            .count = run.count,
            .counts = run.counts,
            .receive_counts = run.receive_counts,
-           .scaled = run.reduces() && run.op == Op::premul_sum};
+           .scaled = run.reduces() && run.op == Op::premul_sum,
+           .hierarchy = hierarchy,
+           .element_bytes = size_of(run.type)};
   const Quantization& quantize = request.options.quantize;
-  // A group of one sends nothing, so it has no reason to round.
-  shape.quantized = quantize.codec != Codec::none && shape.peers > 1;
+  const bool has_codec = quantize.codec != Codec::none;
+  const bool has_sites = hierarchy != nullptr && hierarchy->sites.units > 1;
+  shape.only_between_sites = has_codec && quantize.between_sites;
+  // Where nothing would be sent encoded, there is no reason to round.
+  shape.quantized = has_codec && (quantize.between_sites ? has_sites : shape.peers > 1);
   shape.error_feedback = shape.quantized && quantize.residual.count > 0;
-  const std::size_t sent_bytes = quantize.codec == Codec::bf16 ? 2 : 1;
-  algorithm = choose_algorithm(shape, shape.quantized ? sent_bytes : size_of(run.type), preferred_);
+  shape.encoded_bytes = quantize.codec == Codec::bf16 ? 2 : 1;
+  algorithm = choose_algorithm(shape, preferred_);
   digest = digest_of_values(collective, request.purpose, request.type, request.count, request.op,
-                            root, request.uneven, policy.on_peer_loss, algorithm, quantize.codec);
+                            root, request.uneven, policy.on_peer_loss, algorithm, quantize.codec,
+                            shape.only_between_sites);
   if (request.uneven && collective != Collective::all_to_all) {
     digest = digest_of(request.counts, digest);
   }
@@ -129,6 +135,7 @@ std::string CollectiveCall::describe() const {
     if (request.has_root()) text += fmt::format(", root {}", shape.root);
     const Codec codec = request.options.quantize.codec;
     if (codec != Codec::none) text += fmt::format(", codec {}", name_of(codec));
+    if (shape.only_between_sites) text += " between sites";
   }
   if (request.purpose == Purpose::user && policy.retries()) {
     text += policy.on_peer_loss == OnPeerLoss::resume ? ", resume" : ", retry";

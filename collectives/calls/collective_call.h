@@ -34,6 +34,8 @@ class CollectiveCall final : public detail::Operation, public Call {
   Request request;
   /// Runs one attempt. Whoever submits the call to a ledger sets it.
   std::function<void(CollectiveCall&)> on_start;
+  /// Likewise. It must describe the epoch that `prepare` is given. Null stands for one LAN.
+  const Hierarchy* hierarchy = nullptr;
 
   // Set by `prepare`. The shape lacks the rank and the ring.
   Shape shape;

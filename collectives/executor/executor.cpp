@@ -52,6 +52,7 @@ void Executor::start(Job job) {
   const Plan& plan = *job.plan;
   Execution& execution = add_execution(std::move(job));
   execution.undo.begin(plan.resumable ? 0 : plan.undo_bytes);
+  deepen(plan.long_link_bytes);
   choose_waves(execution);
   execution.credits.assign(plan.partners.size(), 0);
   if (plan.compare_extents && share_.channel == 0) {
@@ -113,6 +114,15 @@ void Executor::on_stream_ready(std::uint64_t key) {
 void Executor::release(std::uint64_t key) {
   const auto found = executions_.find(key);
   if (found == executions_.end()) return;
+  Execution& execution = found->second;
+  if (!execution.reported || execution.waves.empty()) return forget(key);
+  execution.released = true;
+  execution.for_each_log(std::mem_fn(&UndoLog::clear));
+  execution.job = {.key = key, .digest = execution.job.digest, .plan = execution.job.plan};
+}
+
+void Executor::forget(std::uint64_t key) {
+  const auto found = executions_.find(key);
   for (ActiveWave* active : found->second.waves) {
     bytes_in_flight(found->second) -= wave_cost(found->second);
     active->wave.clear();
@@ -159,10 +169,11 @@ bool Executor::pump() {
 }
 
 std::size_t Executor::max_waves_of(const Job& job) const {
-  const std::size_t wave_bytes = std::max(job.plan->wave_bytes, max_slot_bytes);
+  const Plan& plan = *job.plan;
+  const std::size_t wave_bytes = std::max(plan.wave_bytes, max_slot_bytes);
   // Copies to and from a device are two more stages to keep full.
   const bool staged = job.load_lease || job.store_lease;
-  const std::size_t usual = reach_ != Reach::network && !staged
+  const std::size_t usual = reach_ != Reach::network && !staged && plan.long_link_bytes == 0
                                 ? std::max<std::size_t>(job_bytes_on_one_machine / wave_bytes, 2)
                                 : max_waves_per_job;
   return usual + extra_bytes_ / wave_bytes;
@@ -217,8 +228,18 @@ void Executor::begin_waves(Execution& execution) {
     unfunded_.push(execution.job.key);
   }
   if (execution.next_wave == first) return;
-  for (const Plan::Partner& partner : plan.partners) {
-    if (first >= partner.credited_waves) continue;
+  grant_credit(execution, first);
+  if (plan.may_come_early(first)) replay(execution.job.key);
+}
+
+/// Only a partner that waits for a credit gets one. Otherwise it could arrive after its job is
+/// gone.
+void Executor::grant_credit(const Execution& execution, std::uint32_t first_begun) {
+  for (const Plan::Partner& partner : execution.job.plan->partners) {
+    std::uint32_t first = first_begun;
+    while (first < std::min(partner.first_credited_wave, execution.next_wave))
+      first += execution.stride;
+    if (first >= std::min(partner.credited_waves, execution.next_wave)) continue;
     io_.send(partner.rank,
              {.kind = FrameKind::credit,
               .call = execution.job.key,
@@ -227,7 +248,6 @@ void Executor::begin_waves(Execution& execution) {
               .tag = static_cast<std::uint32_t>(extra_bytes_ / kib)},
              nullptr, 0);
   }
-  if (first == 0) replay(execution.job.key);
 }
 
 void Executor::unblock_sends(ActiveWave& active) {
@@ -256,7 +276,8 @@ void Executor::advance(ActiveWave& active) {
     if (kind == Step::Kind::load || kind == Step::Kind::store) copy_slice(active, node);
   }
   if (wave.starved()) return io_.on_out_of_memory();
-  if (wave.finished()) end_wave(active);
+  if (wave.finished()) return end_wave(active);
+  if (active.has_result()) note_if_done(*active.execution);
 }
 
 void Executor::send_slice(ActiveWave& active, std::uint32_t node) {
@@ -275,12 +296,18 @@ void Executor::send_slice(ActiveWave& active, std::uint32_t node) {
   if (!wave.takes_part(planned.step) ||
       io_.send(planned.step.rank, header, payload, std::uint64_t{active.id} << 32 | node)) {
     wave.complete(node);
+  } else if (planned.is_detached()) {
+    ++active.detached_sends;
   }
 }
 
 void Executor::on_sent(std::uint64_t token) {
   ActiveWave& active = *waves_[token >> 32];
-  active.wave.complete(static_cast<std::uint32_t>(token));
+  const auto node = static_cast<std::uint32_t>(token);
+  if (active.detached_sends > 0 && active.execution->job.plan->nodes[node].is_detached()) {
+    --active.detached_sends;
+  }
+  active.wave.complete(node);
   wake(active);
 }
 
@@ -311,12 +338,16 @@ void Executor::end_wave(ActiveWave& active) {
   std::erase(execution.waves, &active);
   bytes_in_flight(execution) -= wave_cost(execution);
   if (execution.is_transfer()) begin_waves(execution);
+  if (execution.released && execution.waves.empty()) return forget(execution.job.key);
   note_if_done(execution);
 }
 
 void Executor::note_if_done(Execution& execution) {
-  if (execution.has_waves_to_begin() || !execution.waves.empty() || execution.extents_due > 0)
+  if (execution.has_waves_to_begin() || execution.extents_due > 0 ||
+      !std::all_of(execution.waves.begin(), execution.waves.end(),
+                   std::mem_fn(&ActiveWave::has_result))) {
     return;
+  }
   if (!std::exchange(execution.reported, true)) done_.push(execution.job.key);
 }
 
@@ -330,7 +361,10 @@ Executor::Destination Executor::find_destination(int rank, const FrameHeader& he
     io_.on_mismatch(header.call, rank, {});
     return {Destination::State::refused};
   }
-  if (execution.next_wave == 0) return {Destination::State::not_yet};
+  if (execution.next_wave == 0 ||
+      (header.wave >= execution.next_wave && execution.job.plan->may_come_early(header.wave))) {
+    return {Destination::State::not_yet};
+  }
   const Plan::Partner* partner = execution.job.plan->partner_of(rank);
   for (ActiveWave* active : execution.waves) {
     if (active->wave.index() != header.wave || partner == nullptr ||

@@ -2,7 +2,7 @@
 // finds the place of those that arrive. It knows no sockets.
 //
 // A slice is sent only once its receiver has begun that wave and said so by a credit, unless it is
-// eager. So whatever arrives has a place or is small, and no call can block a stream.
+// eager. So whatever arrives has a place or is bounded, and no call can block a stream.
 #pragma once
 
 #include <ferrule/result.h>
@@ -28,7 +28,8 @@ class ExecutorIo {
                     std::optional<std::uint64_t> token) = 0;
   /// `on_stream_ready` follows. Likewise.
   virtual void await_stream(cuda::Lease& lease, std::uint64_t key) = 0;
-  /// This executor's share of the job is done. It may start and release jobs.
+  /// This executor's share of the job is done, though detached sends may still be on their way. It
+  /// may start and release jobs.
   virtual void on_done(std::uint64_t key) = 0;
   /// The rank made another call than we did. `detail` is empty if the digests say so.
   virtual void on_mismatch(std::uint64_t key, int rank, const std::string& detail) = 0;
@@ -53,7 +54,8 @@ class Executor {
 
   /// Collectives start in the order of their keys.
   void start(Job job);
-  /// Forgets a job that is done, or a receiving one whose sender will never begin.
+  /// Forgets a job that is done, or a receiving one whose sender will never begin. The slots of
+  /// detached sends stay until those have ended.
   void release(std::uint64_t key);
 
   /// Keeps a resumable job from writing any more. Appends the elements that it has written here.
@@ -98,6 +100,9 @@ class Executor {
     bool queued = false;
     /// A resumable job saves only its residual, and only for the waves in flight.
     std::optional<UndoLog> undo{};
+    std::size_t detached_sends = 0;  ///< That are on their way.
+
+    [[nodiscard]] bool has_result() const { return wave.remaining() == detached_sends; }
   };
 
   struct Execution {
@@ -115,6 +120,7 @@ class Executor {
     bool unfunded = false;  ///< It is in `unfunded_`.
     bool halted = false;
     bool restoring = false;
+    bool released = false;  ///< Only its detached sends are left.
 
     [[nodiscard]] bool has_waves_to_begin() const { return next_wave < end_wave; }
     template <class Function>
@@ -148,6 +154,7 @@ class Executor {
   };
 
   Execution& add_execution(Job job);
+  void forget(std::uint64_t key);
   void choose_waves(Execution& execution) const;
   Destination find_destination(int rank, const FrameHeader& header);
   void accept(Arrival arrival);
@@ -157,6 +164,7 @@ class Executor {
   void on_extent(Execution& execution, const Plan::Partner& partner, const FrameHeader& header);
   Slot take_slot(std::size_t bytes);
   void begin_waves(Execution& execution);
+  void grant_credit(const Execution& execution, std::uint32_t first_begun);
   [[nodiscard]] static std::size_t wave_cost(const Execution& execution);
   std::size_t& bytes_in_flight(const Execution& execution) {
     return execution.is_transfer() ? message_bytes_in_flight_ : wave_bytes_in_flight_;

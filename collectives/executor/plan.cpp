@@ -4,6 +4,7 @@
 #include <bit>
 #include <map>
 
+#include "collectives/executor/detaching.h"
 #include "collectives/executor/staging.h"
 #include "collectives/protocol/call.h"
 #include "engine/base/diagnostics.h"
@@ -19,9 +20,27 @@ constexpr std::size_t target_wave_bytes = 2 * mib;
 constexpr std::size_t min_slice_bytes = 16 * kib;
 /// What one call may send to a peer that has not made it yet.
 constexpr std::size_t eager_bytes_per_call = 256 * kib;
+/// The same over a long link, where a credit takes a crossing to come. It covers the first waves.
+constexpr std::size_t distant_eager_bytes_per_call = 1 * mib;
+/// The streams of a long link end a call up to a slice apart, so a slice is what the link carries
+/// in this many microseconds.
+constexpr std::size_t distant_slice_us = 6000;
+/// A wave lasts for about this many round trips: a credit, two crossings and an acknowledgement,
+/// with their waits in queues.
+constexpr std::size_t round_trips_per_wave = 4;
 /// A larger output does not stay in the core's own cache. Its old contents then need not be fetched
 /// for a write, least of all from the cache of a peer that has just read them.
 constexpr std::size_t cached_bytes = 2 * mib;
+
+/// The same on every rank.
+std::size_t slice_bytes_for(const Schedule& schedule, std::size_t limit, std::size_t budget_bytes) {
+  std::size_t bytes = std::min(target_wave_bytes, budget_bytes) / schedule.width;
+  if (schedule.longest.is_long()) {
+    bytes = std::min({bytes, distant_eager_bytes_per_call / schedule.width,
+                      schedule.longest.rate() * distant_slice_us});
+  }
+  return std::min(limit, std::max(std::bit_floor(bytes), min_slice_bytes));
+}
 
 const Block& payload_of(const Step& step) {
   return step.kind == Step::Kind::send ? step.left : step.target;
@@ -71,11 +90,12 @@ Plan::Plan(const Schedule& unstaged, const Layout& layout, std::size_t slice_lim
       codec(layout.codec),
       compare_extents(layout.compare_extents),
       resumable(layout.resumable) {
-  const Schedule schedule = stage_device_blocks(unstaged, layout);
+  const Schedule schedule =
+      detach_distant_sends(stage_device_blocks(unstaged, layout), size_of(type));
+  const Distance& longest = schedule.longest;
+  long_link_bytes = round_trips_per_wave * longest.round_trip_us * longest.rate();
   scratch_readers.resize(schedule.scratch_blocks);
-  const std::size_t wave_limit = std::min(target_wave_bytes, budget_bytes);
-  const std::size_t slice_bytes =
-      std::min(slice_limit, std::max(std::bit_floor(wave_limit / schedule.width), min_slice_bytes));
+  const std::size_t slice_bytes = slice_bytes_for(schedule, slice_limit, budget_bytes);
   const std::size_t element_bytes = codec == Codec::none ? size_of(type) : sizeof(float);
   slice_count = slice_bytes / element_bytes;
   for (const Step& step : schedule.steps) {
@@ -84,7 +104,13 @@ Plan::Plan(const Schedule& unstaged, const Layout& layout, std::size_t slice_lim
     wave_bytes =
         std::max(wave_bytes, slice_of(payload_of(step), 0) * element_bytes * schedule.width);
   }
-  add_messages(std::min(eager_bytes_per_call, budget_bytes / call_window) / schedule.width);
+  const auto share_of = [&](std::size_t bytes_per_call) {
+    return std::min(bytes_per_call, budget_bytes / call_window) / schedule.width;
+  };
+  if (longest.is_long()) {
+    eager_waves = static_cast<std::uint32_t>(share_of(distant_eager_bytes_per_call) / slice_bytes);
+  }
+  add_messages(share_of(eager_bytes_per_call));
   add_dependencies(layout);
 }
 
@@ -113,7 +139,8 @@ void Plan::add_messages(std::size_t eager_bytes) {
     const Block& payload = payload_of(node.step);
     const std::size_t bytes = bytes_of(payload, payload.count);
     node.partner = indices[node.step.rank];
-    node.eager = bytes <= eager_bytes && payload.count <= slice_count;
+    const bool is_small = bytes <= eager_bytes && payload.count <= slice_count;
+    node.eager_waves = std::max(node.step.is_distant ? eager_waves : 0, is_small ? 1U : 0U);
     Partner& partner = partners[node.partner];
     if (node.step.kind == Step::Kind::send) {
       node.tag = partner.sends++;
@@ -125,8 +152,9 @@ void Plan::add_messages(std::size_t eager_bytes) {
     partner.receives.push_back(index);
     partner.bytes_received += bytes;
     bytes_received += bytes;
-    if (!node.eager) {
-      partner.credited_waves = std::max(partner.credited_waves, waves_of(node.step.target));
+    if (waves_of(payload) > node.eager_waves) {
+      partner.first_credited_wave = node.eager_waves;
+      partner.credited_waves = std::max(partner.credited_waves, waves_of(payload));
     }
   }
 }

@@ -70,15 +70,21 @@ struct Plan {
     bool past_cache = false;
     // For a send or a receive:
     std::uint32_t partner = 0;
-    std::uint32_t tag = 0;  ///< Its place among the messages in that direction.
-    bool eager = false;     ///< Small enough to go without credit.
+    std::uint32_t tag = 0;          ///< Its place among the messages in that direction.
+    std::uint32_t eager_waves = 0;  ///< Its slices of the waves below this go without credit.
+
+    /// Whether it is a send that the job's result need not wait for.
+    [[nodiscard]] bool is_detached() const {
+      return step.is_distant && step.left.area == Block::Area::scratch;
+    }
   };
 
   struct Partner {
     int rank = 0;
     std::vector<std::uint32_t> receives;  ///< Nodes, by tag.
     std::uint32_t sends = 0;
-    std::uint32_t credited_waves = 0;  ///< It needs our credit for the waves below this.
+    std::uint32_t credited_waves = 0;       ///< It needs our credit for the waves below this,
+    std::uint32_t first_credited_wave = 0;  ///< from this one on.
     std::uint64_t bytes_sent = 0;
     std::uint64_t bytes_received = 0;
   };
@@ -89,6 +95,11 @@ struct Plan {
 
   /// Null if the plan has nothing to do with that rank.
   [[nodiscard]] const Partner* partner_of(int rank) const;
+
+  /// Whether a slice of that wave may arrive before the wave has begun.
+  [[nodiscard]] bool may_come_early(std::uint32_t wave) const {
+    return wave == 0 || wave < eager_waves;
+  }
 
   /// The elements of the block in that wave.
   [[nodiscard]] std::size_t slice_of(const Block& block, std::uint32_t wave) const {
@@ -108,7 +119,10 @@ struct Plan {
   Codec codec;
   std::size_t slice_count;
   std::uint32_t waves = 1;
-  std::size_t wave_bytes = 0;  ///< What one wave may hold in slots.
+  std::uint32_t eager_waves = 0;  ///< Of every distant message.
+  std::size_t wave_bytes = 0;     ///< What one wave may hold in slots.
+  /// What must be in flight to fill the epoch's longest link, or 0 on a LAN.
+  std::size_t long_link_bytes = 0;
   std::size_t undo_bytes = 0;
   bool compare_extents;
   bool resumable;

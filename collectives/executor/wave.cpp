@@ -32,7 +32,8 @@ void Wave::begin(const Job& job, UndoLog& undo, std::uint32_t index) {
   for (std::uint32_t node = 0; node < waits_.size(); ++node) {
     const Plan::Node& planned = plan_->nodes[node];
     const Kind kind = planned.step.kind;
-    const bool blocks = kind == Kind::receive || (kind == Kind::send && !planned.eager);
+    const bool is_eager = index < planned.eager_waves;
+    const bool blocks = kind == Kind::receive || (kind == Kind::send && !is_eager);
     waits_[node] = planned.waits + (blocks && takes_part(planned.step) ? outside : 0);
     if (waits_[node] == 0) due.push(node);
   }
@@ -135,7 +136,7 @@ bool Wave::make_scratch(const Step& step) {
 bool Wave::compute(const Plan::Node& node) {
   const Step& step = node.step;
   if (step.target.area == Area::scratch && !make_scratch(step)) return false;
-  if (plan_->codec != Codec::none) return transcode(node);
+  if (step.transcodes()) return transcode(node);
   const simd::Reduction reduction{plan_->type, job_->op, step.left.peers, step.right.peers,
                                   step.target.peers == job_->peers};
   const std::size_t total = bytes_of(step.target);

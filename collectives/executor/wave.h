@@ -23,6 +23,8 @@ class Wave {
 
   [[nodiscard]] std::uint32_t index() const { return index_; }
   [[nodiscard]] bool finished() const { return remaining_ == 0; }
+  /// The steps that have not completed.
+  [[nodiscard]] std::size_t remaining() const { return remaining_; }
   /// Memory ran out, and the wave will never finish.
   [[nodiscard]] bool starved() const { return starved_; }
   [[nodiscard]] std::size_t bytes_of(const Block& block) const {
@@ -83,7 +85,7 @@ class Wave {
   const Plan* plan_ = nullptr;
   UndoLog* undo_ = nullptr;
   std::uint32_t index_ = 0;
-  std::size_t remaining_ = 0;  // The steps that have not completed.
+  std::size_t remaining_ = 0;
   bool starved_ = false;
   /// By node: how many earlier steps it waits for, plus `outside`. `lower` puts a node into `due`
   /// when it brings this to 0. So a step that runs out of turn must set it to 0 directly.

@@ -1,7 +1,6 @@
 #include "collectives/protocol/ledger.h"
 
 #include <algorithm>
-#include <bit>
 
 #include "engine/base/diagnostics.h"
 
@@ -78,18 +77,18 @@ void Ledger::on_frame(int rank, const FrameHeader& header, TimePoint now) {
   if (frozen_ || header.call < first_) return;
   const std::uint64_t index = header.call - first_;
   const bool is_vote = header.kind == FrameKind::vote;
-  if (index > 2 * call_window || (is_vote && header.wave >= rounds_)) {
+  if (index > 2 * call_window || (is_vote && !voting_.awaits(header.wave))) {
     return freeze(Cause::link_failed, rank, "it sent a vote that cannot be");
   }
-  const std::uint32_t round = is_vote ? 1U << header.wave : 0;
+  const Voting::Votes vote = is_vote ? Voting::Votes{1} << header.wave : 0;
   if (index >= started_) {
     Heard& heard = heard_.try_emplace(header.call, Heard{header.digest}).first->second;
-    heard.rounds |= round;
+    heard.votes |= vote;
     if (heard.digest != header.digest) freeze(Cause::mismatch, header.call);
   } else if (entries_[index].terms.digest != header.digest) {
     freeze(Cause::mismatch, header.call);
   } else {
-    entries_[index].rounds_heard |= round;
+    entries_[index].votes_heard |= vote;
     advance(now);
   }
 }
@@ -126,29 +125,29 @@ bool Ledger::start_next(TimePoint now) {
   entry.held = !entry.call;
   announce_at_ = std::min(announce_at_, now + announce_after);
   if (const auto heard = heard_.extract(first_ + index)) {
-    entry.rounds_heard = heard.mapped().rounds;
+    entry.votes_heard = heard.mapped().votes;
     if (heard.mapped().digest != entry.terms.digest) freeze(Cause::mismatch, first_ + index);
   }
   if (entry.call && !frozen_) entry.call->start();
   return true;
 }
 
-/// A vote in round r says that the 2^r ranks up to the sender's hold this call and all before it.
+/// A vote says that its sender, and all whose votes it needed, hold this call and all before it.
 void Ledger::vote(std::size_t index) {
   Entry& entry = entries_[index];
   if (entry.terms.early) return;
-  const unsigned known = std::countr_one(entry.rounds_heard);
-  for (; entry.rounds_sent < rounds_ && entry.rounds_sent <= known; ++entry.rounds_sent) {
-    send_ahead(1 << entry.rounds_sent, FrameKind::vote, index, entry.rounds_sent);
+  for (; entry.votes_cast < voting_.casts.size(); ++entry.votes_cast) {
+    const Voting::Cast& cast = voting_.casts[entry.votes_cast];
+    if ((cast.after & ~entry.votes_heard) != 0) return;
+    send(cast.rank, FrameKind::vote, index, cast.number);
   }
 }
 
-void Ledger::send_ahead(int distance, FrameKind kind, std::size_t index, std::uint32_t round) {
-  io_.send((rank_ + distance) % static_cast<int>(epoch_->members.size()),
-           {.kind = kind,
-            .call = first_ + index,
-            .digest = entries_[index].terms.digest,
-            .wave = round});
+void Ledger::send(int rank, FrameKind kind, std::size_t index, std::uint32_t vote_number) {
+  io_.send(rank, {.kind = kind,
+                  .call = first_ + index,
+                  .digest = entries_[index].terms.digest,
+                  .wave = vote_number});
 }
 
 bool Ledger::commit_next() {
@@ -163,7 +162,7 @@ bool Ledger::commit_next() {
     // This one commits by the verdict, which also brings the newcomers or the ring.
     if (entry.call->ends_epoch) freeze(*entry.call->ends_epoch, first_);
     if (frozen_) return false;
-  } else if (std::cmp_less(std::countr_one(entry.rounds_heard), rounds_)) {
+  } else if (entry.votes_heard != voting_.awaited) {
     return false;
   } else {
     kept.reset();
@@ -188,9 +187,10 @@ void Ledger::tick(TimePoint now) {
   if (frozen_) return;
   if (announce_at_ <= now) {
     announce_at_ = never;
-    for (std::size_t index = 0; index < started_ && rounds_ > 0; ++index) {
+    const auto peers = static_cast<int>(epoch_->members.size());
+    for (std::size_t index = 0; index < started_ && peers > 1; ++index) {
       if (!std::exchange(entries_[index].announced, true)) {
-        send_ahead(1, FrameKind::announce, index, 0);
+        send((rank_ + 1) % peers, FrameKind::announce, index, 0);
       }
     }
   }
@@ -298,9 +298,9 @@ void Ledger::commit_by(const Epoch& verdict) {
 
 void Ledger::adopt(EpochPtr epoch, int rank, TimePoint now) {
   commit_by(*epoch);
+  voting_ = Voting::of(*epoch, rank);
   epoch_ = std::move(epoch);
   rank_ = rank;
-  rounds_ = std::bit_width(epoch_->members.size() - 1);
   for (const FailedCall& failed : epoch_->failed_calls) {
     if (failed.call >= first_)
       failed_calls_.try_emplace(failed.call, Error{failed.code, failed.reason}, epoch_);

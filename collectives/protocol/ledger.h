@@ -1,7 +1,7 @@
 // One peer's collective calls in their order, from submission to their one outcome. No I/O.
 //
 // A call commits after all before it, once this peer knows that every peer holds its result. That
-// knowledge spreads as votes, in log2(peers) rounds of dissemination. An early call needs no votes:
+// knowledge spreads as votes, along the ways that `Voting` lays out. An early call needs no votes:
 // the peer keeps a copy of the result, which a verdict can hand to those that lack it.
 //
 // A call that fails keeps its place in the order as a void one, which only votes. So the numbers of
@@ -13,6 +13,7 @@
 #include <memory>
 
 #include "collectives/protocol/call.h"
+#include "collectives/protocol/voting.h"
 #include "engine/base/fifo.h"
 #include "engine/net/frame.h"
 
@@ -80,8 +81,8 @@ class Ledger {
     Terms terms;
     bool held = false;
     bool announced = false;
-    unsigned rounds_sent = 0;
-    std::uint32_t rounds_heard = 0;
+    std::size_t votes_cast = 0;
+    Voting::Votes votes_heard = 0;
 
     [[nodiscard]] Resumption* resumption() const {
       return call && call->resumption ? &*call->resumption : nullptr;
@@ -91,7 +92,7 @@ class Ledger {
   /// Frames for a call that has not started here.
   struct Heard {
     std::uint64_t digest = 0;
-    std::uint32_t rounds = 0;
+    Voting::Votes votes = 0;
   };
 
   void advance(TimePoint now);
@@ -101,13 +102,13 @@ class Ledger {
   void screen(std::size_t index);
   void make_void(std::size_t index, Error cause, const EpochPtr& epoch);
   void finish(Entry& entry, Result<void> outcome, const EpochPtr& epoch);
-  void send_ahead(int distance, FrameKind kind, std::size_t index, std::uint32_t round);
+  void send(int rank, FrameKind kind, std::size_t index, std::uint32_t vote_number);
   [[nodiscard]] Error in_context(std::size_t index, const Error& cause) const;
 
   LedgerIo& io_;
   EpochPtr epoch_;
   int rank_ = 0;
-  unsigned rounds_ = 0;
+  Voting voting_;
   bool frozen_ = true;
   bool fruitful_ = false;
   EpochReport grounds_;

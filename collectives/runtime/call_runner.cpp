@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "collectives/calls/digest.h"
+#include "collectives/calls/epoch_hierarchy.h"
 
 namespace ferrule {
 namespace {
@@ -18,6 +19,7 @@ CallRunner::CallRunner(Reactor& reactor, ChannelSet& channels)
 void CallRunner::begin_epoch(std::shared_ptr<const View> view) {
   view_ = std::move(view);
   const Epoch& epoch = *view_->epoch;
+  hierarchy_ = hierarchy_of(epoch);
   planner_.emplace(epoch, view_->rank, Budget::of(epoch.max_in_flight_bytes(), channels_.in_use()));
 }
 

@@ -17,6 +17,8 @@ class CallRunner final : public LedgerIo {
   /// Forgets the plans, and the jobs that still wait to start.
   void end_epoch() noexcept;
 
+  /// That of the latest epoch. It stays at the same address.
+  [[nodiscard]] const Hierarchy& hierarchy() const { return hierarchy_; }
   /// The call must have been prepared for this epoch.
   void start(CollectiveCall& call);
   /// One channel has done its part. True if it was the last, so that this peer holds the result.
@@ -43,6 +45,7 @@ class CallRunner final : public LedgerIo {
 
   ChannelSet& channels_;
   std::shared_ptr<const View> view_;
+  Hierarchy hierarchy_;
   std::optional<Planner> planner_;
   std::array<Progress, call_window> progress_{};
   /// A call that runs again must wait until the input of its last attempt has been restored. Calls

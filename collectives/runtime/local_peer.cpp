@@ -99,6 +99,7 @@ bool LocalPeer::enlist(const std::shared_ptr<detail::Operation>& operation) {
 
 void LocalPeer::submit(std::shared_ptr<CollectiveCall> call) {
   if (!enlist(call)) return;
+  call->hierarchy = &runner_.hierarchy();
   call->on_start = [this](CollectiveCall& due) {
     if (due.is_poll()) due.fill_ballot(membership_.last_reply().waiting, membership_.attached());
     runner_.start(due);

@@ -3,43 +3,16 @@
 
 #include <vector>
 
-#include "collectives/schedules/schedule.h"
+#include "collectives/schedules/trees.h"
 
 namespace ferrule {
 
-/// Moves one block to or from a root along a spanning tree. Most collectives are one such tree, or
-/// one for each rank's part, and the algorithm is the tree's form (see trees.cpp).
-class Trees {
- public:
-  Trees(Builder& builder, Algorithm algorithm);
-
-  /// The root reduces `part` of all inputs into `target`, which is returned there.
-  Block reduce(int root, Part part, const Block& target);
-  /// The root's `source` reaches `target` on every rank.
-  void broadcast(int root, const Block& source, const Block& target);
-  /// The same for a block that the root has in its output, which is never encoded.
-  void replicate(int root, const Block& block);
-
- private:
-  struct Branch {
-    int rank;
-    int peers;  ///< In its subtree.
-  };
-  struct Neighbours {
-    int parent = -1;
-    std::vector<Branch> children;  ///< The smallest subtree first.
-  };
-
-  [[nodiscard]] Neighbours neighbours(int root, int ring_direction) const;
-
-  Builder& builder_;
-  Algorithm algorithm_;
-  std::vector<int> positions_;
-};
-
-/// Returns how many parts it treats. It writes each block of the output once, with its final value.
+/// Returns how many blocks a rank may hold at once. It writes each block of the output once, with
+/// its final value.
 std::size_t all_reduce(Builder& builder, Algorithm algorithm);
 void all_reduce_by_doubling(Builder& builder, Part part);
+/// `trees` span this rank's domain.
+void all_reduce_by_exchange(Builder& builder, Trees& trees, int lane, Part part);
 void barrier_by_dissemination(Builder& builder);
 void scan_by_doubling(Builder& builder);
 void scan_by_chain(Builder& builder);

@@ -1,91 +1,175 @@
-// Which algorithm runs. A cost is the time of the busiest rank, in the bytes that a link moves in
-// that time. It depends only on what all peers agree on, and on no measurement, so that all choose
-// alike and a call gives the same bits in every run.
+// Which algorithm runs, and how a hierarchical one is arranged. The choice depends only on the
+// call's arguments and on the epoch, so all peers choose alike.
 #include <algorithm>
 #include <array>
-#include <bit>
 #include <numeric>
 
-#include "collectives/schedules/schedule.h"
+#include "collectives/schedules/prices.h"
 
 namespace ferrule {
 namespace {
 
 using enum Algorithm;
 
-/// Whole numbers, so that no rounding mode or CPU can tip a choice.
-using Cost = std::uint64_t;
+/// No choice changes beyond this size, and no cost overflows below it.
+constexpr Cost most_bytes = Cost{1} << 34;
+/// Several ranks of a domain share the work of speaking for it, if each gets a part of this size.
+constexpr Cost least_part_bytes = 256 * 1024;
+/// One pair of gates carries this many bytes a microsecond with ease. On a slower link, the
+/// connections of more pairs would only overflow its queue.
+constexpr Cost rate_per_lane = 160;
+constexpr Cost most_lanes = 8;
 
-/// Waiting for a message that depends on the one before.
-constexpr Cost hop = 32 * 1024;
-/// The system calls and wake-up for talking to one more peer.
-constexpr Cost partner = 24 * 1024;
-/// One more frame to a peer that gets others anyway.
-constexpr Cost frame = 1024;
-/// What a chain has to move before its next rank starts.
-constexpr Cost slice = 256 * 1024;
-
-/// Traffic that leaves the ring, which is laid along the fastest links.
-constexpr Cost off_ring(Cost bytes) { return bytes + bytes / 8; }
-/// Bytes that are reduced as well as sent.
-constexpr Cost reduced(Cost bytes) { return bytes + bytes / 4; }
-
-Cost cost(const Shape& shape, Cost bytes, Algorithm algorithm) {
-  const auto peers = static_cast<Cost>(shape.peers);
-  const Cost others = peers - 1;
-  const Cost rounds = std::bit_width(others);
-  const Cost round = hop + partner;
-  // Each rank sends, or receives, one part for each other rank.
-  const auto one_part_each = [&](Cost part) {
-    if (algorithm == ring) return others * (round + part);
-    if (algorithm == direct) return hop + others * (partner + off_ring(part));
-    return rounds * round + others * (frame + off_ring(part));
-  };
-  switch (shape.collective) {
-    case Collective::all_reduce:
-      if (algorithm == tree) return 2 * rounds * (round + off_ring(reduced(bytes)));
-      if (algorithm == doubling) {
-        return (rounds + (std::has_single_bit(peers) ? 0 : 1)) * (round + off_ring(reduced(bytes)));
-      }
-      return one_part_each(reduced(bytes / peers)) + one_part_each(bytes / peers);
-    case Collective::all_gather:
-    case Collective::reduce_scatter:
-    case Collective::gather:
-    case Collective::scatter:
-      return one_part_each(bytes);
-    case Collective::all_to_all:
-      if (algorithm == direct) return one_part_each(bytes);
-      return rounds * (round + peers / 2 * (frame + off_ring(bytes)));
-    default:
-      if (algorithm == ring)
-        return others * (round + std::min(bytes, slice)) + bytes - std::min(bytes, slice);
-      if (algorithm == direct) return one_part_each(bytes);
-      return rounds * (round + off_ring(bytes));
+/// The call, with the bytes that it moves within a site and from one site to another.
+struct Loads {
+  explicit Loads(const Shape& shape) {
+    const auto peers = static_cast<Cost>(shape.peers);
+    const Cost count =
+        shape.counts.empty()
+            ? shape.count
+            : std::accumulate(shape.counts.begin(), shape.counts.end(), Cost{0}) / peers;
+    const auto of = [&](bool is_encoded) {
+      const Cost bytes = count * (is_encoded ? shape.encoded_bytes : shape.element_bytes);
+      return Load{shape.collective, peers, std::min(bytes, most_bytes)};
+    };
+    near = of(shape.quantized && !shape.only_between_sites);
+    far = of(shape.quantized);
   }
+
+  Load near{};
+  Load far{};
+};
+
+template <class Choice>
+struct Cheapest {
+  void consider(const Choice& other, Cost price) {
+    if (price < cost) *this = {other, price};
+  }
+
+  Choice choice{};
+  Cost cost = UINT64_MAX;
+};
+
+bool has_parts(Collective collective) {
+  return collective == Collective::all_gather || collective == Collective::reduce_scatter;
+}
+
+/// Traffic that takes no heed of relays crosses twice, and loads the hubs with that of the others.
+Traffic through_relays(const Hierarchy& hierarchy, Traffic traffic) {
+  const Cost domains = hierarchy.domains.size();
+  const Cost hubs = hierarchy.hubs.size();
+  if (hubs == domains) return traffic;
+  return {2 * traffic.crossings + 1, traffic.bytes * std::min<Cost>(domains / hubs + 1, 64),
+          traffic.partners};
+}
+
+Cost flat_cost(const Hierarchy* hierarchy, const Loads& loads, Algorithm algorithm) {
+  Cost cost = cost_on_lan(loads.near, algorithm);
+  if (hierarchy == nullptr) return cost;
+  const Hierarchy::Division& sites = hierarchy->sites;
+  const Hierarchy::Division& hosts = hierarchy->hosts;
+  if (sites.units > 1) {
+    cost += cost_across(sites.distance,
+                        through_relays(*hierarchy, traffic_of(loads.far, algorithm, sites)));
+  }
+  // With one rank on each host of a LAN, the cost on a LAN has it all.
+  if (hosts.units > sites.units && (hosts.most_peers > 1 || hosts.distance.is_long())) {
+    cost += cost_across(hosts.distance, traffic_of(loads.near, algorithm, hosts));
+  }
+  return cost;
+}
+
+/// The trees over the ranks of a host, and over the hosts of a domain.
+Cost cost_within_domains(const Hierarchy& hierarchy, const Load& load, Algorithm form, Cost lanes) {
+  const auto one_way = [&](Cost bytes) {
+    return cost_of_trees(form, hierarchy.hosts.most_peers, lanes, bytes, {}) +
+           cost_of_trees(form, hierarchy.most_hosts, lanes, bytes, hierarchy.hosts.distance);
+  };
+  if (has_parts(load.collective)) return one_way(load.bytes * load.peers);
+  if (load.collective != Collective::all_reduce) return one_way(load.bytes);
+  return one_way(reduced(load.bytes)) + one_way(load.bytes);
+}
+
+/// Between domains, the call is a flat one in which each domain is a peer.
+Cost cost_between_domains(const Hierarchy& hierarchy, const Load& load, const Arrangement& way) {
+  const Hierarchy::Division& top = hierarchy.top();
+  const auto domains = static_cast<Cost>(top.units);
+  Load whole{way.exchanges ? Collective::all_gather : load.collective, domains, load.bytes};
+  if (has_parts(load.collective)) {
+    // A chain carries all parts but those of its last domain. Otherwise the largest sends the most.
+    whole.bytes = way.outer == ring ? load.bytes * (load.peers - top.fewest_peers) / (domains - 1)
+                                    : load.bytes * top.most_peers;
+  }
+  Traffic traffic = traffic_of(whole, way.outer, {.units = top.units});
+  if (whole.collective == Collective::all_reduce && way.outer == direct) {
+    // Only hubs are roots, so no relay is needed.
+    const Cost hubs = hierarchy.hubs.size();
+    traffic.bytes = load.bytes * (domains + hubs - 2) / hubs;
+  } else {
+    traffic = through_relays(hierarchy, traffic);
+  }
+  const Load lane{whole.collective, domains, whole.bytes / way.lanes};
+  return cost_on_lan(lane, way.outer) + cost_across(top.distance, traffic);
+}
+
+int lanes_for(const Hierarchy& hierarchy, const Load& load, bool exchanges) {
+  Cost lanes = std::min({hierarchy.top().distance.rate() / rate_per_lane + 1,
+                         static_cast<Cost>(hierarchy.most_gates), most_lanes});
+  if (!has_parts(load.collective)) {
+    const Cost roots = exchanges ? 1 : hierarchy.hubs.size();
+    const Cost parts =
+        load.collective == Collective::all_reduce ? load.bytes / least_part_bytes : 0;
+    lanes = std::clamp<Cost>(parts / roots, 1, lanes);
+  }
+  return static_cast<int>(lanes);
+}
+
+Cheapest<Arrangement> cheapest_arrangement(const Hierarchy& hierarchy, Loads loads) {
+  if (loads.near.collective == Collective::barrier) {
+    loads.near.collective = loads.far.collective = Collective::all_reduce;
+  }
+  Cheapest<Arrangement> cheapest;
+  const auto consider = [&](Algorithm outer, bool exchanges) {
+    Arrangement way{ring, outer, lanes_for(hierarchy, loads.near, exchanges), exchanges};
+    const Cost between = cost_between_domains(hierarchy, loads.far, way);
+    for (const Algorithm inner : {ring, halving}) {
+      way.inner = inner;
+      cheapest.consider(way,
+                        between + cost_within_domains(hierarchy, loads.near, inner, way.lanes));
+    }
+  };
+  if (loads.near.collective == Collective::all_reduce) consider(direct, true);
+  for (const Algorithm outer : {direct, ring, halving}) consider(outer, false);
+  return cheapest;
 }
 
 }  // namespace
 
 std::span<const Algorithm> algorithms_for(const Shape& shape) {
-  static constexpr std::array all{doubling, ring, halving, direct, tree};
-  static constexpr std::array by_parts{ring, halving, direct};
-  static constexpr std::array rooted{direct, tree, ring};
+  static constexpr std::array all{doubling, ring, halving, direct, tree, hierarchical};
+  static constexpr std::array by_parts{ring, halving, direct, hierarchical};
+  static constexpr std::array rooted{direct, tree, ring, hierarchical};
+  static constexpr std::array barriers{doubling, hierarchical};
   static constexpr std::array exchanging{direct, doubling};
+  const auto by_levels_too = [&](std::span<const Algorithm> algorithms) {
+    const bool has_levels = shape.hierarchy != nullptr && shape.hierarchy->has_levels();
+    return algorithms.first(algorithms.size() - (has_levels ? 0 : 1));
+  };
   switch (shape.collective) {
     case Collective::all_reduce:
       // With doubling every rank would encode the same sum, each in its own way.
-      return std::span(all).subspan(shape.quantized ? 1 : 0);
+      return by_levels_too(all).subspan(shape.quantized ? 1 : 0);
     case Collective::barrier:
-      return std::span(all).first(1);
+      return by_levels_too(barriers);
     case Collective::scan:
     case Collective::exclusive_scan:
       return std::span(all).first(2);
     case Collective::all_gather:
     case Collective::reduce_scatter:
-      return by_parts;
+      return by_levels_too(by_parts);
     case Collective::broadcast:
     case Collective::reduce:
-      return rooted;
+      return by_levels_too(rooted);
     case Collective::gather:
     case Collective::scatter:
       return std::span(rooted).first(2);
@@ -95,21 +179,21 @@ std::span<const Algorithm> algorithms_for(const Shape& shape) {
   return {};
 }
 
-Algorithm choose_algorithm(const Shape& shape, std::size_t element_bytes, Algorithm preferred) {
+Algorithm choose_algorithm(const Shape& shape, Algorithm preferred) {
   const auto choices = algorithms_for(shape);
   if (std::find(choices.begin(), choices.end(), preferred) != choices.end()) return preferred;
-  const std::size_t count =
-      shape.counts.empty()
-          ? shape.count
-          : std::accumulate(shape.counts.begin(), shape.counts.end(), std::size_t{0}) / shape.peers;
-  Algorithm cheapest = choices.front();
-  Cost least = UINT64_MAX;
+  const Loads loads(shape);
+  Cheapest<Algorithm> cheapest;
   for (const Algorithm choice : choices) {
-    const Cost price = cost(shape, count * element_bytes, choice);
-    if (price < least) cheapest = choice;
-    least = std::min(least, price);
+    cheapest.consider(choice, choice == hierarchical
+                                  ? cheapest_arrangement(*shape.hierarchy, loads).cost
+                                  : flat_cost(shape.hierarchy, loads, choice));
   }
-  return cheapest;
+  return cheapest.choice;
+}
+
+Arrangement arrange(const Shape& shape) {
+  return cheapest_arrangement(*shape.hierarchy, Loads(shape)).choice;
 }
 
 }  // namespace ferrule

@@ -21,31 +21,29 @@ Block output(Part part) { return Builder::output(part.offset, part.count); }
 void all_gather(Builder& builder, Algorithm algorithm, std::span<const Part> parts) {
   Trees trees(builder, algorithm);
   for (int root = 0; root < builder.shape.peers; ++root) {
-    trees.broadcast(root, builder.input(0, parts[root].count), output(parts[root]));
+    trees.broadcast({root}, builder.input(0, parts[root].count), output(parts[root]));
   }
 }
 
 void reduce_scatter(Builder& builder, Algorithm algorithm, std::span<const Part> parts) {
   Trees trees(builder, algorithm);
   for (int root = 0; root < builder.shape.peers; ++root) {
-    trees.reduce(root, parts[root], Builder::output(0, parts[root].count));
+    trees.reduce({root}, parts[root], Builder::output(0, parts[root].count));
   }
 }
 
-/// For an all-reduce, that of each of its parts.
+/// An all-reduce finds its own.
 std::size_t width_of(const Shape& shape, Algorithm algorithm) {
   const auto peers = static_cast<std::size_t>(shape.peers);
   switch (shape.collective) {
     case Collective::broadcast:
       return 1;
-    case Collective::all_reduce:
-      if (algorithm != Algorithm::doubling && algorithm != Algorithm::tree) return 1;
-      [[fallthrough]];
     case Collective::barrier:
     case Collective::reduce:
     case Collective::scan:
     case Collective::exclusive_scan:
       if (algorithm == Algorithm::direct) return peers;
+      if (algorithm == Algorithm::hierarchical) return width_of(*shape.hierarchy, arrange(shape));
       return algorithm == Algorithm::ring ? 1 : std::max<std::size_t>(1, std::bit_width(peers - 1));
     default:
       return peers;
@@ -61,16 +59,21 @@ Schedule make_schedule(const Shape& shape, Algorithm algorithm) {
   std::size_t width = width_of(shape, algorithm);
   switch (shape.collective) {
     case Collective::all_reduce:
-      width *= std::max<std::size_t>(all_reduce(builder, algorithm), 1);
+      width = all_reduce(builder, algorithm);
       break;
     case Collective::barrier:
-      barrier_by_dissemination(builder);
+      if (algorithm == Algorithm::hierarchical) {
+        all_reduce(builder, algorithm);
+      } else {
+        barrier_by_dissemination(builder);
+      }
       break;
     case Collective::broadcast:
-      Trees(builder, algorithm).broadcast(shape.root, builder.input(0, shape.count), output(whole));
+      Trees(builder, algorithm)
+          .broadcast({shape.root}, builder.input(0, shape.count), output(whole));
       break;
     case Collective::reduce:
-      Trees(builder, algorithm).reduce(shape.root, whole, output(whole));
+      Trees(builder, algorithm).reduce({shape.root}, whole, output(whole));
       break;
     case Collective::all_gather:
       all_gather(builder, algorithm, parts);
@@ -95,6 +98,7 @@ Schedule make_schedule(const Shape& shape, Algorithm algorithm) {
       break;
   }
   builder.schedule.width = width;
+  if (shape.hierarchy != nullptr) builder.schedule.longest = shape.hierarchy->longest();
   return std::move(builder.schedule);
 }
 

@@ -13,6 +13,7 @@
 #include <span>
 #include <vector>
 
+#include "collectives/schedules/hierarchy.h"
 #include "simd/quantize.h"
 
 namespace ferrule {
@@ -69,6 +70,13 @@ struct Shape {
   bool forwards_from_scratch = false;
   /// In order. The schedule copies these, and reduces only the rest.
   std::span<const FinishedPart> finished{};
+  /// Null stands for one LAN, with a host for each rank.
+  const Hierarchy* hierarchy = nullptr;
+  /// Where `quantized`, partial results are encoded only for a rank of another site.
+  bool only_between_sites = false;
+  /// The size of an element, and about that of an encoded one. Only the cost model reads them.
+  std::size_t element_bytes = 4;
+  std::size_t encoded_bytes = 1;
 };
 
 struct Block {
@@ -92,6 +100,12 @@ struct Step {
   Block right{};
   Block residual{};          ///< Read and written by a step that encodes.
   std::size_t position = 0;  ///< For a step that encodes, the offset of its values in the input.
+  bool is_distant = false;   ///< A long link leads to `rank`.
+
+  /// Whether it goes through the call's codec, or at least computes in float32.
+  [[nodiscard]] bool transcodes() const {
+    return target.form != Form::native || left.form != Form::native || right.form != Form::native;
+  }
 };
 
 struct Schedule {
@@ -99,6 +113,7 @@ struct Schedule {
   std::size_t scratch_blocks = 0;
   /// About how many blocks the busiest rank may have to hold at once. The same on every rank.
   std::size_t width = 1;
+  Distance longest{};  ///< Between any two ranks.
 };
 
 /// Writes a schedule. Where `target` is left out, the step makes a scratch block.
@@ -116,16 +131,34 @@ class Builder {
   }
 
   void send(const Block& block, int to) {
-    schedule.steps.push_back({Step::Kind::send, to, {}, block});
+    schedule.steps.push_back(
+        {.kind = Step::Kind::send, .rank = to, .left = block, .is_distant = is_distant(to)});
   }
   Block receive(int from, std::size_t count, std::uint32_t peers, const Block& target = {}) {
-    return add({Step::Kind::receive, from, target}, count, peers);
+    return add({.kind = Step::Kind::receive,
+                .rank = from,
+                .target = target,
+                .is_distant = is_distant(from)},
+               count, peers);
+  }
+  /// Receives what that rank has reduced so far, which is encoded only if `encodes_for` says so.
+  Block receive_partial(int from, std::size_t count, std::uint32_t peers) {
+    if (!shape.quantized || encodes_for(from)) return receive(from, count, peers);
+    Block target = like_output(count);
+    if (peers > 1 || shape.scaled) target.form = Form::wide;
+    return receive(from, count, peers, target);
   }
   Block reduce(const Block& left, const Block& right, const Block& target = {}) {
     return add({Step::Kind::reduce, -1, target, left, right}, left.count, left.peers + right.peers);
   }
   Block copy(const Block& block, const Block& target) {
     return add({Step::Kind::copy, -1, target, block}, block.count, block.peers);
+  }
+
+  /// Whether partial results are encoded between this rank and that one.
+  [[nodiscard]] bool encodes_for(int rank) const {
+    return shape.quantized &&
+           !(shape.only_between_sites && shape.hierarchy->in_one_site(shape.rank, rank));
   }
 
   /// Not a block yet, but a wish for one: as a target it makes a scratch block in the form in which
@@ -153,6 +186,10 @@ class Builder {
   Schedule schedule;
 
  private:
+  [[nodiscard]] bool is_distant(int rank) const {
+    return shape.hierarchy != nullptr && shape.hierarchy->are_distant(shape.rank, rank);
+  }
+
   /// Appends the step and returns its target, which holds `count` elements from `peers` inputs.
   Block add(Step step, std::size_t count, std::uint32_t peers) {
     if (step.target.area == Block::Area::none) give_scratch_target(step, count);
@@ -176,11 +213,24 @@ class Builder {
   }
 };
 
-/// The algorithms that `collective` has. Uneven all-to-all has only `direct`.
+/// How a hierarchical algorithm runs.
+struct Arrangement {
+  Algorithm inner = Algorithm::ring;    ///< The form of its trees within a host and a site.
+  Algorithm outer = Algorithm::direct;  ///< Their form between domains.
+  /// How many gates of each domain speak for it. An all-reduce has a share for each.
+  int lanes = 1;
+  bool exchanges = false;  ///< See exchange.cpp.
+};
+
+/// The algorithms that `collective` has. Uneven all-to-all has only `direct`, and `hierarchical`
+/// needs a hierarchy with levels.
 std::span<const Algorithm> algorithms_for(const Shape& shape);
 
 /// `preferred` if the collective has it, else the cheapest. The same on every rank.
-Algorithm choose_algorithm(const Shape& shape, std::size_t element_bytes, Algorithm preferred);
+Algorithm choose_algorithm(const Shape& shape, Algorithm preferred);
+
+/// The cheapest one, likewise. The shape must have `hierarchical` among its algorithms.
+Arrangement arrange(const Shape& shape);
 
 /// `algorithm` is one of `algorithms_for(shape)`.
 Schedule make_schedule(const Shape& shape, Algorithm algorithm);

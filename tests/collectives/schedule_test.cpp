@@ -7,8 +7,10 @@
 #include <random>
 
 #include "collectives/calls/collective_call.h"
+#include "collectives/calls/epoch_hierarchy.h"
 #include "collectives/executor/executor.h"
 #include "tests/support/cluster.h"
+#include "tests/support/landscape.h"
 #include "tests/support/trial.h"
 
 namespace ferrule::test {
@@ -19,7 +21,11 @@ constexpr std::size_t slice_bytes = 256;
 
 class Network {
  public:
-  Network(const Spec& spec, int peers, Algorithm preferred) : random_(spec.seed) {
+  /// The cost model takes an element for `element_bytes`, so that small buffers also get the
+  /// arrangements of large ones.
+  Network(const Spec& spec, int peers, Algorithm preferred, const Hierarchy* hierarchy = nullptr,
+          std::size_t element_bytes = 4)
+      : random_(spec.seed), hierarchy_(hierarchy), element_bytes_(element_bytes) {
     ring_.resize(peers);
     std::iota(ring_.begin(), ring_.end(), 0);
     std::shuffle(ring_.begin(), ring_.end(), random_);
@@ -98,10 +104,12 @@ class Network {
       if (network.random_() % 3 == 0) trial.lend_from_device(trial.memory().data());
       request = trial.request();
       ASSERT_TRUE(succeeds(request.validate(rank, peers)));
-      const Shape shape{request.collective,     rank,          peers,
-                        request.root,           request.count, request.counts,
-                        request.receive_counts, network.ring_};
-      const Schedule schedule = make_schedule(shape, choose_algorithm(shape, 4, preferred));
+      Shape shape{request.collective,     rank,          peers,
+                  request.root,           request.count, request.counts,
+                  request.receive_counts, network.ring_};
+      shape.hierarchy = network.hierarchy_;
+      shape.element_bytes = network.element_bytes_;
+      const Schedule schedule = make_schedule(shape, choose_algorithm(shape, preferred));
       for (const Step& step : schedule.steps) {
         // An average divides in the one step that has heard from everybody.
         if (step.kind == Step::Kind::reduce && step.target.area == Block::Area::output &&
@@ -109,7 +117,8 @@ class Network {
           EXPECT_EQ(step.target.peers, static_cast<std::uint32_t>(peers));
         }
       }
-      job = {.plan = std::make_shared<const Plan>(schedule, request.layout(shape), slice_bytes),
+      job = {.plan = std::make_shared<const Plan>(schedule, request.layout(shape), slice_bytes,
+                                                  network.budget_bytes_),
              .input = bytes_of(request.input).data(),
              .output = bytes_of(request.output).data(),
              .peers = static_cast<std::uint32_t>(peers)};
@@ -187,6 +196,10 @@ class Network {
   }
 
   std::mt19937 random_;
+  const Hierarchy* hierarchy_;
+  std::size_t element_bytes_;
+  /// With the lower one, only the first few waves go to a distant rank without credit.
+  std::size_t budget_bytes_ = hierarchy_ != nullptr && random_() % 2 == 0 ? 128 * kib : SIZE_MAX;
   std::vector<int> ring_;
   std::deque<Rank> ranks_;
   std::vector<int> unstarted_;
@@ -197,29 +210,49 @@ class Network {
 
 class Schedules : public testing::TestWithParam<Collective> {};
 
+void check_schedule(Collective collective, int peers, Algorithm algorithm, std::mt19937& random,
+                    const Hierarchy* hierarchy = nullptr) {
+  const std::size_t most = collective == Collective::all_reduce ? 3000 : 200;
+  for (const std::size_t count : {random() % 3, random() % 64, random() % most}) {
+    const Spec spec{collective,
+                    count,
+                    random() % 2 == 0,
+                    random() % 3 == 0,
+                    static_cast<int>(random() % peers),
+                    static_cast<std::uint32_t>(random() % 65536)};
+    const std::size_t element_bytes = hierarchy == nullptr ? 4 : std::size_t{4} << random() % 20;
+    SCOPED_TRACE(testing::Message() << "algorithm " << static_cast<int>(algorithm));
+    Network whole(spec, peers, algorithm, hierarchy, element_bytes);
+    const std::size_t events = whole.run(SIZE_MAX);
+    ASSERT_NO_FATAL_FAILURE(whole.expect_results());
+    ASSERT_NO_FATAL_FAILURE(whole.roll_back_and_expect_inputs());
+    if (!spec.in_place) continue;
+    Network interrupted(spec, peers, algorithm, hierarchy, element_bytes);
+    interrupted.run(random() % events);
+    ASSERT_NO_FATAL_FAILURE(interrupted.roll_back_and_expect_inputs());
+  }
+}
+
 TEST_P(Schedules, MatchTheReferenceAndRollBackAtAnyPoint) {
   std::mt19937 random(static_cast<unsigned>(GetParam()));
   for (int peers = 1; peers <= 33; peers += sanitized ? 4 : 1) {
     for (const Algorithm algorithm : algorithms_for({.collective = GetParam()})) {
-      const std::size_t most = GetParam() == Collective::all_reduce ? 3000 : 200;
-      for (const std::size_t count : {random() % 3, random() % 64, random() % most}) {
-        const Spec spec{GetParam(),
-                        count,
-                        random() % 2 == 0,
-                        random() % 3 == 0,
-                        static_cast<int>(random() % peers),
-                        static_cast<std::uint32_t>(random() % 65536)};
-        SCOPED_TRACE(testing::Message() << "algorithm " << static_cast<int>(algorithm));
-        Network whole(spec, peers, algorithm);
-        const std::size_t events = whole.run(SIZE_MAX);
-        ASSERT_NO_FATAL_FAILURE(whole.expect_results());
-        ASSERT_NO_FATAL_FAILURE(whole.roll_back_and_expect_inputs());
-        if (!spec.in_place) continue;
-        Network interrupted(spec, peers, algorithm);
-        interrupted.run(random() % events);
-        ASSERT_NO_FATAL_FAILURE(interrupted.roll_back_and_expect_inputs());
-      }
+      ASSERT_NO_FATAL_FAILURE(check_schedule(GetParam(), peers, algorithm, random));
     }
+  }
+}
+
+TEST_P(Schedules, DoSoAmongUnevenSitesAndHosts) {
+  std::mt19937 random(static_cast<unsigned>(GetParam()));
+  for (int turn = 0; turn < (sanitized ? 20 : 120); ++turn) {
+    const int peers = 2 + turn % 19;
+    const Hierarchy hierarchy = hierarchy_of(draw_epoch(peers, random));
+    // The last one is `hierarchical`, where there is that.
+    const auto algorithms = algorithms_for({.collective = GetParam(), .hierarchy = &hierarchy});
+    const Algorithm algorithm =
+        turn % 4 == 0 ? algorithms[random() % algorithms.size()] : algorithms.back();
+    SCOPED_TRACE(turn);
+    ASSERT_NO_FATAL_FAILURE(check_schedule(GetParam(), peers, algorithm, random, &hierarchy));
   }
 }
 
@@ -229,7 +262,7 @@ INSTANTIATE_TEST_SUITE_P(, Schedules, testing::ValuesIn(all_collectives), [](con
 
 TEST(CostModel, TakesFewHopsForSmallCallsAndTheRingForLargeOnes) {
   const auto choice = [](Collective collective, int peers, std::size_t count) {
-    return choose_algorithm({.collective = collective, .peers = peers, .count = count}, 4,
+    return choose_algorithm({.collective = collective, .peers = peers, .count = count},
                             Algorithm::automatic);
   };
   EXPECT_EQ(choice(Collective::all_reduce, 4, 1), Algorithm::doubling);
