@@ -19,6 +19,7 @@ add_executable(ferrule_tests
   collectives/data_path_test.cpp
   collectives/failure_test.cpp
   collectives/flow_test.cpp
+  collectives/hierarchy_test.cpp
   collectives/join_errors_test.cpp
   collectives/kept_links_test.cpp
   collectives/lending_test.cpp
@@ -32,6 +33,7 @@ add_executable(ferrule_tests
   collectives/schedule_test.cpp
   collectives/security_test.cpp
   collectives/send_receive_test.cpp
+  collectives/sites_test.cpp
   collectives/state_test.cpp)
 target_link_libraries(ferrule_tests PRIVATE ferrule_test_support ferrule_views)
 # Most of a test's compile time goes into GoogleTest's header, so the files share it.

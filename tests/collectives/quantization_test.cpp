@@ -114,6 +114,30 @@ TEST(Quantized, EveryCodecTypeAndAlgorithmKeepsItsBoundWithTheSameBitsEverywhere
   }
 }
 
+TEST(Quantized, TheBoundsAndTheSameBitsHoldAcrossSites) {
+  for (const auto& [labels, algorithm] :
+       {std::pair<std::string_view, Algorithm>{"aba", Algorithm::hierarchical},
+        {"abcab", Algorithm::hierarchical},
+        {"abab", Algorithm::halving}}) {
+    Cluster cluster;
+    cluster.options.algorithm = algorithm;
+    cluster.adjust = [sites = labels](int index, JoinOptions& options) {
+      options.site = sites.substr(index, 1);
+    };
+    cluster.spawn_group(static_cast<int>(labels.size()), [](Communicator& comm) {
+      for (const DataType type : {DataType::float32, DataType::bfloat16, DataType::float16}) {
+        for (std::size_t turn = 0; turn < 12; ++turn) {
+          const Quantization quantize{
+              all_codecs[turn % 5], Rounding::stochastic, {}, turn % 4 != 0};
+          check_quantized_collectives(comm, type, {.quantize = quantize},
+                                      std::array{Op::sum, Op::avg, Op::premul_sum}[turn % 3],
+                                      std::array{0, 1, 777, 9001}[turn / 3]);
+        }
+      }
+    });
+  }
+}
+
 TEST(Quantized, Int8IsWithinOnePercentAmongFourPeersAndSendsAQuarter) {
   Cluster cluster;
   cluster.options.algorithm = Algorithm::ring;

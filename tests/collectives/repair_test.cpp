@@ -7,9 +7,11 @@
 #include <list>
 #include <random>
 
+#include "collectives/calls/epoch_hierarchy.h"
 #include "collectives/executor/executor.h"
 #include "collectives/runtime/planner.h"
 #include "tests/support/cluster.h"
+#include "tests/support/landscape.h"
 
 namespace ferrule::test {
 namespace {
@@ -24,6 +26,7 @@ struct RepairRecipe {
   bool error_feedback;
   /// Whole numbers that any order of summing adds exactly. Otherwise the order shows in the bits.
   bool exact;
+  bool has_sites = false;
 };
 
 float input_of(const RepairRecipe& recipe, PeerId peer, std::size_t index) {
@@ -35,16 +38,17 @@ class RepairGroup {
  public:
   RepairGroup(const RepairRecipe& recipe, OnPeerLoss policy, std::uint32_t seed)
       : recipe_(recipe), random_(seed) {
-    Epoch epoch{.id = 1};
-    for (int rank = 0; rank < recipe.peers; ++rank) {
-      epoch.members.push_back({.id = rank + 1U, .shared_memory = seed % 2 == 0});
-    }
+    std::mt19937 landscape(seed);
+    Epoch epoch = recipe.has_sites ? draw_epoch(recipe.peers, landscape)
+                                   : epoch_of_sites({recipe.peers}, {}, recipe.peers);
+    for (Member& member : epoch.members) member.shared_memory = seed % 2 == 0;
     epoch_ = std::make_shared<const Epoch>(std::move(epoch));
     for (const Member& member : epoch_->members) prepare(peers.emplace_back(member.id), policy);
   }
 
   /// One attempt, for at most so many events. Returns how many there were.
   std::size_t run(std::size_t limit) {
+    hierarchy_ = hierarchy_of(*epoch_);
     for (Participant& peer : peers) start(peer);
     std::size_t events = 0;
     for (; events < limit && !events_.empty(); ++events) {
@@ -73,13 +77,17 @@ class RepairGroup {
     wires_.clear();
     for (; deaths > 0; --deaths) peers.erase(std::next(peers.begin(), pick(peers.size())));
 
-    Epoch next{.id = epoch_->id + 1};
+    Epoch next{.id = epoch_->id + 1,
+               .zones = epoch_->zones,
+               .within_sites = epoch_->within_sites,
+               .between_sites = epoch_->between_sites};
     std::vector<Reporter> reporters;
     for (const Participant& peer : peers) {
       reports.push_back({.progress = {{0, peer.call->resumption->finished()}}});
       reporters.push_back({epoch_->rank_of(peer.id), &reports.back()});
       next.members.push_back(epoch_->members[reporters.back().rank]);
     }
+    renumber_sites(next);
     next.roster = epoch_->roster + (next.members.size() < epoch_->members.size() ? 1 : 0);
     const std::vector<Repair> repairs = plan_repairs(*epoch_, reporters, 0);
     const auto kept = repairs.empty() ? std::vector<KeptRange>() : repairs.front().kept;
@@ -205,6 +213,7 @@ class RepairGroup {
     }
     ASSERT_TRUE(succeeds(request.validate(0, recipe_.peers)));
     peer.call = std::make_shared<CollectiveCall>(request, recipe_.algorithm);
+    peer.call->hierarchy = &hierarchy_;
     peer.call->policy = request.retry_policy(nullptr);
     if (request.resumes()) peer.call->resumption.emplace();
   }
@@ -220,8 +229,10 @@ class RepairGroup {
     }
     CollectiveCall& call = *peer.call;
     call.prepare(*epoch_);
-    // So little that slices have their least size.
-    const Budget budget{.collective_bytes = 16 * kib};
+    // So little that slices have their least size. A slow link sees to that too, and then the first
+    // waves need no credit.
+    const bool is_slow = hierarchy_.longest().rate() == 1;
+    const Budget budget{.collective_bytes = is_slow ? 4 * mib : 16 * kib};
     Job job{.digest = call.digest,
             .plan = Planner(*epoch_, epoch_->rank_of(peer.id), budget).plan_for(call),
             .input = bytes_of(call.request.input).data(),
@@ -266,11 +277,12 @@ class RepairGroup {
   RepairRecipe recipe_;
   std::mt19937 random_;
   EpochPtr epoch_;
+  Hierarchy hierarchy_;
   std::vector<Event> events_;
   std::map<std::pair<Worker*, Worker*>, std::deque<Frame>> wires_;
 };
 
-RepairRecipe draw_recipe(std::mt19937& random, bool exact) {
+RepairRecipe draw_recipe(std::mt19937& random, bool exact, bool has_sites) {
   constexpr std::array algorithms{Algorithm::ring,   Algorithm::ring, Algorithm::halving,
                                   Algorithm::direct, Algorithm::tree, Algorithm::doubling};
   RepairRecipe recipe{.peers = static_cast<int>(2 + random() % 5),
@@ -278,20 +290,25 @@ RepairRecipe draw_recipe(std::mt19937& random, bool exact) {
                       .algorithm = algorithms[random() % algorithms.size()],
                       .channels = static_cast<std::uint32_t>(1 + random() % 3),
                       .in_place = random() % 4 != 0,
-                      .exact = exact};
+                      .exact = exact,
+                      .has_sites = has_sites};
+  if (has_sites) recipe.peers += 2;
+  if (has_sites && random() % 4 != 0) recipe.algorithm = Algorithm::hierarchical;
   if (exact || random() % 3 == 0) return recipe;
   recipe.quantize = {static_cast<Codec>(1 + random() % 5), static_cast<Rounding>(random() % 2)};
   recipe.error_feedback = random() % 2 == 0;
+  recipe.quantize.between_sites = has_sites && random() % 2 == 0;
   return recipe;
 }
 
-constexpr std::uint32_t repair_seeds = sanitized ? 30 : 300;
+/// The second half of them have sites.
+constexpr std::uint32_t repair_seeds = sanitized ? 50 : 500;
 
 TEST(Repair, WithTheSameMembersGivesTheBitsAndTheResidualOfAPlainCall) {
   for (std::uint32_t seed = 0; seed < repair_seeds; ++seed) {
     SCOPED_TRACE(seed);
     std::mt19937 random(seed);
-    const RepairRecipe recipe = draw_recipe(random, false);
+    const RepairRecipe recipe = draw_recipe(random, false, seed >= repair_seeds / 2);
     RepairGroup plain(recipe, OnPeerLoss::fail, seed);
     const std::size_t events = plain.run(SIZE_MAX);
     RepairGroup disturbed(recipe, OnPeerLoss::resume, seed);
@@ -330,7 +347,7 @@ TEST(Repair, AfterDeathsEachRangeIsTheAverageOfItsContributors) {
   for (std::uint32_t seed = 0; seed < repair_seeds; ++seed) {
     SCOPED_TRACE(seed);
     std::mt19937 random(seed);
-    const RepairRecipe recipe = draw_recipe(random, seed % 3 != 0);
+    const RepairRecipe recipe = draw_recipe(random, seed % 3 != 0, seed >= repair_seeds / 2);
     const std::size_t events = RepairGroup(recipe, OnPeerLoss::resume, seed).run(SIZE_MAX);
     RepairGroup group(recipe, OnPeerLoss::resume, seed);
     for (std::size_t share = 1; share < 8 && group.peers.size() > 1; share *= 2) {

@@ -18,11 +18,12 @@ enum class Feature : std::uint8_t {
   quantized_call,
   split,
   resumable_call,
+  several_sites,
 };
 
-inline constexpr std::array<std::string_view, 7> feature_names{
-    "data under TLS",  "several streams",     "several reactors",     "link resets",
-    "quantised calls", "calls after a split", "calls that can resume"};
+inline constexpr std::array<std::string_view, 8> feature_names{
+    "data under TLS",  "several streams",     "several reactors",      "link resets",
+    "quantised calls", "calls after a split", "calls that can resume", "several sites"};
 
 /// Counts the times that each feature was seen at work.
 class Coverage {

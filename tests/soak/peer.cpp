@@ -24,6 +24,8 @@ constexpr std::size_t steps_per_sync = 12;
 constexpr std::size_t colors = 2;
 /// The founder whose links are encrypted bundles at first, so that even a short run has some.
 constexpr std::size_t striping_process = 1;
+/// The founder that is in another site at first, likewise.
+constexpr std::size_t remote_process = 2;
 
 /// Passes on an error with one of those codes, and fails the process on any other.
 Error expected(const Error& error, std::initializer_list<ErrorCode> codes) {
@@ -75,6 +77,11 @@ class Worker {
       options.transport = Transport::tcp;
       options.streams = 3;
       return options;
+    }
+    if ((process_ == remote_process && founds) || random_.one_in(4)) {
+      options.site = random_.one_in(3) ? "west" : "east";
+      // With a fixed topology, sites count as distant even on loopback.
+      if (founds || random_.one_in(2)) options.topology = TopologyMode::fixed;
     }
     if (random_.one_in(2)) options.engine = Engine::epoll;
     if (random_.one_in(2)) options.transport = Transport::tcp;

@@ -13,7 +13,8 @@ inline Quantization draw_quantization(Random& random) {
   constexpr Codec codecs[] = {Codec::int8, Codec::int4, Codec::int8_zero_point,
                               Codec::int4_zero_point, Codec::bf16};
   return {.codec = codecs[random.below(std::size(codecs))],
-          .rounding = random.one_in(3) ? Rounding::stochastic : Rounding::nearest};
+          .rounding = random.one_in(3) ? Rounding::stochastic : Rounding::nearest,
+          .between_sites = random.one_in(3)};
 }
 
 /// For inputs whose magnitudes sum to at most `magnitude`.

@@ -30,6 +30,10 @@ inline Coverage observe_traffic(const Communicator& group, bool encrypts) {
   if (encrypts && most_streams > 0) seen.note(Feature::tls);
   if (most_streams > 1) seen.note(Feature::several_streams);
   if (busy_reactors > 1) seen.note(Feature::several_reactors);
+  const Members members = group.members();
+  const auto is_elsewhere = [&](const Peer& peer) { return peer.site != members->front().site; };
+  if (std::any_of(members->begin(), members->end(), is_elsewhere))
+    seen.note(Feature::several_sites);
   return seen;
 }
 
