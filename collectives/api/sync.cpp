@@ -79,7 +79,11 @@ class CommunicatorSyncIo final : public SyncIo {
     return agreed_epoch_->members[rank].site_number;
   }
   [[nodiscard]] bool is_relayed(int one, int other) const override {
-    return agreed_epoch_->way_between(one, other).is_relayed();
+    const Epoch& epoch = *agreed_epoch_;
+    // The first test spares `way_between` its search for a relay, which takes long in a large
+    // group.
+    return (!epoch.can_dial(one, other) && !epoch.can_dial(other, one)) ||
+           epoch.way_between(one, other).is_relayed();
   }
   [[nodiscard]] TimePoint now() const override { return Clock::now(); }
 

@@ -3,6 +3,7 @@
 #include <numeric>
 #include <thread>
 
+#include "collectives/state/election.h"
 #include "tests/support/middlebox.h"
 
 namespace ferrule::test {
@@ -223,7 +224,7 @@ TEST(Sync, EightJoinersShareTheLoadAndOutliveADonor) {
 }
 
 /// Peer `i` is in the site that letter `i` names.
-void label_sites(Cluster& cluster, const std::string& sites) {
+void put_in_sites(Cluster& cluster, const std::string& sites) {
   cluster.adjust = [sites, earlier = cluster.adjust](int index, JoinOptions& options) {
     if (earlier) earlier(index, options);
     options.site = sites.at(index);
@@ -242,7 +243,7 @@ constexpr std::uint64_t model_bytes = (3 * words_per_chunk + 5) * sizeof(std::ui
 
 TEST(Sync, AReceiverTakesTheStateFromItsOwnSite) {
   Cluster cluster;
-  label_sites(cluster, "aaabbbb");
+  put_in_sites(cluster, "aaabbbb");
   cluster.spawn_group(7, [](Communicator& comm) {
     sync_once(comm, Model(1));
     // Three idle donors are in the other site, and the receivers wait for the one in theirs.
@@ -257,7 +258,7 @@ TEST(Sync, AReceiverTakesTheStateFromItsOwnSite) {
 
 TEST(Sync, TheStateCrossesOnceToEachSiteThatLacksIt) {
   Cluster cluster;
-  label_sites(cluster, "aabcbcbb");
+  put_in_sites(cluster, "aabcbcbb");
   cluster.spawn_group(8, [](Communicator& comm) {
     sync_once(comm, Model(1));
     const bool behind = comm.rank() > 1;
@@ -272,7 +273,7 @@ TEST(Sync, TheStateCrossesOnceToEachSiteThatLacksIt) {
 
 TEST(Sync, AReceiveOnlyPeerPassesNothingOn) {
   Cluster cluster;
-  label_sites(cluster, "abbbcc");
+  put_in_sites(cluster, "abbbcc");
   cluster.spawn_group(6, [](Communicator& comm) {
     using enum SyncStrategy;
     sync_once(comm, Model(1));
@@ -293,7 +294,7 @@ TEST(Sync, ASiteOutlivesThePeerThatPassesTheStateOn) {
   // Rank 1 fetches the state for its site, and dies with a part of it passed on to rank 2.
   const Middlebox middlebox(cluster, 2,
                             {Middlebox::Fault::stall_one, 2 << 20, false, sync_stalled});
-  label_sites(cluster, "abbb");
+  put_in_sites(cluster, "abbb");
   const auto members = cluster.spawn_group(4, [](Communicator& comm) {
     sync_once(comm, Model(1));
     Model model(comm.rank() == 0 ? 2 : 1, comm.rank() == 0 ? 2 : 1);
@@ -307,6 +308,41 @@ TEST(Sync, ASiteOutlivesThePeerThatPassesTheStateOn) {
   });
   cluster.await_flag(sync_stalled);
   cluster.kill(members[1]);
+}
+
+/// Rank `i` is in the site that letter `i` names, and no link is relayed.
+struct LetteredSites final : SyncNetwork {
+  explicit LetteredSites(std::string_view letters) : letters(letters) {}
+  [[nodiscard]] std::uint32_t site_of(int rank) const override {
+    return static_cast<unsigned char>(letters[rank]);
+  }
+  [[nodiscard]] bool is_relayed(int /*one*/, int /*other*/) const override { return false; }
+
+  std::string_view letters;
+};
+
+TEST(Sync, NearnessNeverRisksTheLastOlderState) {
+  const Claim newest{.hash = {2, 2}, .revision = 2, .standing = Standing::synced, .valid = 1};
+  const Claim older{.hash = {1, 1}, .revision = 1, .standing = Standing::synced, .valid = 1};
+  const Claim joiner{.valid = 1};
+  const Claim listener{.strategy = SyncStrategy::receive_only, .valid = 1};
+  Claim forwarder = listener;
+  forwarder.hash = newest.hash;
+  forwarder.passes_on = 1;
+  using Receivers = std::vector<std::pair<int, bool>>;
+  const auto receivers = [](const std::vector<Claim>& claims, std::string_view sites) {
+    Receivers staged_by_rank;
+    for (const Download& download : decide(claims, LetteredSites(sites)).downloads) {
+      staged_by_rank.emplace_back(download.receiver, download.staged);
+    }
+    return staged_by_rank;
+  };
+  // The distant joiner has less to lose than the member beside the donor.
+  EXPECT_EQ(receivers({newest, older, joiner}, "aab"), (Receivers{{2, false}}));
+  // The member fetches for its site, and holds the download aside although another peer waits.
+  EXPECT_EQ(receivers({newest, listener, older}, "abb"), (Receivers{{2, true}}));
+  // A donor that cannot win is no second copy.
+  EXPECT_EQ(receivers({newest, forwarder, older, older}, "aaaa"), (Receivers{{2, false}}));
 }
 
 TEST(Sync, WhenTheOnlyDonorDiesAnOlderRevisionIsStillWhole) {
