@@ -95,6 +95,20 @@ def _master_host(store: Any, size: int) -> str:
     return _loopback()
 
 
+def _master_backup(options: dict[str, Any]) -> str:
+    """A free port on rank 0's backup network, if the others reach it at the address that it has."""
+    backup = str(options.get("backup") or "").strip()
+    if not backup or options.get("advertise_backup"):
+        return ""
+    has_port = "]:" in backup or backup.count(":") == 1
+    host = (backup.rpartition(":")[0] if has_port else backup).strip("[]")
+    return _at_a_free_port(host)
+
+
+def _at_a_free_port(host: str) -> str:
+    return f"[{host}]:0" if ":" in host else f"{host}:0"
+
+
 # The announcements that this process has followed. When a group is founded again under the same
 # name, a quick rank can be back before rank 0 has taken the last one out of the store.
 _followed: set[bytes] = set()
@@ -143,7 +157,9 @@ def found(
         host = _address_of(interface) if interface else _master_host(store, size)
         made = {} if has_secret else {"secret": secrets.token_hex(32)}
         credentials: dict[str, Any] = secret | made
-        master = ferrule.Master(f"[{host}]:0" if ":" in host else f"{host}:0", **credentials)
+        master = ferrule.Master(
+            _at_a_free_port(host), backup=_master_backup(options), **credentials
+        )
         unique = secrets.token_hex(8)  # A later master may get the same port.
         announcement = json.dumps([socket.gethostname(), master.address, made, unique])
         store.set(_ANNOUNCEMENT, announcement)
