@@ -165,6 +165,46 @@ static void check_views(ferrule_communicator* comm, int rank) {
   ferrule_communicator_destroy(part);
 }
 
+/* Rank 1 is in a site of its own, and alone asks for a fixed topology. */
+static void check_topology(ferrule_join_options options, int rank) {
+  options.group = "two sites";
+  options.site = rank == 1 ? "far" : "near";
+  options.algorithm = FERRULE_ALGORITHM_HIERARCHICAL;
+  options.topology = FERRULE_TOPOLOGY_FIXED + 1;
+  ferrule_communicator* comm = NULL;
+  CHECK(ferrule_join(&options, &comm) == FERRULE_INVALID_ARGUMENT && says("FERRULE_TOPOLOGY"));
+  options.topology = rank == 1 ? FERRULE_TOPOLOGY_FIXED : FERRULE_TOPOLOGY_AUTOMATIC;
+  OK(ferrule_join(&options, &comm));
+  const ferrule_topology* topology = NULL;
+  OK(ferrule_get_topology(comm, &topology));
+  CHECK(topology->count == peers && topology->fixed && topology->host_of[0] == 0);
+  CHECK(topology->site_of[0] == 0 && topology->site_of[1] == 1 && topology->site_of[2] == 0);
+  CHECK(topology->within_sites->round_trip_us == 0 && topology->between_sites->round_trip_us > 0);
+  CHECK(topology->between_sites->bytes_per_second > 0);
+  ferrule_free(topology);
+
+  ferrule_communicator* part = NULL;
+  OK(ferrule_split(comm, rank % 2, 0, &part));
+  OK(ferrule_get_topology(part, &topology));
+  CHECK(topology->fixed && topology->site_of[topology->count - 1] == 0);
+  ferrule_free(topology);
+
+  /* In one site nothing is encoded. The codec would round these values. */
+  float values[1024];
+  for (int index = 0; index < 1024; ++index) values[index] = (float)(index * index);
+  const ferrule_buffer floats = {values, 1024, FERRULE_FLOAT32, FERRULE_MEMORY_HOST};
+  ferrule_call_options call;
+  ferrule_call_options_init(&call, sizeof call);
+  call.codec = FERRULE_CODEC_INT4;
+  call.between_sites = true;
+  DONE(ferrule_all_reduce(part, floats, floats, FERRULE_AVG, &call));
+  for (int index = 0; index < 1024; ++index) CHECK(values[index] == (float)(index * index));
+  DONE(ferrule_all_reduce(comm, floats, floats, FERRULE_AVG, &call));
+  CHECK(values[3] != 9);
+  ferrule_communicator_destroy(part);
+  ferrule_communicator_destroy(comm);
+}
+
 static bool is_set(void* flag) { return *(bool*)flag; }
 
 static void run_peer(const char* master, int rank) {
@@ -199,6 +239,7 @@ static void run_peer(const char* master, int rank) {
   ferrule_close(comm);
   CHECK(ferrule_wait(ferrule_barrier(comm, NULL), NULL) == FERRULE_CLOSED);
   ferrule_communicator_destroy(comm);
+  check_topology(options, rank);
 }
 
 int main(int count, char** arguments) {
@@ -209,7 +250,11 @@ int main(int count, char** arguments) {
   ferrule_master_options options;
   ferrule_master_options_init(&options, sizeof options);
   options.listen = "127.0.0.1:0";
+  options.relay = true;
+  options.backup = "no address";
   ferrule_master* master = NULL;
+  CHECK(ferrule_master_start(&options, &master) == FERRULE_INVALID_ARGUMENT && says("no address"));
+  options.backup = NULL;
   OK(ferrule_master_start(&options, &master));
   CHECK(ferrule_master_peers(master) == 0);
   for (int rank = 0; rank < peers; ++rank) {
