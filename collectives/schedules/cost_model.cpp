@@ -72,8 +72,10 @@ Cost flat_cost(const Hierarchy* hierarchy, const Loads& loads, Algorithm algorit
     cost += cost_across(sites.distance,
                         through_relays(*hierarchy, traffic_of(loads.far, algorithm, sites)));
   }
-  // With one rank on each host of a LAN, the cost on a LAN has it all.
-  if (hosts.units > sites.units && (hosts.most_peers > 1 || hosts.distance.is_long())) {
+  // With one rank on each host of a LAN, the cost on a LAN has it all. Its rate matters only where
+  // it is weighed against that between sites.
+  const bool is_rated = sites.units > 1 && hosts.distance.bytes_per_second > 0;
+  if (hosts.units > sites.units && (hosts.most_peers > 1 || hosts.distance.is_long() || is_rated)) {
     cost += cost_across(hosts.distance, traffic_of(loads.near, algorithm, hosts));
   }
   return cost;

@@ -1,0 +1,146 @@
+#!/usr/bin/env python3
+"""Times the all-reduce that the cost model chooses against each forced one, in the lab."""
+
+import argparse
+import itertools
+import json
+import statistics
+import sys
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+sys.path.append(str(Path(__file__).resolve().parents[1] / "lab"))
+
+from compare import count
+from lab import PROGRAMS, Lab, LabError, Shape
+from wan_launch import Launch, Setup
+
+CHOSEN = "auto"
+FORCED = ["hierarchical", "direct", "halving", "doubling", "tree", "ring"]
+SIZE_FACTOR = 32
+SIZES = [2048 * SIZE_FACTOR**step for step in range(3)]
+MBIT_PER_S = 200
+# An algorithm that is this many times slower than the best, at every size, runs only once.
+HOPELESS = 1.5
+
+# For each algorithm and size, the milliseconds of each round.
+Times = dict[str, dict[int, list[float]]]
+
+
+@dataclass(frozen=True)
+class Network:
+    """Every two sites have a link of their own, which all their hosts share."""
+
+    sites: tuple[int, ...]
+    round_trip_ms: float
+
+    @staticmethod
+    def parse(text: str) -> "Network":
+        sites, _, round_trip = text.partition("@")
+        network = Network(tuple(map(count, sites.split("+"))), float(round_trip))
+        if len(network.sites) < 2 or not 0 <= network.round_trip_ms <= 1000:
+            raise ValueError(text)
+        return network
+
+    def __str__(self) -> str:
+        return f"{'+'.join(map(str, self.sites))}@{self.round_trip_ms:g}"
+
+    @property
+    def shape(self) -> Shape:
+        return Shape(self.round_trip_ms / 2, MBIT_PER_S)
+
+    @contextmanager
+    def lab(self, programs: Path) -> Iterator[Lab]:
+        """The sites take turns among the ranks, which is the worst order."""
+        sites = [[f"s{site}h{n}" for n in range(size)] for site, size in enumerate(self.sites)]
+        hosts = [host for turn in itertools.zip_longest(*sites) for host in turn if host]
+        with Lab([*hosts, "master"], programs) as lab:
+            for one, other in itertools.combinations(sites, 2):
+                lab.link(one, other, self.shape)
+            yield lab
+
+
+GRID = ["1+1+1@50", "1+1+1+1+1+1@10", "2+2@50", "4+4@10", "3+2+1@20"]
+
+
+def time_sizes(network: Network, algorithm: str, options: argparse.Namespace) -> list[float]:
+    """Milliseconds for each of the sizes, on links that a first call of that size has warmed."""
+    sweep = ["-e", str(SIZES[-1]), "-f", str(SIZE_FACTOR), "--same-clock"]
+    with network.lab(options.build / "bin") as lab:
+        launch = Launch(lab, Setup(network.shape, SIZES[0], options), options.iters)
+        report = launch.ferrule(*sweep, FERRULE_ALGO=algorithm).report()
+    return [result["in_place"]["time_us"] / 1e3 for result in report["results"]]
+
+
+def best_forced(times: Times, size: int) -> tuple[float, str]:
+    return min((statistics.median(times[name][size]), name) for name in FORCED)
+
+
+def measure(network: Network, options: argparse.Namespace) -> Times:
+    times: Times = defaultdict(lambda: defaultdict(list))
+
+    def has_a_chance(name: str) -> bool:
+        return name == CHOSEN or any(
+            min(times[name][size]) < HOPELESS * best_forced(times, size)[0] for size in SIZES
+        )
+
+    entrants = [CHOSEN, *FORCED]
+    for _ in range(options.rounds):
+        for name in entrants:
+            for size, time_ms in zip(SIZES, time_sizes(network, name, options), strict=True):
+                times[name][size].append(time_ms)
+        # Back and forth, so that a drift in the machine's speed favours nobody.
+        entrants = [name for name in reversed(entrants) if has_a_chance(name)]
+    return times
+
+
+def print_rows(network: Network, times: Times) -> None:
+    for size in SIZES:
+        medians = [statistics.median(times[name][size]) for name in (CHOSEN, *FORCED)]
+        least, best = best_forced(times, size)
+        figures = "".join(f"{median:13.1f}" for median in medians)
+        print(f"{network!s:16}{size >> 10:6}{figures}  {medians[0] / least:.2f} x {best}", flush=True)
+
+
+def parse_options() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__)
+    add = parser.add_argument
+    add(
+        "networks",
+        nargs="*",
+        type=Network.parse,
+        default=[*map(Network.parse, GRID)],
+        metavar="NETWORK",
+        help=f"hosts of each site, and the round trip in ms [{' '.join(GRID)}]",
+    )
+    add("--rounds", type=count, default=3, help="launches of each algorithm [3]")
+    add("--iters", type=count, default=2, help="timed calls of each size in a launch [2]")
+    add("--build", type=Path, default=PROGRAMS.parent, help="the build folder")
+    add("--json", type=argparse.FileType("w"), help="file for the times of all rounds")
+    parser.set_defaults(ferrule_flags=[])
+    return parser.parse_args()
+
+
+def main() -> None:
+    options = parse_options()
+    print(f"Links of {MBIT_PER_S} Mbit/s; the median of the rounds, in ms")
+    print(f"{'network':16}{'KiB':>6}", *(f"{name:>12}" for name in (CHOSEN, *FORCED)))
+    results = {}
+    try:
+        for network in options.networks:
+            results[str(network)] = times = measure(network, options)
+            print_rows(network, times)
+    except LabError as error:
+        sys.exit(f"choice.py: {error}")
+    except KeyboardInterrupt:
+        sys.exit(130)
+    if options.json:
+        with options.json as file:
+            json.dump(results, file, indent=2)
+
+
+if __name__ == "__main__":
+    main()
