@@ -4,12 +4,14 @@
 import argparse
 import itertools
 import json
+import os
 import statistics
 import sys
-from collections import defaultdict
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 sys.path.append(str(Path(__file__).resolve().parents[1] / "lab"))
@@ -23,7 +25,7 @@ FORCED = ["hierarchical", "direct", "halving", "doubling", "tree", "ring"]
 SIZE_FACTOR = 32
 SIZES = [2048 * SIZE_FACTOR**step for step in range(3)]
 MBIT_PER_S = 200
-# An algorithm that is this many times slower than the best, at every size, runs only once.
+# A forced algorithm that is this many times slower than the best in one call is not timed again.
 HOPELESS = 1.5
 
 # For each algorithm and size, the milliseconds of each round.
@@ -63,46 +65,47 @@ class Network:
             yield lab
 
 
-GRID = ["1+1+1@50", "1+1+1+1+1+1@10", "2+2@50", "4+4@10", "3+2+1@20"]
+GRID = ["1+1+1@50", "2+2@50", "3+2+1@20", "1+1+1+1+1+1@10", "4+4@10"]
 
 
-def time_sizes(network: Network, algorithm: str, options: argparse.Namespace) -> list[float]:
-    """Milliseconds for each of the sizes, on links that a first call of that size has warmed."""
-    sweep = ["-e", str(SIZES[-1]), "-f", str(SIZE_FACTOR), "--same-clock"]
+def time_sizes(
+    network: Network, algorithm: str, largest: int, calls: int, options: argparse.Namespace
+) -> dict[int, float]:
+    """The median milliseconds of each size, on links that a first call of that size has warmed."""
+    sweep = ["-e", str(largest), "-f", str(SIZE_FACTOR), "--same-clock"]
     with network.lab(options.build / "bin") as lab:
-        launch = Launch(lab, Setup(network.shape, SIZES[0], options), options.iters)
-        report = launch.ferrule(*sweep, FERRULE_ALGO=algorithm).report()
-    return [result["in_place"]["time_us"] / 1e3 for result in report["results"]]
-
-
-def best_forced(times: Times, size: int) -> tuple[float, str]:
-    return min((statistics.median(times[name][size]), name) for name in FORCED)
+        launch = Launch(lab, Setup(network.shape, SIZES[0], options), calls)
+        results = launch.ferrule(*sweep, FERRULE_ALGO=algorithm).report()["results"]
+    times_ms = (result["in_place"]["time_us"] / 1e3 for result in results)
+    return dict(zip(SIZES, times_ms, strict=False))
 
 
 def measure(network: Network, options: argparse.Namespace) -> Times:
-    times: Times = defaultdict(lambda: defaultdict(list))
-
-    def has_a_chance(name: str) -> bool:
-        return name == CHOSEN or any(
-            min(times[name][size]) < HOPELESS * best_forced(times, size)[0] for size in SIZES
-        )
-
-    entrants = [CHOSEN, *FORCED]
-    for _ in range(options.rounds):
-        for name in entrants:
-            for size, time_ms in zip(SIZES, time_sizes(network, name, options), strict=True):
-                times[name][size].append(time_ms)
+    """One call of each forced algorithm shows up to which size it has a chance."""
+    first = {name: time_sizes(network, name, SIZES[-1], 1, options) for name in FORCED}
+    largest = {CHOSEN: SIZES[-1]}
+    for size, name in itertools.product(SIZES, FORCED):
+        if first[name][size] < HOPELESS * min(first[other][size] for other in FORCED):
+            largest[name] = size
+    times: Times = {name: {size: [] for size in SIZES} for name in (CHOSEN, *FORCED)}
+    for round_ in range(options.rounds):
         # Back and forth, so that a drift in the machine's speed favours nobody.
-        entrants = [name for name in reversed(entrants) if has_a_chance(name)]
+        for name in reversed(largest) if round_ % 2 else largest:
+            timed = time_sizes(network, name, largest[name], options.iters, options)
+            for size, time_ms in timed.items():
+                times[name][size].append(time_ms)
+    for name, size in itertools.product(FORCED, SIZES):
+        times[name][size] = times[name][size] or [first[name][size]]
     return times
 
 
 def print_rows(network: Network, times: Times) -> None:
     for size in SIZES:
         medians = [statistics.median(times[name][size]) for name in (CHOSEN, *FORCED)]
-        least, best = best_forced(times, size)
+        least, best = min(zip(medians[1:], FORCED, strict=True))
         figures = "".join(f"{median:13.1f}" for median in medians)
-        print(f"{network!s:16}{size >> 10:6}{figures}  {medians[0] / least:.2f} x {best}", flush=True)
+        verdict = f"{medians[0] / least:.2f} x {best}"
+        print(f"{network!s:16}{size >> 10:6}{figures}  {verdict}", flush=True)
 
 
 def parse_options() -> argparse.Namespace:
@@ -117,7 +120,8 @@ def parse_options() -> argparse.Namespace:
         help=f"hosts of each site, and the round trip in ms [{' '.join(GRID)}]",
     )
     add("--rounds", type=count, default=3, help="launches of each algorithm [3]")
-    add("--iters", type=count, default=2, help="timed calls of each size in a launch [2]")
+    add("--iters", type=count, default=5, help="timed calls of each size in a launch [5]")
+    add("--jobs", type=count, default=3, help="labs at once, which mostly wait [3]")
     add("--build", type=Path, default=PROGRAMS.parent, help="the build folder")
     add("--json", type=argparse.FileType("w"), help="file for the times of all rounds")
     parser.set_defaults(ferrule_flags=[])
@@ -129,14 +133,19 @@ def main() -> None:
     print(f"Links of {MBIT_PER_S} Mbit/s; the median of the rounds, in ms")
     print(f"{'network':16}{'KiB':>6}", *(f"{name:>12}" for name in (CHOSEN, *FORCED)))
     results = {}
+    pool = ThreadPoolExecutor(options.jobs)
     try:
-        for network in options.networks:
-            results[str(network)] = times = measure(network, options)
+        measured = pool.map(partial(measure, options=options), options.networks)
+        for network, times in zip(options.networks, measured, strict=True):
+            results[str(network)] = times
             print_rows(network, times)
     except LabError as error:
         sys.exit(f"choice.py: {error}")
     except KeyboardInterrupt:
-        sys.exit(130)
+        # The labs end with this process, which would otherwise wait for its threads.
+        os._exit(130)
+    finally:
+        pool.shutdown(cancel_futures=True)
     if options.json:
         with options.json as file:
             json.dump(results, file, indent=2)

@@ -10,8 +10,8 @@ namespace ferrule::test {
 namespace {
 
 /// One letter for each rank. The topology is fixed, so that the sites count as distant.
-void label_sites(Cluster& cluster, std::string_view labels,
-                 Algorithm algorithm = Algorithm::hierarchical) {
+void divide_into_sites(Cluster& cluster, std::string_view labels,
+                       Algorithm algorithm = Algorithm::hierarchical) {
   cluster.options.algorithm = algorithm;
   cluster.options.topology = TopologyMode::fixed;
   cluster.adjust = [labels, earlier = cluster.adjust](int index, JoinOptions& options) {
@@ -53,8 +53,8 @@ TEST(Sites, EveryCollectiveMatchesTheReference) {
     // A bundle acknowledges its slices, as one over a long link does.
     cluster.options.transport = labels.size() == 4 ? Transport::tcp : Transport::automatic;
     cluster.options.streams = 2;
-    label_sites(cluster, labels,
-                labels.size() == 4 ? Algorithm::automatic : Algorithm::hierarchical);
+    divide_into_sites(cluster, labels,
+                      labels.size() == 4 ? Algorithm::automatic : Algorithm::hierarchical);
     cluster.spawn_group(static_cast<int>(labels.size()), [](Communicator& comm) {
       std::uint32_t seed = 0;
       for (const Collective collective : all_collectives) {
@@ -74,7 +74,7 @@ TEST(Sites, OnDefaultsTheBufferLeavesEachOfTwoSitesOnce) {
   constexpr std::string_view labels = "ababa";
   Cluster cluster;
   cluster.options.transport = Transport::tcp;
-  label_sites(cluster, labels, Algorithm::automatic);
+  divide_into_sites(cluster, labels, Algorithm::automatic);
   cluster.spawn_group(5, [&](Communicator& comm) {
     constexpr std::size_t count = 2'000'000;
     Trial trial({.count = count}, comm);
@@ -94,7 +94,7 @@ TEST(Sites, OnDefaultsTheBufferLeavesEachOfTwoSitesOnce) {
 TEST(Sites, AWindowOfCallsMayRunAheadOfALatePeer) {
   enum { ahead };
   Cluster cluster;
-  label_sites(cluster, "ab", Algorithm::automatic);
+  divide_into_sites(cluster, "ab", Algorithm::automatic);
   cluster.spawn_group(2, [&](Communicator& comm) {
     std::deque<Trial> trials;
     std::vector<Pending> pending;
@@ -129,7 +129,7 @@ class SiteLosses : public testing::TestWithParam<SiteLoss> {
     Cluster cluster;
     cluster.options.transport = Transport::tcp;
     const Middlebox middlebox(cluster, size - 1, {Middlebox::Fault::stall, 20 << 20, true});
-    label_sites(cluster, GetParam().labels);
+    divide_into_sites(cluster, GetParam().labels);
     const auto peers = cluster.spawn_group(size, body);
     cluster.await_flag(0);
     cluster.kill(peers.back());
@@ -190,7 +190,7 @@ TEST(BetweenSites, WhatCancelsWithinASiteLeavesNoError) {
   for (const auto& [labels, algorithm] :
        {std::pair{"abab", Algorithm::automatic}, {"abcabc", Algorithm::hierarchical}}) {
     Cluster cluster;
-    label_sites(cluster, labels, algorithm);
+    divide_into_sites(cluster, labels, algorithm);
     cluster.spawn_group(static_cast<int>(std::strlen(labels)), [](Communicator& comm) {
       // The two ranks of a site have large values that add up to 1, which encodes exactly.
       const int sites = comm.size() / 2;
@@ -219,7 +219,7 @@ TEST(BetweenSites, ErrorFeedbackLosesNothingAndAllGetTheSameBits) {
                                           {"abca", Algorithm::hierarchical},
                                           {"abab", Algorithm::ring}}) {
     Cluster cluster;
-    label_sites(cluster, labels, algorithm);
+    divide_into_sites(cluster, labels, algorithm);
     cluster.spawn_group(static_cast<int>(std::strlen(labels)), [](Communicator& comm) {
       for (const std::size_t count : {300, 2'500'000}) {
         const std::vector<float> input = wavy_floats(count, comm.rank());
