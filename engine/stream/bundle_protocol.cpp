@@ -34,6 +34,7 @@ bool BundleProtocol::let_go() {
     PathChooser::on_bulk_written(carrier);
   }
   retransmitter_.disown_bulk();
+  chooser_.on_drained();
   may_be_closed_ = true;
   return true;
 }
@@ -74,7 +75,7 @@ bool BundleProtocol::send(const FrameHeader& header, const std::byte* payload,
   wake();
   io_.schedule_flush();
   const bool copied = retransmitter_.queue(header, payload, token);
-  if (!copied) chooser_.on_bulk_queued();
+  if (!copied) chooser_.on_bulk_queued(header.length);
   return copied;
 }
 

@@ -15,6 +15,8 @@ constexpr int stall_ticks = 8;
 constexpr int probation_ticks = 20;
 /// From this many streams on, the oldest carries no bulk, so that credits do not wait behind it.
 constexpr std::size_t streams_to_spare_one = 4;
+/// The most that are dialled before there is a slice for them.
+constexpr std::size_t streams_ahead = 12;
 
 /// A stream is sluggish if it delivers nothing while the others deliver this many slices each.
 constexpr std::size_t sluggish_factor = 4;
@@ -71,11 +73,11 @@ void PathChooser::on_streams_wanted(std::size_t streams) {
   dial();
 }
 
-/// A link that carries only votes has no use for many.
+/// A link may never carry more than votes, so until its first slice it gets only a few.
 std::size_t PathChooser::streams_wanted() const {
-  return !has_sent_bulk_        ? 1
-         : options_.streams > 0 ? options_.streams
-                                : std::min(meter_.streams(), options_.affordable_streams);
+  if (options_.streams > 0) return has_sent_bulk_ ? options_.streams : 1;
+  const std::size_t most = has_sent_bulk_ ? max_streams : options_.dials_ahead ? streams_ahead : 1;
+  return std::min({meter_.streams(), options_.affordable_streams, most});
 }
 
 std::size_t PathChooser::streams_on(Path path) const {
@@ -98,16 +100,21 @@ Carrier* PathChooser::carrier_for_ordered() {
 Carrier* PathChooser::carrier_for_bulk() {
   const Carrier* spared =
       streams_on(path_) >= streams_to_spare_one ? carrier_for_ordered() : nullptr;
+  std::size_t left = options_.streams > 0 ? carriers_.size() : meter_.streams_for(peak_load_bytes_);
   Carrier* best = nullptr;
   for (Carrier& carrier : carriers_) {
-    if (carrier.path != path_ || &carrier == spared || carrier.writing) continue;
+    if (carrier.path != path_ || &carrier == spared) continue;
+    if (left-- == 0) break;
+    if (carrier.writing) continue;
     if (best == nullptr || carrier.unacknowledged_bytes < best->unacknowledged_bytes)
       best = &carrier;
   }
   return best;
 }
 
-void PathChooser::on_bulk_queued() {
+void PathChooser::on_bulk_queued(std::size_t bytes) {
+  load_bytes_ += bytes;
+  peak_load_bytes_ = std::max(peak_load_bytes_, load_bytes_);
   if (!std::exchange(has_sent_bulk_, true)) dial();
 }
 
@@ -119,6 +126,8 @@ void PathChooser::on_bulk_sent(Carrier& carrier, std::size_t bytes) {
 
 void PathChooser::on_bulk_delivered(Carrier* carrier, std::size_t bytes) {
   delivered_bytes_ += bytes;
+  load_bytes_ -= std::min(load_bytes_, bytes);
+  if (load_bytes_ == 0) on_drained();
   if (carrier == nullptr) return;
   carrier->unacknowledged_bytes -= bytes;
   carrier->progress = {ticks_, ++deliveries_};
@@ -134,12 +143,15 @@ bool PathChooser::tick(Duration elapsed, bool bulk_waits) {
 
 /// Then the path is full, and more streams would only bring losses.
 bool PathChooser::path_queues() const {
+  std::size_t busy = 0;
   std::size_t delayed = 0;
   for (const Carrier& carrier : carriers_) {
+    if (carrier.path != path_ || carrier.unacknowledged_bytes == 0) continue;
     const Gauge gauge = carrier.stream->gauge();
-    delayed += carrier.path == path_ && gauge.round_trip > gauge.least_round_trip * 11 / 10;
+    ++busy;
+    delayed += gauge.round_trip > gauge.least_round_trip * 11 / 10;
   }
-  return 2 * delayed >= streams_on(path_);
+  return 2 * delayed >= busy;
 }
 
 /// Silence is a stream's fault only while another is heard. Otherwise the peer may be frozen, which

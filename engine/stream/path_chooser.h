@@ -53,9 +53,12 @@ class PathChooser {
 
   /// The oldest stream of the path in use, or null.
   Carrier* carrier_for_ordered();
-  /// Of the streams that are not writing, the one with least on the way, or null.
+  /// Of as many streams as the load needs, the one that has least on the way and is not writing, or
+  /// null.
   Carrier* carrier_for_bulk();
-  void on_bulk_queued();
+  void on_bulk_queued(std::size_t bytes);
+  /// No bulk frame waits or is on its way any more.
+  void on_drained() { load_bytes_ = peak_load_bytes_ = 0; }
   void on_bulk_sent(Carrier& carrier, std::size_t bytes);
   static void on_bulk_written(Carrier& carrier) { carrier.writing = false; }
   /// `carrier` is null if the one that took the frame has been removed.
@@ -97,6 +100,8 @@ class PathChooser {
   std::int64_t ticks_ = 0;
   std::size_t delivered_bytes_ = 0;  // Since the last tick.
   std::uint64_t deliveries_ = 0;
+  std::size_t load_bytes_ = 0;       // Queued, and not yet delivered.
+  std::size_t peak_load_bytes_ = 0;  // Since it was last 0.
   bool has_sent_bulk_ = false;
   std::size_t their_streams_wanted_ = 0;
 };

@@ -9,8 +9,14 @@ namespace {
 /// A stream has at most 4 MiB on the way with Linux's defaults. So this starts at about 5 Gbit/s.
 constexpr Duration round_trip_per_stream = std::chrono::milliseconds(6);
 constexpr std::size_t least_long_streams = 4;
-/// In bytes a second: 1 Gbit/s, until the path has shown more.
-constexpr double assumed_rate = 125e6;
+/// Nearly what one stream can have on the way. On a slow path, more streams than a load needs
+/// overrun the queue together, and the call then waits for the one that has lost most.
+constexpr std::size_t first_load_per_stream = 3 << 20;
+/// With two, a loss on one leaves the path to the other.
+constexpr std::size_t least_busy_streams = 2;
+/// In bytes a second: 2 Gbit/s, until the path has shown more. The first call's waves pile up
+/// during slow start, and with fewer of them the path would idle just as it has reached its rate.
+constexpr double assumed_rate = 250e6;
 constexpr int round_trips_per_period = 3;
 /// A smaller rise in rate is noise.
 constexpr double real_gain = 1.15;
@@ -23,6 +29,7 @@ PathMeter::PathMeter(Duration round_trip)
                    ? 1
                    : std::clamp<std::size_t>(round_trip / round_trip_per_stream + 1,
                                              least_long_streams, max_streams)),
+      load_per_stream_(first_load_per_stream),
       best_rate_(assumed_rate) {}
 
 void PathMeter::observe(std::size_t bytes, Duration elapsed, bool backlogged) {
@@ -39,7 +46,13 @@ void PathMeter::observe(std::size_t bytes, Duration elapsed, bool backlogged) {
       rate > real_gain * rate_before_growth_) {
     rate_before_growth_ = rate;
     streams_ = std::min(2 * streams_, max_streams);
+    load_per_stream_ = std::max<std::size_t>(load_per_stream_ / 2, 1);
   }
+}
+
+std::size_t PathMeter::streams_for(std::size_t load_bytes) const {
+  return std::max<std::size_t>((load_bytes + load_per_stream_ - 1) / load_per_stream_,
+                               least_busy_streams);
 }
 
 std::size_t PathMeter::bytes_on_the_way() const {

@@ -21,12 +21,15 @@ class PathMeter {
   void observe(std::size_t bytes, Duration elapsed, bool backlogged);
 
   [[nodiscard]] std::size_t streams() const { return streams_; }
+  /// How many of them are to share a load of so many bytes.
+  [[nodiscard]] std::size_t streams_for(std::size_t load_bytes) const;
   /// The best rate so far, times the round trip.
   [[nodiscard]] std::size_t bytes_on_the_way() const;
 
  private:
   Duration round_trip_;
   std::size_t streams_;
+  std::size_t load_per_stream_;
   double best_rate_;
   std::size_t period_bytes_ = 0;
   Duration period_{};

@@ -223,5 +223,20 @@ TEST(PathMeter, DoublesTheStreamsForAsLongAsThatHelps) {
   EXPECT_EQ(streams_for(50ms, 1e6, 1e9), max_streams);
 }
 
+TEST(PathMeter, SpreadsALoadWiderOnlyWhereStreamsAreTheLimit) {
+  const auto streams_for = [](std::size_t load_bytes, double stream_rate, double path_rate) {
+    PathMeter meter(50ms);
+    for (int tick = 0; tick < 200; ++tick) {
+      const double capacity = static_cast<double>(meter.streams_for(load_bytes)) * stream_rate;
+      meter.observe(static_cast<std::size_t>(std::min(capacity, path_rate) / 10), 100ms,
+                    capacity < path_rate);
+    }
+    return meter.streams_for(load_bytes);
+  };
+  EXPECT_EQ(streams_for(6 << 20, 80e6, 25e6), 2U);
+  EXPECT_EQ(streams_for(24 << 20, 80e6, 250e6), 8U);
+  EXPECT_EQ(streams_for(6 << 20, 4e6, 25e6), 8U);
+}
+
 }  // namespace
 }  // namespace ferrule::test
