@@ -107,6 +107,7 @@ class Lab:
         switch = self.programs / "ferrule-lab-switch"
         if not switch.exists():
             raise LabError(f"no {switch}: build it first")
+        self.masters: dict[str, subprocess.Popen[str]] = {}  # The last that each host started.
         self._seeds = itertools.count(seed % 2**32 << 32)
         self._namespaces: dict[str, str] = {}
         self._processes: list[subprocess.Popen[str]] = []
@@ -226,7 +227,7 @@ class Lab:
         """Starts `ferrule master`, and returns its address once it listens."""
         address = f"{self.address(host)}:48148"
         command = [self.programs / "ferrule", "master", "--listen", address, "--quiet"]
-        self.start(
+        self.masters[host] = self.start(
             host, [*command, "--founding-delay=0", *flags], stdout=subprocess.DEVNULL, **options
         )
         self.await_listener(host, 48148)

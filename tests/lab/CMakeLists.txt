@@ -24,7 +24,7 @@ if(NOT FERRULE_SANITIZE)
   endfunction()
 
   # These shape no link and mostly wait, so they run beside other tests.
-  foreach(suite names deploy threads blame routes homes)
+  foreach(suite names deploy threads blame routes homes reach roaming)
     add_test(NAME lab.${suite}
       COMMAND Python3::Interpreter -B ${CMAKE_CURRENT_SOURCE_DIR}/${suite}_test.py)
     set_tests_properties(lab.${suite} PROPERTIES
@@ -39,5 +39,5 @@ if(NOT FERRULE_SANITIZE)
   endif()
   ferrule_lab_tests(network_test.py Network
     failover regions partition_with_master_in_majority partition_with_master_in_minority
-    long_link_streams lan_streams bottleneck pair_that_cannot_connect)
+    sites long_link_streams lan_streams bottleneck pair_that_cannot_connect)
 endif()

@@ -1,6 +1,5 @@
 """Ferrule over the links of the lab, with peer.cpp on each host."""
 
-import json
 from typing import Any
 
 from lab import Shape, wait_until
@@ -59,6 +58,25 @@ class Network(GroupTest):
         self.assertEqual(sum(ring[i] % 2 != ring[i - 1] % 2 for i in range(6)), 2, ring)
         self.all_reduce(peers, MIB)
 
+    def test_sites(self) -> None:
+        hosts = ["east1", "west1", "east2", "west2", "east3"]
+        lab = self.lab([*hosts, "master"])
+        link = lab.link([*hosts[::2], "master"], hosts[1::2], Shape(delay_ms=15, mbit_per_s=200))
+        peers = self.join(lab)
+        status = self.status(lab)
+        self.assertEqual([peer["site_number"] for peer in status["peers"]], [0, 1, 0, 1, 0])
+        [topology] = status["topologies"]
+        self.assertEqual((topology["sites"], topology["hosts"]), (2, 5))
+        self.assertGreater(topology["between_sites"]["round_trip_us"], 25_000)
+        self.assertGreater(topology["between_sites"]["bytes_per_second"], 0)
+        text = lab.run("master", [PROGRAMS / "ferrule", "status", "--master", self.master])
+        self.assertRegex(text, r"BETWEEN SITES\n0 +auto +2 +5 .* ms")
+
+        # The buffer crosses once each way. The best ring would carry 1.6 times as much.
+        carried = link.carried_bytes()
+        self.all_reduce(peers, 4 * MIB)
+        self.assertLess(link.carried_bytes() - carried, 1.3 * 2 * 4 * MIB)
+
     def test_pair_that_cannot_connect(self) -> None:
         lab = self.lab(["a", "b", "c", "d", "master"])
         lab.link("b", "c", Shape()).cut()
@@ -112,12 +130,11 @@ class Network(GroupTest):
         lab = self.lab(["a", "b", "c", "d", "master"])
         lab.link("b", "c", Shape(mbit_per_s=100), back=Shape())
         peers = self.join(lab)
-        status = [PROGRAMS / "ferrule", "status", "--master", self.master, "--json"]
         named = []
 
         def names_a_link() -> bool:
             self.all_reduce(peers, 8 * MIB)
-            links = json.loads(lab.run("master", status))["links"]
+            links = self.status(lab)["links"]
             named.extend((link["from"], link["to"]) for link in links if link["bottleneck"])
             return bool(named)
 

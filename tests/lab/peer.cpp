@@ -1,7 +1,7 @@
 // A peer for the lab's tests. It joins, obeys each line of its standard input, and answers the join
 // and each line with one line of JSON. A failure is answered with {"error": MESSAGE}.
 //
-//   all_reduce BYTES, optimize_ring, flows
+//   all_reduce BYTES, admit, optimize_ring, flows
 #include <ferrule/ferrule.h>
 
 #include <CLI/CLI.hpp>
@@ -52,6 +52,7 @@ json obey(Communicator& communicator, const std::string& command) {
   if (verb == "all_reduce") {
     return reduce_and_check(communicator, std::stoull(command.substr(verb.size())));
   }
+  if (verb == "admit") return {{"admitted", communicator.admit_peers().value()}};
   if (verb == "optimize_ring") return {{"ring", communicator.optimize_ring().value().ring}};
   if (verb == "flows") return describe_flows(communicator);
   return {{"error", "unknown command " + verb}};
@@ -68,6 +69,7 @@ int main(int argc, char** argv) {
   app.add_option("--peers", options.min_peers);
   app.add_option("--name", options.name);
   app.add_option("--rank-key", options.rank_key);
+  app.add_option("--advertise", options.advertise);
   app.add_option("--backup", options.backup);
   app.add_option("--peer-timeout-ms", options.peer_timeout);
   app.add_option("--master-timeout-ms", options.master_timeout);

@@ -10,7 +10,7 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
-from lab import Lab, Unavailable, checked_unshare
+from lab import Lab, Link, Unavailable, checked_unshare, wait_until
 
 PROGRAMS = Path(os.environ["PROGRAMS"])
 SKIPPED = 77
@@ -56,18 +56,46 @@ def ask_all(peers: Sequence[Talker], command: str) -> list[Any]:
 class GroupTest(LabTest):
     """With peer.cpp on the hosts."""
 
-    def join(self, lab: Lab, *flags: str, backup: bool = False, each: int = 1) -> list[Talker]:
-        """`each` peers on each host but "master", ranked in the order of the hosts."""
-        self.master = lab.start_master("master", "--insecure")
-        hosts = [host for host in lab.hosts if host != "master" for _ in range(each)]
+    def join(
+        self,
+        lab: Lab,
+        *flags: str,
+        backup: bool = False,
+        each: int = 1,
+        master_flags: Sequence[str] = (),
+        hosts: Sequence[str] = (),
+    ) -> list[Talker]:
+        """`each` peers on each of `hosts`, or of all but "master", ranked in that order."""
+        self.master = lab.start_master("master", "--insecure", *master_flags)
+        hosts = [host for host in hosts or lab.hosts if host != "master" for _ in range(each)]
         peers = []
         for rank, host in enumerate(hosts):
-            command = [PROGRAMS / "ferrule-lab-peer", "--master", self.master, *flags]
-            command += ["--peers", len(hosts), "--name", host, "--rank-key", rank]
-            command += ["--backup", lab.address(host, "backup")] if backup else []
-            peers.append(Talker(lab, host, command))
+            own: list[object] = ["--peers", len(hosts), "--rank-key", rank]
+            own += ["--backup", lab.address(host, "backup")] if backup else []
+            peers.append(self.start_peer(lab, host, *flags, *own))
         self.assertEqual([p.answer() for p in peers], [{"rank": r} for r in range(len(hosts))])
         return peers
+
+    def start_peer(self, lab: Lab, host: str, *flags: object) -> Talker:
+        command = [PROGRAMS / "ferrule-lab-peer", "--master", self.master, "--name", host]
+        return Talker(lab, host, [*command, *flags])
+
+    def status(self, lab: Lab) -> Any:
+        command = [PROGRAMS / "ferrule", "status", "--master", self.master, "--json"]
+        return json.loads(lab.run("master", command))
+
+    def assert_group(self, lab: Lab, members: Iterable[str], departed: Iterable[str] = ()) -> None:
+        """As the master sees it."""
+        status = self.status(lab)
+        for key, names in ("peers", members), ("departures", departed):
+            self.assertEqual([row["name"] for row in status[key]], list(names), status)
+
+    def begin_call(self, peers: Sequence[Talker], link: Link) -> None:
+        """Starts an all-reduce, and returns while it is under way on that link, which is slow."""
+        goal = link.carried_bytes() + MIB
+        for peer in peers:
+            peer.tell(f"all_reduce {8 * MIB}")
+        wait_until(lambda: link.carried_bytes() > goal, "the call to be under way")
 
     def assert_right(self, answers: Sequence[Any], attempts: int | None = 1) -> None:
         for answer in answers:
