@@ -5,7 +5,7 @@ ferrule_layer(master
   ring/ring_solver.cpp ring/ring_survey.cpp
   relay_service.cpp server.cpp
   status/status.cpp
-  topology/chart.cpp topology/placement.cpp topology/zone_map.cpp)
+  topology/chart.cpp topology/atlas.cpp topology/zone_map.cpp)
 target_link_libraries(ferrule_master PUBLIC fmt::fmt)
 target_include_directories(ferrule_master SYSTEM PRIVATE ${PROTOZERO_INCLUDE_DIR})
 

@@ -12,8 +12,23 @@ namespace {
 constexpr Duration short_head_start = std::chrono::milliseconds(500);
 
 constexpr std::size_t max_relays = 4;
-/// A relay has two descriptors and two buffers for each stream of each pair that it serves.
 constexpr std::size_t max_relayed_streams = 8;
+/// What a relay with the usual limit of 1,024 descriptors can take.
+constexpr std::size_t usual_relay_capacity = 256;
+
+/// So few that one relay can serve all such pairs, and no link's growth leaves another without
+/// room.
+std::size_t relayed_streams(const Epoch& epoch, int one, int other) {
+  std::size_t links = epoch.channels();
+  for (const int end : {one, other}) {
+    std::size_t out_of_reach = 0;
+    for (int rank = 0; rank < std::ssize(epoch.members); ++rank) {
+      out_of_reach += epoch.can_dial(end, rank) || epoch.can_dial(rank, end) ? 0 : 1;
+    }
+    links *= std::max<std::size_t>(out_of_reach, 1);
+  }
+  return std::clamp<std::size_t>(usual_relay_capacity / links, 1, max_relayed_streams);
+}
 
 Route through(const Epoch& epoch, int relay, int other) {
   const Member& middle = epoch.members[relay];
@@ -75,7 +90,7 @@ LinkTarget link_target(const Epoch& epoch, int self, int other, std::uint32_t ch
   Routes& routes = target.routes;
   target.knocks_by_master = !target.we_dial && !epoch.can_dial(self, other);
   if (way.is_relayed()) {
-    target.affordable_streams = max_relayed_streams;
+    target.affordable_streams = relayed_streams(epoch, self, other);
     return target;
   }
   if (ours.shared_memory && theirs.shared_memory && ours.host == theirs.host) {

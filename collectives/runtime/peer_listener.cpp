@@ -106,8 +106,10 @@ Result<void> PeerListener::follow(const JoinOptions& options, const Address& tow
   const Address old = tcp_->address();
   if (!has_left_this_host(old)) return {};
   const Result<Address> where = own_address(options, toward_master);
-  // An interface may be without an address for a while.
-  if (!where) return {};
+  // An interface may be without an address for a while, and the backup serves meanwhile.
+  if (!where || (backup_ && backup_->address().with_port(0).text() == where->with_port(0).text())) {
+    return {};
+  }
   const auto address = listen(tcp_, where->with_port(old.port()), options.advertise);
   if (!address) return address.error();
   self.address = *address;

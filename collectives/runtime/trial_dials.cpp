@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <numeric>
 
 #include "engine/base/diagnostics.h"
 #include "engine/link/link_hello.h"
@@ -17,6 +18,9 @@ constexpr Duration longest_connect = 1500ms;
 constexpr int echoes_of_a_long_trip = 3;
 constexpr std::uint64_t certainly_short_us = 300;
 constexpr Duration probe_allowance = 4s;
+/// A stream that had this much on the way may have been held back by its window, and not the path.
+constexpr std::uint64_t one_streams_bytes = 1280 * kib;
+constexpr std::size_t streams_of_a_wide_probe = 8;
 /// More than a master has one peer take part in at once.
 constexpr std::size_t max_trials = 256;
 
@@ -30,10 +34,31 @@ TrialDials::TrialDials(Reactor& reactor, SecretPtr secret, Duration peer_timeout
 
 void TrialDials::start(const TrialDial& request, const std::string& address, bool tries_backup) {
   dials_.remove_if(std::mem_fn(&Dial::ended));
-  if (dials_.size() == max_trials) return callback_({.id = request.id, .fault = "too many trials"});
-  const std::array addresses{address, request.target.backup_address};
-  dials_.emplace_back(*this, request,
-                      std::span(addresses).first(tries_backup && !addresses[1].empty() ? 2 : 1));
+  if (dials_.size() >= max_trials) return callback_({.id = request.id, .fault = "too many trials"});
+  std::vector addresses{address};
+  if (tries_backup && !request.target.backup_address.empty()) {
+    addresses.push_back(request.target.backup_address);
+  }
+  dials_.emplace_back(
+      *this, request, addresses, [this, request, addresses](const TrialResult& result) {
+        const bool is_narrow =
+            result.bytes_per_second * result.round_trip_us / 1'000'000 >= one_streams_bytes;
+        is_narrow ? widen(request, addresses, result) : callback_(result);
+      });
+}
+
+/// Measures the rate again, as the sum of several streams.
+void TrialDials::widen(const TrialDial& request, std::span<const std::string> addresses,
+                       const TrialResult& narrow) {
+  const auto rates = std::make_shared<std::vector<std::uint64_t>>();
+  for (std::size_t stream = 0; stream < streams_of_a_wide_probe; ++stream) {
+    dials_.emplace_back(*this, request, addresses, [this, rates, narrow](const TrialResult& one) {
+      rates->push_back(one.bytes_per_second);
+      if (rates->size() < streams_of_a_wide_probe) return;
+      callback_({narrow.id, narrow.round_trip_us,
+                 std::max(narrow.bytes_per_second, std::reduce(rates->begin(), rates->end()))});
+    });
+  }
 }
 
 void TrialDials::echo(Connection connection) {
@@ -61,8 +86,9 @@ void TrialDials::Echo::on_frame(const FrameHeader& header, std::span<const std::
 }
 
 TrialDials::Dial::Dial(TrialDials& owner, const TrialDial& request,
-                       std::span<const std::string> addresses)
+                       std::span<const std::string> addresses, Callback done)
     : owner_(owner),
+      done_(std::move(done)),
       target_(request.target.id),
       measures_rate_(request.measures_rate),
       result_{request.id},
@@ -135,7 +161,7 @@ void TrialDials::Dial::end(const std::string& fault) {
   dialers_ = {};
   stream_.reset();
   if (result_.round_trip_us == 0) result_.fault = fault;
-  owner_.callback_(result_);
+  done_(result_);
 }
 
 }  // namespace ferrule

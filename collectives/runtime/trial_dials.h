@@ -20,7 +20,7 @@ class TrialDials {
 
   TrialDials(Reactor& reactor, SecretPtr secret, Duration peer_timeout, Callback callback);
 
-  /// The callback follows within `peer_timeout` and the time of a probe, unless `stop` comes first.
+  /// The callback follows in bounded time, unless `stop` comes first.
   void start(const TrialDial& request, const std::string& address, bool tries_backup);
   /// Takes the connection of another peer's trial.
   void echo(Connection connection);
@@ -53,7 +53,8 @@ class TrialDials {
 
   class Dial final : End {
    public:
-    Dial(TrialDials& owner, const TrialDial& request, std::span<const std::string> addresses);
+    Dial(TrialDials& owner, const TrialDial& request, std::span<const std::string> addresses,
+         Callback done);
     [[nodiscard]] bool ended() const { return ended_; }
 
    private:
@@ -65,6 +66,7 @@ class TrialDials {
     void on_closed(const Error& cause) override;
 
     TrialDials& owner_;
+    Callback done_;
     PeerId target_;
     bool measures_rate_;
     TrialResult result_;
@@ -76,6 +78,9 @@ class TrialDials {
     std::optional<Probe> probe_;
     bool ended_ = false;
   };
+
+  void widen(const TrialDial& request, std::span<const std::string> addresses,
+             const TrialResult& narrow);
 
   Reactor& reactor_;
   SecretPtr secret_;

@@ -51,7 +51,7 @@ void MasterLine::send(const Message& message) {
 
 void MasterLine::expect_answer(Duration within) {
   stall_ = within;
-  if (stream_) timer_.fire_by(Clock::now() + within);
+  if (stream_ && has_brought_message_) timer_.fire_by(Clock::now() + within);
 }
 
 void MasterLine::set_backups(std::span<const std::string> addresses) {
@@ -209,6 +209,7 @@ void MasterLine::on_hello(std::size_t index, const Address& local) {
   }
   remote_ = attempts_[index].address;
   serial_ = attempts_[index].serial;
+  has_brought_message_ = false;
   stream_ = std::move(attempts_[index].stream);
   attempts_.clear();
   timer_.cancel();
@@ -217,6 +218,7 @@ void MasterLine::on_hello(std::size_t index, const Address& local) {
 }
 
 void MasterLine::on_message(Message message) {
+  has_brought_message_ = true;
   timer_.cancel();
   attempts_.clear();
   callbacks_.on_message(std::move(message));

@@ -37,7 +37,8 @@ class MasterLine {
   void connect();
   void disconnect();
   void send(const Message& message);
-  /// The line counts as stalled if no message comes within that time.
+  /// The line counts as stalled if no message comes within that time. A connection that has brought
+  /// none yet never does: it may be busy with a large one, which would only start again.
   void expect_answer(Duration within);
   /// Further `ip:port`s of the master, for all later races.
   void set_backups(std::span<const std::string> addresses);
@@ -102,6 +103,7 @@ class MasterLine {
   std::optional<Error> last_cause_;
   Address remote_;
   Duration stall_{};
+  bool has_brought_message_ = false;
   std::uint64_t last_serial_ = 0;
   std::uint64_t serial_ = 0;  // Of `stream_`.
   std::unique_ptr<MessageStream> stream_;

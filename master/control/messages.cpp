@@ -102,7 +102,8 @@ Way Epoch::planned_way(int one, int other) const {
 Way Epoch::way_between(int one, int other) const {
   for (const Bypass& bypass : bypasses) {
     if (!bypass.joins(members[one].id, members[other].id)) continue;
-    const int relay = rank_of(bypass.relay);
+    if (bypass.through_master && !master_relays) break;
+    const int relay = bypass.through_master ? Way::through_master : rank_of(bypass.relay);
     return bypass.dialler == members[one].id ? Way{one, other, relay, true}
                                              : Way{other, one, relay, true};
   }

@@ -192,12 +192,14 @@ struct Bypass {
   PeerId dialler = 0;
   PeerId listener = 0;
   PeerId relay = 0;
+  bool through_master = false;
 
   [[nodiscard]] bool joins(PeerId one, PeerId other) const {
     return (dialler == one && listener == other) || (dialler == other && listener == one);
   }
   static void fields(auto& self, auto&& field) {
     field(1, self.dialler), field(2, self.listener), field(3, self.relay);
+    field(4, self.through_master);
   }
 };
 

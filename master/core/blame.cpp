@@ -19,6 +19,16 @@ constexpr std::size_t max_examined_links = 2;
 /// Doubles with each further fruitless epoch, so that a link that fails at once makes no busy loop.
 constexpr Duration first_pause = std::chrono::milliseconds(50);
 
+void remove_bypass(Epoch& epoch, PeerId one, PeerId other) {
+  std::erase_if(epoch.bypasses, [&](const Bypass& old) { return old.joins(one, other); });
+}
+
+void add_bypass(Epoch& epoch, const Bypass& bypass) {
+  remove_bypass(epoch, bypass.dialler, bypass.listener);
+  if (epoch.bypasses.size() >= max_peers) epoch.bypasses.erase(epoch.bypasses.begin());
+  epoch.bypasses.push_back(bypass);
+}
+
 }  // namespace
 
 std::optional<Inquiry> Blame::hear(const Epoch& epoch, std::span<const Reporter> reporters,
@@ -128,7 +138,7 @@ void Blame::rule(const Epoch& epoch, const Evict& evict, Epoch& next, TimePoint 
     streak_ = {};
     return;
   }
-  if (found && lay_bypasses(epoch, *found, next)) return;
+  if (found && (lay_bypasses(epoch, *found, next) || turn_to_master(epoch, next))) return;
   if (streak_.epochs >= (worst->confirmed ? confirmed_failures : unexplained_failures) &&
       (hearing.founding || now - streak_.since >= memory_timeouts * hearing.timeout)) {
     const Way way = epoch.way_between(worst->accuser, worst->accused);
@@ -227,12 +237,22 @@ bool Blame::lay_bypasses(const Epoch& epoch, const Evidence& evidence, Epoch& ne
       if (!way) continue;
       const Bypass bypass{epoch.members[way->dialler].id, epoch.members[way->listener].id,
                           way->relay < 0 ? 0 : epoch.members[way->relay].id};
-      std::erase_if(next.bypasses,
-                    [&](const Bypass& old) { return old.joins(bypass.dialler, bypass.listener); });
-      if (next.bypasses.size() >= max_peers) next.bypasses.erase(next.bypasses.begin());
-      if (!works(epoch.planned_way(lower, higher))) next.bypasses.push_back(bypass);
+      works(epoch.planned_way(lower, higher)) ? remove_bypass(next, bypass.dialler, bypass.listener)
+                                              : add_bypass(next, bypass);
       helped = helped || failed;
     }
+  }
+  return helped;
+}
+
+/// The last way that is left to a pair, which no check has tried. Returns whether one takes it.
+bool Blame::turn_to_master(const Epoch& epoch, Epoch& next) const {
+  bool helped = false;
+  for (const FailedLink& link : hearing_->links) {
+    const Way way = epoch.way_between(link.accuser, link.accused);
+    if (!next.master_relays || !link.confirmed || way.relay == Way::through_master) continue;
+    add_bypass(next, {epoch.members[way.dialler].id, epoch.members[way.listener].id, 0, true});
+    helped = true;
   }
   return helped;
 }

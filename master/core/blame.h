@@ -67,6 +67,7 @@ class Blame {
                                      const std::optional<Evidence>& evidence) const;
   [[nodiscard]] Departures common_end(const Epoch& epoch) const;
   bool lay_bypasses(const Epoch& epoch, const Evidence& evidence, Epoch& next) const;
+  bool turn_to_master(const Epoch& epoch, Epoch& next) const;
 
   /// Epochs in a row that a link ended before anything had got through.
   struct Streak {

@@ -204,7 +204,7 @@ TimePoint Coordinator::advance_queue(const std::string& name, std::set<Connectio
   const auto is_namesake = [&](const auto& entry) { return entry.second->epoch().group == name; };
   if (std::none_of(groups_.begin(), groups_.end(), is_namesake)) {
     if (!founders_.contains(name)) founders_.try_emplace(name, options_.relay, reserve_trial_ids());
-    Placement& founders = founders_.at(name);
+    Atlas& founders = founders_.at(name);
     next = std::min(next, place(founders, queue, min_peers, now));
     if (!queue.empty() && founders.ready().size() >= min_peers) {
       const Attach& founder = sessions_.at(*queue.begin()).attach;
@@ -223,19 +223,19 @@ TimePoint Coordinator::advance_queue(const std::string& name, std::set<Connectio
       seat(connection, *entry.second, now);
       return true;
     });
-    next = std::min(next, place(entry.second->placement(), queue, min_peers, now));
+    next = std::min(next, place(entry.second->atlas(), queue, min_peers, now));
   }
   return next;
 }
 
-TimePoint Coordinator::place(Placement& placement, const std::set<ConnectionId>& queue,
+TimePoint Coordinator::place(Atlas& atlas, const std::set<ConnectionId>& queue,
                              std::uint64_t min_peers, TimePoint now) {
   while (true) {
-    std::vector<Placement::Arrival> waiting;
+    std::vector<Atlas::Arrival> waiting;
     for (const ConnectionId connection : queue) {
       waiting.push_back({&sessions_.at(connection).attach.self, connection});
     }
-    const Placement::Orders orders = placement.advance(waiting, min_peers, now);
+    const Atlas::Orders orders = atlas.advance(waiting, min_peers, now);
     for (const auto& [connection, dial] : orders.dials) io_.send(connection, dial);
     if (orders.refusals.empty()) return orders.next;
     for (const auto& [connection, reason] : orders.refusals) {
@@ -252,7 +252,7 @@ void Coordinator::on_trial_result(const Session& session, const TrialResult& res
     founders->second.on_result(peer, result);
   }
   for (const auto& [lineage, group] : groups_) {
-    if (group->epoch().group == name) group->placement().on_result(peer, result);
+    if (group->epoch().group == name) group->atlas().on_result(peer, result);
   }
 }
 
@@ -262,7 +262,7 @@ std::set<EpochId> Coordinator::epochs() const {
   return ids;
 }
 
-void Coordinator::found(const Attach& founder, const Placement& placement, std::uint64_t min_peers,
+void Coordinator::found(const Attach& founder, const Atlas& atlas, std::uint64_t min_peers,
                         TimePoint now) {
   Epoch epoch{.group = founder.group,
               .derived = founder.derived,
@@ -274,15 +274,14 @@ void Coordinator::found(const Attach& founder, const Placement& placement, std::
               .members = newcomers(founder.group),
               .min_peers = min_peers,
               .master_relays = options_.relay};
-  std::erase_if(epoch.members,
-                [&](const Member& one) { return !placement.ready().contains(one.id); });
+  std::erase_if(epoch.members, [&](const Member& one) { return !atlas.ready().contains(one.id); });
   if (epoch.members.empty()) return;
   Electorate& founders = epoch.electorates.emplace_back();
   for (Member& member : epoch.members) {
     member.newcomer = false;
     founders.peers.push_back(member.id);
   }
-  placement.chart(epoch);
+  atlas.chart(epoch);
   const std::uint64_t lineage = epoch.lineage;
   groups_[lineage] = std::make_unique<Group>(static_cast<GroupIo&>(*this),
                                              std::make_shared<const Epoch>(std::move(epoch)), false,
@@ -316,7 +315,7 @@ void Coordinator::publish() {
     ++run.groups;
   }
   for (const auto& [lineage, group] : groups_) {
-    run.waiting = group->placement().ready().size();
+    run.waiting = group->atlas().ready().size();
     run.peers_in_group = group->epoch().members.size();
     run.confirmed = group->confirmed() ? group->epoch().id : 0;
     run.solved_survey = group->survey().solved();

@@ -65,11 +65,10 @@ class Coordinator final : GroupIo {
   TimePoint advance_groups(TimePoint now);
   TimePoint advance_waiting(TimePoint now);
   TimePoint advance_queue(const std::string& name, std::set<ConnectionId>& queue, TimePoint now);
-  TimePoint place(Placement& placement, const std::set<ConnectionId>& queue,
-                  std::uint64_t min_peers, TimePoint now);
+  TimePoint place(Atlas& atlas, const std::set<ConnectionId>& queue, std::uint64_t min_peers,
+                  TimePoint now);
   void on_trial_result(const Session& session, const TrialResult& result);
-  void found(const Attach& founder, const Placement& placement, std::uint64_t min_peers,
-             TimePoint now);
+  void found(const Attach& founder, const Atlas& atlas, std::uint64_t min_peers, TimePoint now);
   void publish();
   [[nodiscard]] Status status(TimePoint now) const;
 
@@ -89,7 +88,7 @@ class Coordinator final : GroupIo {
   /// By lineage. Two have one name only if a newcomer founded it while its members were away.
   std::map<std::uint64_t, std::unique_ptr<Group>> groups_;
   std::map<std::string, std::set<ConnectionId>> waiting_;
-  std::map<std::string, Placement> founders_;  // For the queues that have no group yet.
+  std::map<std::string, Atlas> founders_;  // For the queues that have no group yet.
   std::deque<Departure> departures_;
 };
 

@@ -55,7 +55,7 @@ bool Evidence::passed(const Way& way) const {
   if (way.relay == epoch_.planned_way(way.dialler, way.listener).relay) {
     return reaches(way.dialler, way.listener);
   }
-  return dials(way.dialler, way.relay) &&
+  return way.relay != Way::through_master && dials(way.dialler, way.relay) &&
          (epoch_.can_dial(way.relay, way.listener) ? reaches(way.relay, way.listener)
                                                    : dials(way.listener, way.relay));
 }

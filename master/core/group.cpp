@@ -25,7 +25,7 @@ Group::Group(GroupIo& io, EpochPtr epoch, bool inherited, const MasterOptions& o
       allow_minority_(options.allow_minority),
       master_relays_(options.relay),
       survey_(epoch->measured_ring),
-      placement_(options.relay, io.reserve_trial_ids(), epoch.get()),
+      atlas_(options.relay, io.reserve_trial_ids(), epoch.get()),
       contested_(inherited),
       unsettled_at_(now) {
   std::vector<Seat> seats;
@@ -46,7 +46,7 @@ void Group::begin(EpochPtr epoch, std::vector<Seat> seats) {
   acknowledgements_ = 0;
   confirmed_ = frozen_ = false;
   blame_.begin_epoch();
-  placement_.begin_epoch(*epoch_);
+  atlas_.begin_epoch(*epoch_);
   log_debug("group {}: epoch {} has {} peers from call #{}: {}", epoch_->group, epoch_->number,
             seats_.size(), epoch_->first_call, epoch_->change);
   for (Seat& seat : seats_) {
@@ -76,7 +76,7 @@ void Group::attach(ConnectionId connection, const Attach& attach, TimePoint now)
   seat.dead = false;
   seat.new_address =
       attach.self.address == epoch_->members[rank].address ? "" : attach.self.address;
-  placement_.set_line(attach.self.id, connection);
+  atlas_.set_line(attach.self.id, connection);
   if (attach.epoch && attach.epoch->id == epoch_->id) {
     confirmed_ = confirmed_ || attach.confirmed;
   } else {
@@ -127,7 +127,7 @@ void Group::on_disconnect(PeerId peer, bool detached, TimePoint now) {
   // After a silence, the end may be the reset that answers for a Detach that never arrived.
   seats_[rank].dead = !detached && lively(rank, now);
   seats_[rank].connection = 0;
-  placement_.set_line(peer, 0);
+  atlas_.set_line(peer, 0);
   if (seats_[rank].dead) {
     seats_[rank].overdue_at = std::min(seats_[rank].overdue_at, now + reconnect_grace);
   }
@@ -326,6 +326,7 @@ bool Group::evict_if_quorum_remains(Departures& departures, const Departures& mo
 void Group::replace_epoch(Epoch next, const Departures& departures, bool admit, TimePoint now) {
   std::vector<Seat> seats;
   Electorate survivors;
+  bool has_moves = false;
   // A newcomer stays one, without a vote, until it has taken part in a call or outlived the voters.
   const bool initiated = next.first_call > epoch_->first_call || only_newcomers_remain();
   for (int rank = 0; rank < std::ssize(seats_); ++rank) {
@@ -338,8 +339,11 @@ void Group::replace_epoch(Epoch next, const Departures& departures, bool admit, 
     }
     Member& member = next.members.emplace_back(epoch_->members[rank]);
     member.newcomer = member.newcomer && !initiated;
-    if (!seats_[rank].new_address.empty())
+    if (!seats_[rank].new_address.empty()) {
       member.address = std::exchange(seats_[rank].new_address, {});
+      atlas_.on_moved(member);
+      has_moves = true;
+    }
     if (!member.newcomer) survivors.peers.push_back(member.id);
     seats.push_back(std::move(seats_[rank]));
   }
@@ -349,7 +353,7 @@ void Group::replace_epoch(Epoch next, const Departures& departures, bool admit, 
   std::erase(next.electorates, Electorate{});
 
   std::vector<Member> newcomers = admit ? io_.newcomers(next.group) : std::vector<Member>{};
-  std::erase_if(newcomers, [&](const Member& one) { return !placement_.ready().contains(one.id); });
+  std::erase_if(newcomers, [&](const Member& one) { return !atlas_.ready().contains(one.id); });
   for (const Member& member : newcomers) {
     next.members.push_back(member);
     seats.push_back(empty_seat(member, now));
@@ -364,7 +368,9 @@ void Group::replace_epoch(Epoch next, const Departures& departures, bool admit, 
   // The same members keep their schedules, so that a call that runs again gives the same bits.
   if (!departures.empty() || !newcomers.empty()) {
     ++next.roster;
-    placement_.chart(next);
+    atlas_.chart(next);
+  } else if (has_moves) {
+    atlas_.write_zones(next);
   }
   begin(std::make_shared<const Epoch>(std::move(next)), std::move(seats));
 }

@@ -12,7 +12,7 @@
 #include "master/control/messages.h"
 #include "master/core/blame.h"
 #include "master/ring/ring_survey.h"
-#include "master/topology/placement.h"
+#include "master/topology/atlas.h"
 
 namespace ferrule {
 
@@ -29,7 +29,7 @@ class GroupIo {
   /// they are in its epoch.
   virtual std::vector<Member> newcomers(const std::string& group) = 0;
   virtual std::uint64_t draw_id() = 0;
-  /// For a `Placement`: the first of many ids that no other trial has.
+  /// For an `Atlas`: the first of many ids that no other trial has.
   virtual std::uint64_t reserve_trial_ids() = 0;
 
  protected:
@@ -59,7 +59,7 @@ class Group {
   void on_survey(PeerId peer, Survey row) { survey_.add(*epoch_, ranks_.at(peer), std::move(row)); }
 
   [[nodiscard]] RingSurvey& survey() { return survey_; }
-  [[nodiscard]] Placement& placement() { return placement_; }
+  [[nodiscard]] Atlas& atlas() { return atlas_; }
 
   /// Ends the epoch if it is due and can be done. Returns when to come again.
   TimePoint advance(TimePoint now);
@@ -116,7 +116,7 @@ class Group {
   bool allow_minority_;
   bool master_relays_;
   RingSurvey survey_;
-  Placement placement_;
+  Atlas atlas_;
   EpochPtr epoch_;
   std::vector<Seat> seats_;
   std::unordered_map<PeerId, int> ranks_;

@@ -44,13 +44,22 @@ std::vector<std::size_t> clusters_of(const Epoch& epoch) {
   return clusters;
 }
 
+/// The elastic optimisers tag the label of each sharded replica with '#' and 16 hex digits.
+std::string_view label_of(const Member& member) {
+  const std::string_view site = member.site;
+  const std::size_t mark = site.find_last_not_of("0123456789abcdef");
+  const bool is_tagged = mark != site.npos && site[mark] == '#' && site.size() - mark == 17;
+  return is_tagged ? site.substr(0, mark) : site;
+}
+
 void number_sites(Epoch& epoch) {
   const bool is_fixed = epoch.has_fixed_topology();
   const std::vector<std::size_t> clusters = clusters_of(epoch);
   std::map<std::pair<std::string_view, std::size_t>, std::uint32_t> numbers;
   for (Member& member : epoch.members) {
-    const std::size_t cluster = is_fixed || !member.site.empty() ? 0 : clusters[member.zone];
-    member.site_number = numbers.try_emplace({member.site, cluster}, numbers.size()).first->second;
+    const std::string_view label = label_of(member);
+    const std::size_t cluster = is_fixed || !label.empty() ? 0 : clusters[member.zone];
+    member.site_number = numbers.try_emplace({label, cluster}, numbers.size()).first->second;
   }
 }
 

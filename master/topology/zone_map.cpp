@@ -82,6 +82,28 @@ void ZoneMap::join(PeerId peer, Id zone) {
   zone_of_[peer] = zone;
 }
 
+bool ZoneMap::split(const std::set<PeerId>& leavers) {
+  const Id old = zone_of(*leavers.begin());
+  if (zones_.size() == max_zones || leavers.size() == zones_.at(old).peers.size()) return false;
+  const Id founded = ++last_;
+  for (auto& [id, zone] : zones_) zone.reach[founded] = zone.reach.at(old);
+  (zones_[founded] = zones_.at(old)).peers.clear();
+  for (const PeerId peer : leavers) {
+    remove(peer);
+    join(peer, founded);
+  }
+  return true;
+}
+
+void ZoneMap::assume_closed(PeerId peer) {
+  split({peer});
+  const Id own = zone_of(peer);
+  if (zones_.at(own).peers.size() > 1) return;
+  for (auto& [id, zone] : zones_) {
+    if (id != own && zones_.at(own).reach.at(id) != 0) zone.reach.at(own) = 0;
+  }
+}
+
 void ZoneMap::remove(PeerId peer) {
   const auto place = zone_of_.extract(peer);
   if (!place) return;
@@ -108,10 +130,15 @@ std::map<ZoneMap::Id, ZoneMap::Id> ZoneMap::stranded(const std::set<Id>& seated,
   std::vector<std::bitset<max_zones>> dials(ids.size());
   std::vector<std::size_t> partners(ids.size());
   for (std::size_t from = 0; from < ids.size(); ++from) {
+    const auto& reach = zones_.at(ids[from]).reach;
     for (std::size_t to = 0; to < ids.size(); ++to) {
-      const Relation relation = between(ids[from], ids[to]);
-      dials[from][to] = relation.out != 0;
-      partners[from] += relation.exists() ? 1 : 0;
+      dials[from][to] = reach.at(ids[to]) != 0;
+    }
+  }
+  for (std::size_t other = 0; other < ids.size(); ++other) {
+    const std::size_t peers = zones_.at(ids[other]).peers.size();
+    for (std::size_t one = 0; one < ids.size(); ++one) {
+      partners[one] += dials[one][other] || dials[other][one] ? peers : 0;
     }
   }
   // Of two that have no way, the one with fewer partners stays out, and else the younger.

@@ -19,7 +19,6 @@ class ZoneMap {
     std::uint8_t out = 0;
     std::uint8_t in = 0;
 
-    [[nodiscard]] bool exists() const { return out != 0 || in != 0; }
     [[nodiscard]] bool is_far() const;
     [[nodiscard]] bool is_neighbourly() const { return out != 0 && in != 0 && !is_far(); }
   };
@@ -44,6 +43,12 @@ class ZoneMap {
   /// else founds one. Returns 0 if there is no room for that.
   Id place(const Member& peer, const std::map<Id, Relation>& relations);
   void join(PeerId peer, Id zone);
+  /// Gives some peers of one zone a new one with the same relations. False if they are all that it
+  /// has, or if there is no room.
+  bool split(const std::set<PeerId>& leavers);
+  /// For a peer that has a new address, which may well be behind NAT. It gets a zone of its own,
+  /// which is dialled only by those that it cannot dial itself.
+  void assume_closed(PeerId peer);
   /// A zone ends with its last peer.
   void remove(PeerId peer);
   void note_rate(Id one, Id other, std::uint64_t bytes_per_second);

@@ -80,7 +80,7 @@ TEST(JoinErrors, AMasterThatComesLateIsFound) {
 }
 
 TEST(JoinErrors, AnotherServerOrAnotherVersion) {
-  const FrameHeader newer{.version = wire_version + 1};
+  const FrameHeader newer{.version = 200};
   const struct {
     std::string reply;
     ErrorCode code;
@@ -88,7 +88,7 @@ TEST(JoinErrors, AnotherServerOrAnotherVersion) {
   } cases[] = {
       {"SSH-2.0-OpenSSH\r\n", ErrorCode::protocol, "does not speak"},
       {"HTTP/1.1 400 Bad Request\r\n\r\n", ErrorCode::protocol, "does not speak"},
-      {{reinterpret_cast<const char*>(&newer), sizeof(newer)}, ErrorCode::protocol, "version 4"},
+      {{reinterpret_cast<const char*>(&newer), sizeof(newer)}, ErrorCode::protocol, "version 200"},
       {"", ErrorCode::unreachable, "no master answered"},
   };
   for (const auto& server : cases) {

@@ -80,10 +80,8 @@ TEST(OptimizeRing, WithoutAMasterFailsAlikeAndLeavesTheGroupWorking) {
 
 TEST(Ring, NewcomersFollowAPeerOfTheirHostOrSite) {
   Epoch epoch{.measured_ring = {3, 9, 1, 2, 1}};
-  for (const auto& [host, site] :
-       {std::pair{1, "eu"}, {2, "us"}, {3, "eu"}, {4, "asia"}, {3, "eu"}, {5, "eu"}}) {
-    epoch.members.push_back(
-        {.id = epoch.members.size() + 1, .site = site, .host = static_cast<std::uint64_t>(host)});
+  for (const auto& [host, site] : {std::pair{1U, 0U}, {2, 1}, {3, 0}, {4, 2}, {3, 0}, {5, 0}}) {
+    epoch.members.push_back({.id = epoch.members.size() + 1, .host = host, .site_number = site});
   }
   EXPECT_EQ(epoch.ring(), (std::vector{2, 4, 0, 5, 1, 3}));
 }

@@ -3,7 +3,8 @@ add_executable(ferrule-simulator
   mailbox_peer.cpp mailbox_scenario.cpp main.cpp peer.cpp scenario.cpp sync_scenario.cpp
   sync_world.cpp trainer.cpp world.cpp)
 add_executable(simulator_scripted_tests
-  blame_test.cpp bundle_model.cpp bundle_test.cpp commit_test.cpp scale_test.cpp scripted_test.cpp)
+  blame_test.cpp bundle_model.cpp bundle_test.cpp commit_test.cpp atlas_test.cpp
+  scale_test.cpp scripted_test.cpp)
 set(targets ferrule-simulator simulator_scripted_tests)
 
 # A mutant is one of those programs with copies of these files, in which rules can be switched off.
@@ -71,7 +72,6 @@ pinned_seeds(a_waiting_peer_is_no_laggard 1710 eviction)
 pinned_seeds(a_quorum_must_still_be_heard 2125 eviction)
 pinned_seeds(a_successor_waits_two_timeouts 11919 eviction)
 pinned_seeds(one_acknowledgement_counts_newcomers 14930 "split brain")
-pinned_seeds(unconfirmed_ancestors_still_count 41102 "split brain")
 pinned_seeds(a_newcomer_is_blamed_first 127 blame)
 
 # The sweep passes these seeds.
@@ -89,6 +89,8 @@ mutant_test(void_calls_are_no_progress "progress: " simulator_scripted_tests
   --gtest_filter=*.VoidCallsAreNoProgress)
 mutant_test(newcomers_alone_need_a_quorum "split brain: " simulator_scripted_tests
   --gtest_filter=*.NewcomersAloneNeedAQuorum)
+mutant_test(unconfirmed_ancestors_still_count "split brain: " simulator_scripted_tests
+  --gtest_filter=*.UnconfirmedAncestorsStillCount)
 mutant_test(only_survivors_hold_ranges "result: " simulator_scripted_tests
   --gtest_filter=*.OnlySurvivorsHoldRanges)
 mutant_test(a_deaf_peer_falls_silent "quiet master: " simulator_scripted_tests

@@ -18,9 +18,11 @@ std::string describe(const Epoch& epoch) {
        std::span(epoch.members).first(std::min<std::size_t>(16, epoch.members.size()))) {
     text += fmt::format(" {}{}", member.name, member.newcomer ? "*" : "");
   }
-  for (const auto& [dialler, listener, relay] : epoch.bypasses) {
+  for (const auto& [dialler, listener, relay, through_master] : epoch.bypasses) {
     text += fmt::format("; p{} dials p{}{}", dialler, listener,
-                        relay != 0 ? fmt::format(" through p{}", relay) : "");
+                        through_master ? " through the master"
+                        : relay != 0   ? fmt::format(" through p{}", relay)
+                                       : "");
   }
   if (!epoch.impasse.reason.empty()) text += "; " + epoch.impasse.reason;
   for (const FailedCall& failed : epoch.failed_calls)

@@ -107,7 +107,8 @@ Scenario::Scenario(World& world, std::size_t peers, Theme theme)
   if (theme == Theme::homes) plan_places();
   start_master(0);
   plan_hosts();
-  theme == Theme::one_sickness ? plan_sickness() : plan_faults();
+  const bool is_sick = theme == Theme::homes ? random_.percent(30) : theme == Theme::one_sickness;
+  is_sick ? plan_sickness() : plan_faults();
   if (theme == Theme::repairs) plan_repairs();
 }
 
@@ -178,7 +179,10 @@ void Scenario::plan_repairs() {
 }
 
 void Scenario::plan_sickness() {
-  hosts_per_machine_ = random_.one_of<std::size_t>({1, 1, 2, 2, 3, hosts_.size()});
+  // The hosts of one machine could not be in different places.
+  if (world_.places.empty()) {
+    hosts_per_machine_ = random_.one_of<std::size_t>({1, 1, 2, 2, 3, hosts_.size()});
+  }
   in_containers_ = random_.percent(40);
   const Counter kind = random_.one_of({sick_black_hole, sick_silent, sick_resetting,
                                        sick_undialable, sick_cannot_dial, sick_flaky, sick_unseen});

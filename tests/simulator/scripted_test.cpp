@@ -138,6 +138,22 @@ TEST_F(Scripted, NewcomersAloneNeedAQuorum) {
   EXPECT_EQ(verdict_->members.size(), 2U);
 }
 
+// Peer 3 may never have had the second verdict, and have gone on with 4 and 5 under another master.
+TEST_F(Scripted, UnconfirmedAncestorsStillCount) {
+  const EpochPtr epoch = with_members(
+      {.lineage = 1, .id = 21, .parent = 10, .number = 2, .electorates = {{{1, 2, 3, 4, 5}}}},
+      {1, 2, 3});
+  const std::array connections{attach(1, 2, epoch), attach(2, 2, epoch), attach(3, 2, epoch)};
+  for (const ConnectionId one : connections) deliver(one, EpochReport{.epoch = epoch->id});
+  ASSERT_NE(verdict_, nullptr);
+  const auto heard = std::span(connections).first(2);
+  for (const ConnectionId one : heard) deliver(one, EpochReport{.epoch = verdict_->id});
+  for (; now_ < TimePoint(5s); now_ += 200ms) {
+    for (const ConnectionId one : heard) deliver(one, Heartbeat{});
+  }
+  EXPECT_EQ(verdict_->number, 3U) << "split brain: two of five go on";
+}
+
 /// A peer that has just been admitted to a group of one.
 class ScriptedPeer : public testing::Test, public LedgerIo, public MembershipIo {
  protected:

@@ -12,7 +12,7 @@
 
 namespace ferrule {
 
-class Placement {
+class Atlas {
  public:
   /// A peer's connection to the master, or 0 while it has none.
   using Line = std::uint64_t;
@@ -30,11 +30,12 @@ class Placement {
 
   /// Its trials are numbered upward from `first_id`. A group that is yet to be founded has no
   /// epoch.
-  Placement(bool master_relays, std::uint64_t first_id, const Epoch* epoch = nullptr);
+  Atlas(bool master_relays, std::uint64_t first_id, const Epoch* epoch = nullptr);
 
   /// Its newcomers must be ready.
   void begin_epoch(const Epoch& epoch);
   void set_line(PeerId member, Line line);
+  void on_moved(const Member& member);
   void on_result(PeerId dialler, const TrialResult& result);
   /// Takes all who wait, in the order in which they came. After a refusal it must be called again
   /// at once, without that peer.
@@ -42,7 +43,9 @@ class Placement {
 
   /// The waiting peers that can be admitted together, as of the last `advance`.
   [[nodiscard]] const std::set<PeerId>& ready() const { return ready_; }
-  /// Gives the topology to an epoch of members and ready peers.
+  /// These are for an epoch of members and ready peers. The first says only who can dial whom, and
+  /// the second also finds the sites and the levels.
+  void write_zones(Epoch& epoch) const { zones_.write(epoch); }
   void chart(Epoch& epoch) const;
 
  private:
@@ -73,6 +76,7 @@ class Placement {
 
   void add(const Member& peer, Line line, bool is_member);
   void remove(PeerId peer);
+  void close_door(PeerId peer);
   void cancel_trials(PeerId peer);
   void take_roll(std::span<const Arrival> waiting);
   void start_trial(const Trial& trial, Orders& orders);
@@ -80,16 +84,16 @@ class Placement {
   void start_contact(Peer& newcomer, PeerId other, Orders& orders);
   bool place_by_door(const Peer& newcomer);
   bool contact_zone(Peer& newcomer, ZoneMap::Id zone, std::span<const PeerId> tried,
-                    Orders& orders);
+                    std::size_t wanted, Orders& orders);
+  bool split_zone(const Peer& newcomer, std::span<const PeerId> tried);
   /// False while it needs more trials.
   bool place(Peer& newcomer, Orders& orders);
   void measure_rate(const Peer& newcomer, const std::map<ZoneMap::Id, PeerId>& partners,
                     Orders& orders);
   /// Returns whether somebody is on trial.
   bool place_all(std::span<const Arrival> waiting, TimePoint now, Orders& orders);
-  std::map<ZoneMap::Id, ZoneMap::Id> find_ready();
-  void turn_away(const std::map<ZoneMap::Id, ZoneMap::Id>& stranded, std::size_t min_peers,
-                 TimePoint now, Orders& orders);
+  void find_ready();
+  void turn_away(std::size_t min_peers, TimePoint now, Orders& orders);
 
   bool master_relays_;
   std::uint64_t last_id_;
@@ -99,6 +103,8 @@ class Placement {
   std::set<PeerId> waiting_;
   std::map<std::uint64_t, Trial> trials_;
   std::set<PeerId> ready_;
+  std::map<ZoneMap::Id, ZoneMap::Id> stranded_;  // As `ZoneMap::stranded` gives it for `judged_`.
+  std::optional<std::pair<std::set<ZoneMap::Id>, std::set<ZoneMap::Id>>> judged_;
   bool changed_ = true;
   TimePoint next_ = never;
 };
