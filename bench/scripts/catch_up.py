@@ -6,9 +6,9 @@ It needs the package `ferrule`, since the peers are Python programs.
 
 import argparse
 import statistics
-import subprocess
 import sys
 from pathlib import Path
+from subprocess import PIPE
 
 import numpy as np
 
@@ -27,7 +27,11 @@ def take_part(master: str, peers: int, rank: int, site: str, donors: int, length
     expected = np.random.default_rng(1).integers(1, 256, length, np.uint8)
     values = expected.copy() if rank < donors else np.zeros_like(expected)
     state = ferrule.SharedState({"values": values}, revision=int(rank < donors))
-    with ferrule.Communicator.join(master, min_peers=peers, rank_key=rank, site=site) as comm:
+    with ferrule.Communicator.join(
+        master, min_peers=peers, rank_key=rank, site=site, join_timeout=TIMEOUT_S
+    ) as comm:
+        print("joined", flush=True)
+        input()
         comm.barrier()
         print(comm.sync(state).duration)
     if not np.array_equal(values, expected):
@@ -46,9 +50,15 @@ def catch_up(options: argparse.Namespace, receivers: int, far_label: str) -> tup
             site = "near" if host in near else far_label
             own = [master, len(near + far), rank, site, options.donors, options.bytes]
             command = [sys.executable, Path(__file__).resolve(), "--peer", *own]
-            peers.append(lab.start(host, command, stdout=subprocess.PIPE, stderr=subprocess.PIPE))
+            peers.append(lab.start(host, command, stdin=PIPE, stdout=PIPE, stderr=PIPE))
+        for peer in peers:
+            if peer.stdout and not peer.stdout.readline():
+                output_of(peer, TIMEOUT_S)  # It has failed, and this says why.
+        before = link.carried_bytes()  # Joining measures the link.
+        for peer in peers:
+            print(file=peer.stdin, flush=True)
         seconds = max(float(output_of(peer, TIMEOUT_S)) for peer in peers)
-        return seconds, link.carried_bytes() / options.bytes
+        return seconds, (link.carried_bytes() - before) / options.bytes
 
 
 def main() -> None:
