@@ -1,8 +1,13 @@
 // Peers that cannot be dialled. On loopback, a peer that advertises a dead address is one.
 // tests/lab has the same behind real NATs.
+#include <sys/resource.h>
+
 #include "engine/base/diagnostics.h"
+#include "engine/link/relay.h"
+#include "engine/loop/reactor.h"
 #include "master/status/status.h"
 #include "tests/support/cluster.h"
+#include "tests/support/middlebox.h"
 #include "tests/support/trial.h"
 
 namespace ferrule::test {
@@ -144,6 +149,56 @@ TEST(Reach, TwoClosedFoundersAreBothTold) {
                         {"peer-0", "peer-1", "--relay"}));
     });
   }
+}
+
+TEST(Reach, AStalledLineFailsOverBeforeItsPeerIsEvicted) {
+  Cluster cluster({.backup = " 127.0.0.2\n"});
+  cluster.options.peer_timeout = 4s;
+  cluster.options.backup = "127.0.0.2";
+  const Middlebox middlebox(cluster, {Middlebox::Fault::stall, 500, true}, 1);
+  const auto work = [&](Communicator& comm) {
+    grow_to(comm, 4);
+    EXPECT_EQ(comm.members()->at(1).name, "peer-1");
+    expect_working(comm);
+  };
+  cluster.spawn_group(3, work);
+  cluster.await_flag(0);
+  cluster.spawn([&] {
+    auto comm = Communicator::join(cluster.options_for(3)).value();
+    work(comm);
+  });
+}
+
+TEST(Reach, AMastersBackupMustBeOneOfItsAddresses) {
+  Cluster cluster;
+  cluster.spawn([] {
+    for (const char* backup : {"0.0.0.0", "eth1", "127.0.0.2:x"}) {
+      EXPECT_TRUE(fails(Master::start({.listen = "127.0.0.1:0", .backup = backup}),
+                        ErrorCode::invalid_argument, {"backup", backup}));
+    }
+  });
+}
+
+TEST(Reach, ARelayLeavesItsProcessHalfOfItsDescriptors) {
+  Cluster cluster;
+  cluster.spawn([] {
+    const rlimit files{64, 64};
+    ASSERT_EQ(::setrlimit(RLIMIT_NOFILE, &files), 0);
+    const auto reactor = Reactor::start({.engine = Engine::epoll}).value();
+    reactor->call([&] {
+      Relay relay(*reactor);
+      std::vector<Descriptor> askers;
+      for (std::uint32_t ticket = 1; ticket <= 18; ++ticket) {
+        int ends[2];
+        ASSERT_EQ(::socketpair(AF_UNIX, SOCK_STREAM, 0, ends), 0);
+        askers.emplace_back(ends[0]);
+        relay.meet({{.call = 7, .tag = ticket}, Connection(Descriptor(ends[1])), Descriptor()});
+      }
+      EXPECT_EQ(std::ranges::count_if(askers, has_hung_up), 2);
+      relay.close_epochs([](std::uint64_t epoch) { return epoch == 7; });
+      EXPECT_EQ(std::ranges::count_if(askers, has_hung_up), 18);
+    });
+  });
 }
 
 }  // namespace

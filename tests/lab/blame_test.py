@@ -40,6 +40,13 @@ class Blame(GroupTest):
         self.assert_right(ask_all(peers, f"all_reduce {MIB}"), attempts=None)
         self.all_reduce(peers, MIB)
 
+    def test_a_master_that_relays_is_the_last_way_round(self) -> None:
+        lab = self.lab([*"ab", "master"])
+        peers = self.join(lab, TIMEOUT, master_flags=["--relay"])
+        add_black_hole(lab, "a", "b")
+        self.assert_right(ask_all(peers, f"all_reduce {MIB}"), attempts=None)
+        self.all_reduce(peers, MIB)
+
     def test_of_two_hosts_neither_goes(self) -> None:
         lab = self.lab([*"ab", "master"])
         peers = self.join(lab, TIMEOUT)

@@ -45,12 +45,23 @@ struct Pipe {
 }  // namespace
 
 Middlebox::Middlebox(Cluster& cluster, int index, Script script)
-    : listener_(listen_for_children()), reservation_(reserve_port("127.0.0.1")) {
+    : listener_(listen_for_children()),
+      reservation_(reserve_port("127.0.0.1")),
+      target_(local_address(reservation_)) {
   cluster.adjust = [index, port = local_address(reservation_).port(),
                     address = local_address(listener_).text()](int peer, JoinOptions& options) {
     if (peer != index) return;
     options.port = port;
     options.advertise = address;
+  };
+  cluster.spawn_service([&] { serve(cluster.flags, script); });
+}
+
+Middlebox::Middlebox(Cluster& cluster, Script script, int index)
+    : listener_(listen_for_children()), target_(Address::numeric(cluster.options.master).value()) {
+  cluster.adjust = [index, address = local_address(listener_).text()](int peer,
+                                                                      JoinOptions& options) {
+    if (peer == index) options.master = address;
   };
   cluster.spawn_service([&] { serve(cluster.flags, script); });
 }
@@ -91,8 +102,7 @@ void Middlebox::serve(Flags& flags, const Script& script) const {
     ::poll(waits.data(), waits.size(), waits.size() <= pipes.size() ? 1 : -1);
     if (Descriptor accepted{::accept(listener_.get(), nullptr, nullptr)}) {
       const auto outer = std::make_shared<Descriptor>(std::move(accepted));
-      const auto inner =
-          std::make_shared<Descriptor>(connect_to(local_address(reservation_)).value());
+      const auto inner = std::make_shared<Descriptor>(connect_to(target_).value());
       enable_tcp_option(*outer, TCP_NODELAY);
       enable_tcp_option(*inner, TCP_NODELAY);
       if (script.fault == Fault::refuse_first && connections == 0) reset_connection(*outer);

@@ -33,6 +33,8 @@ class Middlebox {
 
   /// Puts it in front of the peer of that index. Lower ranks dial, so rank 0 gets only knocks.
   Middlebox(Cluster& cluster, int index, Script script);
+  /// Puts it between the peer of that index and the master.
+  Middlebox(Cluster& cluster, Script script, int index);
   Middlebox(const Middlebox&) = delete;
   Middlebox& operator=(const Middlebox&) = delete;
 
@@ -41,6 +43,7 @@ class Middlebox {
 
   Descriptor listener_;
   Descriptor reservation_;
+  Address target_;
 };
 
 }  // namespace ferrule::test
