@@ -51,8 +51,8 @@ std::string address_seen_from_here(const Member& member, const Address& master) 
 }
 
 EpochPtr as_seen_from_here(const EpochPtr& epoch, const Address& master) {
-  if (epoch->zones.empty() && std::none_of(epoch->members.begin(), epoch->members.end(),
-                                           std::mem_fn(&Member::beside_master))) {
+  if (!epoch->master_relays && std::none_of(epoch->members.begin(), epoch->members.end(),
+                                            std::mem_fn(&Member::beside_master))) {
     return epoch;
   }
   auto seen = std::make_shared<Epoch>(*epoch);

@@ -103,7 +103,7 @@ TEST(Reach, ClosedPeersMeetAtTheMasterAndOutliveIt) {
 }
 
 TEST(Reach, TheMasterTakesOverFromAMemberThatRelayed) {
-  Cluster cluster({.relay = true});
+  Cluster cluster(MasterOptions{.relay = true});
   const ClosedPeers peers(cluster, {1, 2});
   const auto pids = cluster.spawn_group(3, [&](Communicator& comm) {
     expect_all_links_work(comm);
@@ -152,7 +152,7 @@ TEST(Reach, TwoClosedFoundersAreBothTold) {
 }
 
 TEST(Reach, AStalledLineFailsOverBeforeItsPeerIsEvicted) {
-  Cluster cluster({.backup = " 127.0.0.2\n"});
+  Cluster cluster(MasterOptions{.backup = " 127.0.0.2\n"});
   cluster.options.peer_timeout = 4s;
   cluster.options.backup = "127.0.0.2";
   const Middlebox middlebox(cluster, {Middlebox::Fault::stall, 500, true}, 1);
