@@ -14,6 +14,8 @@ constexpr std::size_t max_wave_bytes_in_flight = 8 * mib;
 /// Within one machine there is no wire to keep full, and more than this only pushes slices out of
 /// the cache. Two waves run all the same, so that one's reduction overlaps the other's copies.
 constexpr std::size_t job_bytes_on_one_machine = 2 * mib;
+/// Smaller waves count as this much, which bounds their number.
+constexpr std::size_t least_distant_wave_bytes = 128 * kib;
 /// What a job must send for lending to pay. Over TCP a lent slice waits for a round trip. Through
 /// shared memory, two copies in cache are faster than the kernel's one.
 constexpr std::size_t min_bytes_to_lend = 1 * mib;
@@ -170,10 +172,14 @@ bool Executor::pump() {
 
 std::size_t Executor::max_waves_of(const Job& job) const {
   const Plan& plan = *job.plan;
+  if (plan.long_link_bytes > 0) {
+    // The waves are small here, and it is their bytes that fill the link.
+    return max_waves_per_job + extra_bytes_ / std::max(plan.wave_bytes, least_distant_wave_bytes);
+  }
   const std::size_t wave_bytes = std::max(plan.wave_bytes, max_slot_bytes);
   // Copies to and from a device are two more stages to keep full.
   const bool staged = job.load_lease || job.store_lease;
-  const std::size_t usual = reach_ != Reach::network && !staged && plan.long_link_bytes == 0
+  const std::size_t usual = reach_ != Reach::network && !staged
                                 ? std::max<std::size_t>(job_bytes_on_one_machine / wave_bytes, 2)
                                 : max_waves_per_job;
   return usual + extra_bytes_ / wave_bytes;

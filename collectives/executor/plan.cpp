@@ -23,8 +23,9 @@ constexpr std::size_t eager_bytes_per_call = 256 * kib;
 /// The same over a long link, where a credit takes a crossing to come. It covers the first waves.
 constexpr std::size_t distant_eager_bytes_per_call = 1 * mib;
 /// The streams of a long link end a call up to a slice apart, so a slice is what the link carries
-/// in this many microseconds.
+/// in this many microseconds. A large call has larger ones, since its end is a small part of it.
 constexpr std::size_t distant_slice_us = 6000;
+constexpr std::size_t distant_slices_per_call = 128;
 /// A wave lasts for about this many round trips: a credit, two crossings and an acknowledgement,
 /// with their waits in queues.
 constexpr std::size_t round_trips_per_wave = 4;
@@ -33,13 +34,16 @@ constexpr std::size_t round_trips_per_wave = 4;
 constexpr std::size_t cached_bytes = 2 * mib;
 
 /// The same on every rank.
-std::size_t slice_bytes_for(const Schedule& schedule, std::size_t limit, std::size_t budget_bytes) {
+std::size_t slice_bytes_for(const Schedule& schedule, std::size_t element_bytes,
+                            std::size_t budget_bytes) {
   std::size_t bytes = std::min(target_wave_bytes, budget_bytes) / schedule.width;
   if (schedule.longest.is_long()) {
-    bytes = std::min({bytes, distant_eager_bytes_per_call / schedule.width,
-                      schedule.longest.rate() * distant_slice_us});
+    const std::size_t fine_enough =
+        std::max(schedule.longest.rate() * distant_slice_us,
+                 schedule.count * element_bytes / distant_slices_per_call);
+    bytes = std::min({bytes, distant_eager_bytes_per_call / schedule.width, fine_enough});
   }
-  return std::min(limit, std::max(std::bit_floor(bytes), min_slice_bytes));
+  return std::max(std::bit_floor(bytes), min_slice_bytes);
 }
 
 const Block& payload_of(const Step& step) {
@@ -95,8 +99,9 @@ Plan::Plan(const Schedule& unstaged, const Layout& layout, std::size_t slice_lim
   const Distance& longest = schedule.longest;
   long_link_bytes = round_trips_per_wave * longest.round_trip_us * longest.rate();
   scratch_readers.resize(schedule.scratch_blocks);
-  const std::size_t slice_bytes = slice_bytes_for(schedule, slice_limit, budget_bytes);
   const std::size_t element_bytes = codec == Codec::none ? size_of(type) : sizeof(float);
+  const std::size_t slice_bytes =
+      std::min(slice_limit, slice_bytes_for(schedule, element_bytes, budget_bytes));
   slice_count = slice_bytes / element_bytes;
   for (const Step& step : schedule.steps) {
     nodes.push_back({step});

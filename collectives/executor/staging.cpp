@@ -11,7 +11,8 @@ using Kind = Step::Kind;
 class Stager {
  public:
   Stager(const Schedule& schedule, const Layout& layout)
-      : layout_(layout), staged_{{}, schedule.scratch_blocks, schedule.width, schedule.longest} {}
+      : layout_(layout),
+        staged_{{}, schedule.scratch_blocks, schedule.width, schedule.longest, schedule.count} {}
 
   void add(Step step) {
     step.left = read(step.left);

@@ -98,6 +98,7 @@ Schedule make_schedule(const Shape& shape, Algorithm algorithm) {
       break;
   }
   builder.schedule.width = width;
+  builder.schedule.count = shape.count;
   if (shape.hierarchy != nullptr) builder.schedule.longest = shape.hierarchy->longest();
   return std::move(builder.schedule);
 }

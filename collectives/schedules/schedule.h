@@ -113,7 +113,8 @@ struct Schedule {
   std::size_t scratch_blocks = 0;
   /// About how many blocks the busiest rank may have to hold at once. The same on every rank.
   std::size_t width = 1;
-  Distance longest{};  ///< Between any two ranks.
+  Distance longest{};     ///< Between any two ranks.
+  std::size_t count = 0;  ///< That of its shape.
 };
 
 /// Writes a schedule. Where `target` is left out, the step makes a scratch block.
