@@ -1,6 +1,8 @@
 #include "collectives/runtime/planner.h"
 
 #include "collectives/calls/digest.h"
+#include "collectives/schedules/algorithm_names.h"
+#include "engine/base/diagnostics.h"
 
 namespace ferrule {
 namespace {
@@ -29,6 +31,8 @@ std::shared_ptr<const Plan> Planner::make_plan(const CollectiveCall& call, const
   shape.rank = rank_;
   shape.ring = ring_;
   shape.finished = finished;
+  log_debug("{} of {} elements runs as {}", call.name(), call.request.count,
+            name_of(call.algorithm));
   const bool in_memory = reach_ == Reach::shared_memory;
   shape.forwards_from_scratch = layout.resumable && !in_memory;
   return std::make_shared<const Plan>(make_schedule(shape, call.algorithm), layout,

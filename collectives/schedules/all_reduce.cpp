@@ -106,7 +106,8 @@ std::size_t reduce_by_levels(Builder& builder, Trees& trees) {
   } else {
     reduce_and_broadcast(builder, trees, parts);
   }
-  return std::max(parts.size(), parts.size() / hubs.size() * width_of(hierarchy, arrangement));
+  return width_of(hierarchy, arrangement, parts.size(),
+                  (parts.size() + hubs.size() - 1) / hubs.size());
 }
 
 std::size_t copy_finished_parts(Builder& builder, Trees& trees) {

@@ -43,8 +43,20 @@ std::size_t width_of(const Shape& shape, Algorithm algorithm) {
     case Collective::scan:
     case Collective::exclusive_scan:
       if (algorithm == Algorithm::direct) return peers;
-      if (algorithm == Algorithm::hierarchical) return width_of(*shape.hierarchy, arrange(shape));
+      if (algorithm == Algorithm::hierarchical) {
+        return width_of(*shape.hierarchy, arrange(shape), 1, 1);
+      }
       return algorithm == Algorithm::ring ? 1 : std::max<std::size_t>(1, std::bit_width(peers - 1));
+    case Collective::reduce_scatter:
+      if (algorithm != Algorithm::hierarchical) return peers;
+      return width_of(*shape.hierarchy, arrange(shape), peers, shape.hierarchy->top().most_peers);
+    case Collective::all_to_all:
+      // Half of the parts move in each round, and distant ranks send those of all rounds ahead.
+      if (algorithm == Algorithm::doubling && shape.hierarchy != nullptr &&
+          shape.hierarchy->longest().is_long()) {
+        return peers * std::max<std::size_t>(1, (std::bit_width(peers - 1) + 1) / 2);
+      }
+      return peers;
     default:
       return peers;
   }

@@ -159,14 +159,21 @@ void Trees::replicate(Root root, const Block& block) {
   for (const Branch& child : children) builder_.send(block, child.rank);
 }
 
-std::size_t width_of(const Hierarchy& hierarchy, const Arrangement& arrangement) {
+std::size_t width_of(const Hierarchy& hierarchy, const Arrangement& arrangement, std::size_t trees,
+                     std::size_t trees_per_domain) {
   const auto children = [](Algorithm form, int peers) -> std::size_t {
     const auto others = static_cast<std::size_t>(peers - 1);
     if (form == Algorithm::ring) return 1;
     return form == Algorithm::direct ? others : std::bit_width(others);
   };
-  return std::max(children(arrangement.outer, hierarchy.top().units),
-                  children(arrangement.inner, hierarchy.top().most_peers));
+  const auto lanes = static_cast<std::size_t>(arrangement.lanes);
+  const std::size_t outer =
+      std::max(trees, trees_per_domain * children(arrangement.outer, hierarchy.top().units));
+  const std::size_t inner = std::max(
+      trees, (trees + lanes - 1) / lanes * children(arrangement.inner, hierarchy.top().most_peers));
+  // Distant ranks send ahead, so if both levels have those, their blocks pile up together.
+  const bool both_are_distant = hierarchy.sites.units > 1 && hierarchy.hosts.distance.is_long();
+  return both_are_distant ? outer + inner : std::max(outer, inner);
 }
 
 }  // namespace ferrule

@@ -66,7 +66,9 @@ class Trees {
   std::vector<int> positions_;  // with the position of each rank.
 };
 
-/// About how many blocks the root of one hierarchical tree may hold at once.
-std::size_t width_of(const Hierarchy& hierarchy, const Arrangement& arrangement);
+/// About how many blocks a gate may hold at once, if it reduces along so many hierarchical trees,
+/// of which up to `trees_per_domain` have their roots in one domain.
+std::size_t width_of(const Hierarchy& hierarchy, const Arrangement& arrangement, std::size_t trees,
+                     std::size_t trees_per_domain);
 
 }  // namespace ferrule

@@ -191,6 +191,34 @@ TEST(Hierarchy, BetweenSitesNoPartialResultIsEncodedWithinASite) {
   }
 }
 
+/// A peer takes 64 MiB ahead of its own calls, from a window of 32 of them.
+TEST(Hierarchy, NoCallSendsALatePeerMoreThanItsShareWithoutCredit) {
+  std::mt19937 random(1);
+  for (int turn = 0; turn < 400; ++turn) {
+    Epoch epoch = turn % 5 == 0 ? epoch_of_sites({12, 1, 1, 1, 1, 1, 1, 1, 1, 1}, slow_wan)
+                                : draw_epoch(2 + turn % 31, random);
+    if (turn % 2 == 0) epoch.within_sites.round_trip_us = 2000;
+    const auto collective = static_cast<Collective>(turn % 11);
+    const auto algorithm =
+        turn % 3 == 0 ? static_cast<Algorithm>(random() % 6) : Algorithm::hierarchical;
+    const std::size_t count = collective == Collective::barrier ? 0 : 1024 << random() % 12;
+    const Itinerary call(epoch, {.collective = collective, .count = count}, algorithm);
+    for (const Schedule& schedule : call.schedules) {
+      const Plan plan(schedule, {.type = DataType::float32});
+      std::size_t bytes = 0;
+      for (const Plan::Node& node : plan.nodes) {
+        const Block& block = node.step.target;
+        // The result of an all-reduce cannot come before this peer has given its input.
+        const bool is_result =
+            collective == Collective::all_reduce && block.area == Block::Area::output;
+        if (node.step.kind != Step::Kind::receive || is_result) continue;
+        bytes += plan.bytes_of(block, std::min(block.count, node.eager_waves * plan.slice_count));
+      }
+      ASSERT_LT(bytes, 15 * mib / 8) << "turn " << turn;
+    }
+  }
+}
+
 Algorithm choice_in(const Epoch& epoch, Collective collective, std::size_t count) {
   const Hierarchy hierarchy = hierarchy_of(epoch);
   return choose_algorithm({.collective = collective,
