@@ -41,6 +41,12 @@ Voting Voting::of(const Epoch& epoch, int rank) {
   for (int other = 0; other < std::ssize(epoch.members); ++other) {
     sites[epoch.members[other].site_number].push_back(other);
   }
+  // The first rank of a site speaks for it, so that is one without a relay if there is any.
+  for (std::vector<int>& site : sites) {
+    const auto is_open = [&](int other) { return !epoch.members[other].needs_relay; };
+    const auto speaker = std::find_if(site.begin(), site.end(), is_open);
+    if (speaker != site.end()) std::rotate(site.begin(), speaker, site.end());
+  }
   const std::uint32_t home = epoch.members[rank].site_number;
   const std::vector<int>& neighbours = sites[home];
   const auto here = static_cast<std::size_t>(std::find(neighbours.begin(), neighbours.end(), rank) -

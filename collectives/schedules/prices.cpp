@@ -19,6 +19,8 @@ constexpr Cost frame = 1024;
 constexpr Cost slice = 256 * 1024;
 /// The unit of cost, in bytes a microsecond.
 constexpr Cost lan_rate = 1250;
+/// More traffic than this is hopeless in any case, and its cost could overflow.
+constexpr Cost most_traffic_bytes = Cost{1} << 50;
 /// A long link is several connections, each with a window that must grow. A rank that has more
 /// partners than this pays half a crossing for each further one.
 constexpr Cost free_distant_partners = 32;
@@ -27,7 +29,9 @@ constexpr Cost free_distant_partners = 32;
 constexpr Cost off_ring(Cost bytes) { return bytes + bytes / 8; }
 
 Cost delay_of(const Distance& distance) { return distance.round_trip_us / 2 * lan_rate; }
-Cost time_of(Cost bytes, const Distance& distance) { return bytes * lan_rate / distance.rate(); }
+Cost time_of(Cost bytes, const Distance& distance) {
+  return std::min(bytes, most_traffic_bytes) * lan_rate / distance.rate();
+}
 
 /// Ranks beyond a power of two add a round at either end.
 Cost doubling_rounds(Cost peers) {

@@ -60,9 +60,12 @@ struct Member {
   std::uint64_t machine = 0;  ///< Equal for peers that share a kernel, as containers do.
   bool advertises = false;    ///< Others dial an address that it does not listen on itself.
   bool fixed_topology = false;
-  /// The master sets these two. Sites are numbered from 0, in the order of their first ranks.
+  /// The master sets these three. Sites are numbered from 0, in the order of their first ranks.
   std::uint32_t zone = 0;
   std::uint32_t site_number = 0;
+  /// It needed a relay to some member when the sites were numbered, so schedules spare it. It does
+  /// not follow later changes, since a call that resumes among the same members keeps its schedule.
+  bool needs_relay = false;
 
   [[nodiscard]] std::chrono::milliseconds timeout() const {
     return std::chrono::milliseconds(timeout_ms);
@@ -76,7 +79,7 @@ struct Member {
         field(13, self.streams);
     field(14, self.beside_master), field(15, self.max_in_flight_bytes), field(16, self.machine);
     field(17, self.advertises), field(18, self.fixed_topology), field(19, self.zone);
-    field(20, self.site_number);
+    field(20, self.site_number), field(21, self.needs_relay);
   }
 };
 

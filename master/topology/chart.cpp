@@ -63,6 +63,18 @@ void number_sites(Epoch& epoch) {
   }
 }
 
+/// With a fixed topology none is marked, since the marks decide in which order values are added.
+void mark_relayed_members(Epoch& epoch) {
+  std::vector<bool> is_relayed(std::max<std::size_t>(epoch.zones.size(), 1));
+  for (std::size_t one = 0; one < epoch.zones.size(); ++one) {
+    for (std::size_t other = 0; other < one; ++other) {
+      if (round_trip_us(epoch, one, other) == 0) is_relayed[one] = is_relayed[other] = true;
+    }
+  }
+  const bool is_fixed = epoch.has_fixed_topology();
+  for (Member& member : epoch.members) member.needs_relay = !is_fixed && is_relayed[member.zone];
+}
+
 void take_slower(std::uint64_t& rate, std::uint64_t other) {
   if (other != 0 && (rate == 0 || other < rate)) rate = other;
 }
@@ -98,6 +110,7 @@ void measure_levels(Epoch& epoch) {
 
 void chart_sites(Epoch& epoch) {
   number_sites(epoch);
+  mark_relayed_members(epoch);
   epoch.within_sites = epoch.between_sites = {};
   if (!epoch.has_fixed_topology()) measure_levels(epoch);
   if (epoch.sites() == 1) {

@@ -178,6 +178,22 @@ TEST(Hierarchy, AnAllReduceLeavesPairsAloneThatNeedARelay) {
   }
 }
 
+TEST(Hierarchy, StaysAsItIsWhenAMemberMovesBehindARouter) {
+  Epoch epoch = epoch_of_sites({2, 2, 1}, slow_wan);
+  close_ports(epoch, {0});
+  Epoch moved = epoch;
+  close_ports(moved, {0, 4});
+  for (Member& member : moved.members) member.needs_relay = false;
+  const auto sends_in = [](const Epoch& which) {
+    std::vector<std::tuple<int, int, std::size_t>> sends;
+    Itinerary(which, {.count = many}).for_each_send([&](int rank, const Step& step) {
+      sends.emplace_back(rank, step.rank, step.left.count);
+    });
+    return sends;
+  };
+  EXPECT_EQ(sends_in(moved), sends_in(epoch));
+}
+
 TEST(Hierarchy, BetweenSitesNoPartialResultIsEncodedWithinASite) {
   const Shape shape{.collective = Collective::reduce_scatter,
                     .count = many,
@@ -252,6 +268,15 @@ TEST(CostModel, TakesFewCrossingsAndFewPartnersAmongManyDistantPeers) {
   EXPECT_EQ(choice_in(epoch_of_sites({64}, {}), Collective::all_reduce, 64 << 20), Algorithm::ring);
 }
 
+TEST(CostModel, CrossesLittleEvenWithTheLargestGroupAndBuffers) {
+  Epoch epoch = epoch_of_sites({2048, 2047, 1}, {50'000, 1'000'000});
+  close_ports(epoch, {2, 3});
+  for (std::size_t count = 1 << 20; count <= std::size_t{1} << 31; count += count / 4) {
+    const Algorithm choice = choice_in(epoch, Collective::all_gather, count);
+    ASSERT_TRUE(choice == Algorithm::hierarchical || choice == Algorithm::ring) << count;
+  }
+}
+
 /// Runs the votes with one rank holding back. Gives the crossings before each rank's commit, or -1.
 std::vector<int> crossings_to_commit(const Epoch& epoch, int absent) {
   struct Voter {
@@ -303,6 +328,16 @@ TEST(Voting, NobodyCommitsWhileOneRankLacksTheResultAndOtherwiseAllDo) {
     EXPECT_EQ(crossings_to_commit(epoch, -1), std::vector(peers, crossings));
     for (int absent = 0; absent < peers; ++absent) {
       ASSERT_EQ(crossings_to_commit(epoch, absent), std::vector(peers, -1));
+    }
+  }
+}
+
+TEST(Voting, ASiteSpeaksThroughAMemberThatNeedsNoRelay) {
+  Epoch epoch = epoch_of_sites({2, 2, 1}, slow_wan);
+  close_ports(epoch, {0, 1, 2});
+  for (int rank = 0; rank < std::ssize(epoch.members); ++rank) {
+    for (const Voting::Cast& cast : Voting::of(epoch, rank).casts) {
+      EXPECT_TRUE(epoch.can_dial(rank, cast.rank) || epoch.can_dial(cast.rank, rank));
     }
   }
 }

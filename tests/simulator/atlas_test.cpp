@@ -213,6 +213,20 @@ TEST_F(Placing, TwoClosedHostsOfFoundersAreAllTold) {
   EXPECT_EQ(refused_.size(), 8U);
 }
 
+TEST_F(Placing, MembersAreMarkedForTheRelaysThatTheyNeedWhenTheyAreCharted) {
+  for (const Host host : {Host{}, Host{}, Host{0, 1}, Host{0, 2}}) add(host);
+  admit();
+  const auto marks = [&] {
+    std::string text;
+    for (const Member& member : epoch_.members) text += member.needs_relay ? 'r' : '-';
+    return text;
+  };
+  EXPECT_EQ(marks(), "--rr");
+  atlas_.on_moved(epoch_.members[1]);
+  atlas_.write_zones(epoch_);
+  EXPECT_EQ(marks(), "--rr");
+}
+
 TEST_F(Placing, AMemberThatMovesDialsWhomItCanAndIsDialledByTheRest) {
   for (const Host host : {Host{}, Host{}, Host{0, 1}}) add(host);
   admit();

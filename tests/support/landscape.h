@@ -42,6 +42,7 @@ inline void close_ports(Epoch& epoch, const std::vector<int>& ranks) {
     epoch.zones[zone].reach[0] = epoch.zones[zone].reach[zone] = 1;
     if (zone > 0) epoch.members[ranks[zone - 1]].zone = zone;
   }
+  for (const int rank : ranks) epoch.members[rank].needs_relay = ranks.size() > 1;
 }
 
 /// Uneven sites with uneven hosts, in any order of ranks, and at times with closed ports.
