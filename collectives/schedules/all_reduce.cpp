@@ -73,7 +73,9 @@ std::size_t reduce_flat(Builder& builder, Trees& trees, Algorithm algorithm) {
   const Shape& shape = builder.shape;
   const bool is_whole = algorithm == Algorithm::tree || algorithm == Algorithm::doubling;
   std::vector<Trees::Root> roots;
-  for (int rank = 0; rank < (is_whole ? 1 : shape.peers); ++rank) roots.push_back({rank});
+  const int shares = is_whole ? 1 : shape.peers;
+  roots.reserve(shares);
+  for (int rank = 0; rank < shares; ++rank) roots.push_back({rank});
   const std::vector<RootedPart> parts = unfinished_parts(shape, roots);
   if (algorithm == Algorithm::doubling) {
     for (const RootedPart& each : parts) all_reduce_by_doubling(builder, each.part);

@@ -97,7 +97,7 @@ TEST(Sites, AWindowOfCallsMayRunAheadOfALatePeer) {
   divide_into_sites(cluster, "ab", Algorithm::automatic);
   cluster.spawn_group(2, [&](Communicator& comm) {
     std::deque<Trial> trials;
-    std::vector<Pending> pending;
+    std::deque<Pending> pending;
     if (comm.rank() == 1) cluster.await_flag(ahead);
     for (std::uint32_t seed = 0; seed < 34; ++seed) {
       pending.push_back(
