@@ -7,7 +7,7 @@ ferrule_layer(engine
   net/socket.cpp
   stream/bundle.cpp stream/bundle_protocol.cpp stream/bundled_stream.cpp stream/gauge.cpp
   stream/path_chooser.cpp stream/path_meter.cpp stream/peer_memory.cpp
-  stream/retransmitter.cpp stream/shared_stream.cpp stream/tcp_stream.cpp)
+  stream/retransmitter.cpp stream/shared_stream.cpp stream/speed_limit.cpp stream/tcp_stream.cpp)
 target_link_libraries(ferrule_engine
   PUBLIC fmt::fmt PRIVATE OpenSSL::SSL PkgConfig::liburing PkgConfig::xxhash)
 set_source_files_properties(base/memory.cpp PROPERTIES

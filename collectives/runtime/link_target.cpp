@@ -93,6 +93,8 @@ LinkTarget link_target(const Epoch& epoch, int self, int other, std::uint32_t ch
     target.affordable_streams = relayed_streams(epoch, self, other);
     return target;
   }
+  if (epoch.between_sites.bytes_per_second >= least_rate_for_sprinters)
+    target.sprinters = sprinters_per_reactor / (epoch.members.size() - 1);
   if (ours.shared_memory && theirs.shared_memory && ours.host == theirs.host) {
     target.local_address = local_address_of(theirs.id);
   }

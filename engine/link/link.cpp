@@ -126,9 +126,9 @@ void Link::adopt(Connection connection, HelloTerms terms) {
   if (relayed_) log_debug("the link to rank {} goes through a relay", target_.rank);
   if (!terms.bundled)
     return begin(make_tcp_stream(reactor_, std::move(connection), *this, target_.zero_copy));
-  BundleOptions options{target_.rank,        target_.checksums,
-                        target_.streams,     target_.affordable_streams,
-                        racer_.has_backup(), !relayed_};
+  BundleOptions options{
+      target_.rank,        target_.checksums, target_.streams,  target_.affordable_streams,
+      racer_.has_backup(), !relayed_,         target_.sprinters};
   if (target_.we_dial)
     options.dial = [this](Path path, std::size_t count) { racer_.dial(path, count); };
   bundle_ =

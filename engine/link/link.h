@@ -54,6 +54,7 @@ struct LinkTarget {
   bool checksums = false;
   std::size_t streams = 0;  ///< 0 adapts.
   std::size_t affordable_streams = max_streams;
+  std::size_t sprinters = 0;
 };
 
 class Link final : StreamHandler {

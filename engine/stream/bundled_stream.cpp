@@ -32,8 +32,8 @@ std::uint64_t checksum_of(FrameHeader envelope, const FrameHeader& header,
 
 BundledStream::BundledStream(Reactor& reactor, Connection connection, SlotPool& slots,
                              bool checksums, Owner& owner)
-    : slots_(slots), checksums_(checksums), owner_(owner) {
-  ::setsockopt(connection.socket().get(), IPPROTO_TCP, TCP_NOTSENT_LOWAT, &max_unsent_bytes,
+    : slots_(slots), socket_(connection.socket().get()), checksums_(checksums), owner_(owner) {
+  ::setsockopt(socket_, IPPROTO_TCP, TCP_NOTSENT_LOWAT, &max_unsent_bytes,
                sizeof(max_unsent_bytes));
   stream_ = make_tcp_stream(reactor, std::move(connection), *this);
 }
@@ -49,6 +49,11 @@ void BundledStream::send(const Envelope& envelope, const FrameHeader& header,
   if (checksums_) outer.digest = checksum_of(outer, header, {payload, header.length});
   stream_->send(outer, nullptr, 0);
   if (envelope.content != Envelope::Content::none) stream_->send(header, payload, envelope.number);
+}
+
+void BundledStream::pace(std::uint64_t bytes_per_second) {
+  if (!stream_ || std::exchange(pace_, bytes_per_second) == bytes_per_second) return;
+  ::setsockopt(socket_, SOL_SOCKET, SO_MAX_PACING_RATE, &pace_, sizeof(pace_));
 }
 
 void BundledStream::close(bool orderly) {

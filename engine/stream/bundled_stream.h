@@ -31,6 +31,7 @@ class BundledStream final : public CarrierIo, StreamHandler {
 
   void send(const Envelope& envelope, const FrameHeader& header, const std::byte* payload) override;
   bool let_go() override { return stream_->let_go(); }
+  void pace(std::uint64_t bytes_per_second) override;
   void close(bool orderly) override;
 
   [[nodiscard]] std::size_t backlog_bytes() const override { return stream_->backlog_bytes(); }
@@ -48,6 +49,8 @@ class BundledStream final : public CarrierIo, StreamHandler {
   void on_closed(const Error& cause) override;
 
   SlotPool& slots_;
+  int socket_;  // Of `stream_`.
+  std::uint64_t pace_ = UINT64_MAX;
   bool checksums_;
   Owner& owner_;
   std::optional<FrameHeader> envelope_;  // Of the frame that comes next.

@@ -16,6 +16,8 @@ class CarrierIo : public Retirable {
                     const std::byte* payload) = 0;
   /// As `Stream::let_go`, for what it sends.
   [[nodiscard]] virtual bool let_go() = 0;
+  /// Has TCP send no faster than this. `UINT64_MAX` is no limit.
+  virtual void pace(std::uint64_t /*bytes_per_second*/) {}
   /// An orderly close of the last stream tells the other end that the bundle has ended.
   virtual void close(bool orderly) = 0;
 

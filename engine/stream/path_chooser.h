@@ -2,7 +2,7 @@
 // have, which of them takes the next frame, and which are too silent or too slow to keep.
 //
 // It knows nothing of frames but their sizes. Time comes to it as ticks, and it only reads the
-// streams' gauges: its owner sends on them and closes them.
+// streams' gauges and sets their pace: its owner sends on them and closes them.
 #pragma once
 
 #include <list>
@@ -12,6 +12,7 @@
 #include "engine/base/counters.h"
 #include "engine/stream/bundle_options.h"
 #include "engine/stream/carrier_io.h"
+#include "engine/stream/speed_limit.h"
 
 namespace ferrule {
 
@@ -31,6 +32,8 @@ struct Carrier {
   } progress{};
   int silent_ticks = 0;  ///< In a row, and while another was heard.
   int heard_ticks = 0;
+  std::uint64_t bulk_bytes = 0;       ///< All that it has been given.
+  std::uint32_t retransmissions = 0;  ///< As of the last survey.
 };
 
 class PathChooser {
@@ -87,14 +90,17 @@ class PathChooser {
   void rename(int rank) { options_.rank = rank; }
 
  private:
-  [[nodiscard]] bool path_queues() const;
+  SpeedLimit::Survey survey();
+  void pace();
   bool listen();
   [[nodiscard]] std::size_t streams_on(Path path) const;
+  [[nodiscard]] std::size_t busy_streams() const;
 
   BundleOptions options_;
   Counter& failovers_;
   Path path_;
   PathMeter meter_;
+  SpeedLimit speed_limit_;
   std::list<Carrier> carriers_;
   std::uint32_t next_carrier_ = 0;
   std::int64_t ticks_ = 0;

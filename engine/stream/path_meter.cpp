@@ -12,11 +12,10 @@ constexpr std::size_t least_long_streams = 4;
 /// Nearly what one stream can have on the way. On a slow path, more streams than a load needs
 /// overrun the queue together, and the call then waits for the one that has lost most.
 constexpr std::size_t first_load_per_stream = 3 << 20;
-/// With two, a loss on one leaves the path to the other.
-constexpr std::size_t least_busy_streams = 2;
 /// In bytes a second: 2 Gbit/s, until the path has shown more. The first call's waves pile up
 /// during slow start, and with fewer of them the path would idle just as it has reached its rate.
 constexpr double assumed_rate = 250e6;
+constexpr Duration slowly_starting_round_trip = std::chrono::milliseconds(30);
 constexpr int round_trips_per_period = 3;
 /// A smaller rise in rate is noise.
 constexpr double real_gain = 1.15;
@@ -54,6 +53,8 @@ std::size_t PathMeter::streams_for(std::size_t load_bytes) const {
   return std::max<std::size_t>((load_bytes + load_per_stream_ - 1) / load_per_stream_,
                                least_busy_streams);
 }
+
+bool PathMeter::starts_slowly() const { return round_trip_ >= slowly_starting_round_trip; }
 
 std::size_t PathMeter::bytes_on_the_way() const {
   return round_trip_ < long_round_trip

@@ -8,6 +8,8 @@
 namespace ferrule {
 
 inline constexpr std::size_t max_streams = 128;
+/// With two, a loss on one leaves the path to the other.
+inline constexpr std::size_t least_busy_streams = 2;
 
 /// One stream fills any path that is shorter.
 inline constexpr Duration long_round_trip = std::chrono::milliseconds(1);
@@ -23,6 +25,8 @@ class PathMeter {
   [[nodiscard]] std::size_t streams() const { return streams_; }
   /// How many of them are to share a load of so many bytes.
   [[nodiscard]] std::size_t streams_for(std::size_t load_bytes) const;
+  /// Whether the path is so long that TCP's slow start takes a good part of a large call.
+  [[nodiscard]] bool starts_slowly() const;
   /// The best rate so far, times the round trip.
   [[nodiscard]] std::size_t bytes_on_the_way() const;
 

@@ -8,7 +8,7 @@ if(NOT FERRULE_SANITIZE)
   set_target_properties(ferrule-lab-quirks PROPERTIES
     CXX_VISIBILITY_PRESET default LIBRARY_OUTPUT_DIRECTORY ${CMAKE_RUNTIME_OUTPUT_DIRECTORY})
 
-  add_executable(ferrule_gauge_test gauge_test.cpp)
+  add_executable(ferrule_gauge_test gauge_test.cpp speed_limit_test.cpp)
   target_include_directories(ferrule_gauge_test PRIVATE ${PROJECT_SOURCE_DIR})
   target_link_libraries(ferrule_gauge_test PRIVATE ferrule::ferrule GTest::gtest_main)
   add_test(NAME lab.gauge COMMAND ferrule_gauge_test)
