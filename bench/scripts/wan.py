@@ -55,8 +55,10 @@ def gloo(setup: Setup) -> Figures:
 
 
 def regions(name: str, setup: Setup, flags: Sequence[str] = ()) -> Figures:
+    """With a measured topology there would be nothing left for `optimize_ring` to find."""
     with setup.lab(SIX) as (lab, _):
-        report = Launch(lab, setup, setup.options.iters).ferrule(*flags).report()
+        launch = Launch(lab, setup, setup.options.iters)
+        report = launch.ferrule(*flags, FERRULE_TOPOLOGY="fixed").report()
     sides = [rank % 2 for rank in report["ring"]]
     figures = {
         f"crossings {name}": sum(side != sides[place - 1] for place, side in enumerate(sides)),

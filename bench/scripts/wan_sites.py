@@ -36,14 +36,14 @@ FERRULE = Library(
 GLOO = Library(
     "Gloo",
     lambda launch, setting: launch.gloo(*setting.flags),
-    [tuned("ring", "1M"), tuned("chunked"), tuned("bcube"), tuned("halving")],
-    [tuned("bcube"), tuned("halving")],
+    [tuned("chunked"), tuned("bcube"), tuned("halving")],
+    [tuned("halving")],
 )
 OPENMPI = Library(
     "OpenMPI",
     lambda launch, setting: launch.mpi(*setting.flags, **parameters_of(setting)),
     [Setting("its own choice"), forced("ring"), forced("rabenseifner")],
-    [Setting("its own choice"), forced("recursive_doubling")],
+    [forced("recursive_doubling")],
     [
         # A larger message waits for a round trip before the rest of it is sent.
         mca("4M eager", btl_tcp_eager_limit=4 << 20, btl_tcp_max_send_size=4 << 20),
@@ -71,6 +71,8 @@ class Sites:
         with self._lab(setup, sort=True) as lab:
             flags = ["--parallel=4", "--omit=1", "--time=3"]
             bits_per_s = iperf3_bits_per_s(lab, self.sites[0][0], self.sites[1][0], flags)
+        # What was queued in the omitted second can make it read more than the link's rate.
+        bits_per_s = min(bits_per_s, setup.shape.mbit_per_s * 1e6)
         return {
             "one crossing (s)": setup.bytes * 8 / bits_per_s + setup.shape.delay_ms / 1e3,
             "the link's delay (ms)": setup.shape.delay_ms,
@@ -89,14 +91,12 @@ class Sites:
                 lab.link(one, other, setup.shape)
             yield lab
 
-    def _seconds(
-        self, library: Library, setting: Setting, small: bool, setup: Setup, iterations: int
-    ) -> float:
+    def _seconds(self, library: Library, setting: Setting, small: bool, setup: Setup) -> float:
         if small:
             setting += Setting("", ("--same-clock",))
             setup = replace(setup, bytes=4)
         with self._lab(setup, sort=library is not FERRULE) as lab:
-            report = library.start(Launch(lab, setup, iterations), setting).report()
+            report = library.start(Launch(lab, setup, setup.options.iters), setting).report()
         return float(report["time_us"]) / 1e6
 
     def _tune(self, library: Library, small: bool, setup: Setup) -> Setting:
@@ -108,7 +108,7 @@ class Sites:
         def best_with(candidates: Sequence[Setting]) -> Setting:
             for setting in candidates:
                 try:
-                    seconds[setting] = self._seconds(library, setting, small, setup, 1)
+                    seconds[setting] = self._seconds(library, setting, small, setup)
                     outcome = f"{seconds[setting]:.3f} s"
                 except LabError as error:
                     outcome = f"left out: {error}"
@@ -126,7 +126,7 @@ class Sites:
         if key not in self._best:
             self._best[key] = self._tune(library, small, setup)
         setting = self._best[key]
-        seconds = self._seconds(library, setting, small, setup, setup.options.iters)
+        seconds = self._seconds(library, setting, small, setup)
         if small:
             return {f"{library.name}{SMALL} (ms; {setting.label})": seconds * 1e3}
         return {f"{library.name} (s; {setting.label})": seconds}
