@@ -7,7 +7,7 @@
 #include <list>
 
 #include "collectives/runtime/link_target.h"
-#include "engine/stream/stream.h"
+#include "collectives/runtime/test_end.h"
 
 namespace ferrule {
 
@@ -25,16 +25,7 @@ class LinkChecks {
   void stop();
 
  private:
-  /// One end of a check's connection. Its frames are small enough to arrive whole.
-  class End : public StreamHandler {
-   protected:
-    ~End() = default;
-    std::byte* place(const FrameHeader&) override { return nullptr; }
-    void on_placed(const FrameHeader&) override {}
-    void on_sent(std::uint64_t) override {}
-  };
-
-  class Echo final : End {
+  class Echo final : TestEnd {
    public:
     Echo(Reactor& reactor, Connection connection);
     [[nodiscard]] bool ended() const { return !stream_; }
@@ -46,7 +37,7 @@ class LinkChecks {
     StreamPtr stream_;
   };
 
-  class Check final : End {
+  class Check final : TestEnd {
    public:
     Check(LinkChecks& owner, std::uint32_t other, Routes routes, const FrameHeader& hello);
     /// A slow link passes with what it has carried, if it is still moving.

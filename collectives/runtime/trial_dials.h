@@ -7,8 +7,8 @@
 #include <list>
 
 #include "collectives/ring/probe.h"
+#include "collectives/runtime/test_end.h"
 #include "engine/net/dialer.h"
-#include "engine/stream/stream.h"
 #include "master/control/messages.h"
 
 namespace ferrule {
@@ -27,16 +27,8 @@ class TrialDials {
   void stop();
 
  private:
-  class End : public StreamHandler {
-   protected:
-    ~End() = default;
-    std::byte* place(const FrameHeader&) override { return nullptr; }
-    void on_placed(const FrameHeader&) override {}
-    void on_sent(std::uint64_t) override {}
-  };
-
   /// Drops each frame, and says how long it was.
-  class Echo final : End {
+  class Echo final : TestEnd {
    public:
     Echo(Reactor& reactor, Connection connection);
     [[nodiscard]] bool ended() const { return !stream_; }
@@ -51,7 +43,7 @@ class TrialDials {
     StreamPtr stream_;
   };
 
-  class Dial final : End {
+  class Dial final : TestEnd {
    public:
     Dial(TrialDials& owner, const TrialDial& request, std::span<const std::string> addresses,
          Callback done);
