@@ -232,6 +232,7 @@ TimePoint Coordinator::place(Atlas& atlas, const std::set<ConnectionId>& queue,
                              std::uint64_t min_peers, TimePoint now) {
   while (true) {
     std::vector<Atlas::Arrival> waiting;
+    waiting.reserve(queue.size());
     for (const ConnectionId connection : queue) {
       waiting.push_back({&sessions_.at(connection).attach.self, connection});
     }
