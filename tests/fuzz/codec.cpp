@@ -1,4 +1,5 @@
 // Bytes into the message codec, and what it accepts into the parsers and printers of its texts.
+#include <algorithm>
 #include <set>
 
 #include "engine/net/address.h"
@@ -39,9 +40,16 @@ void check_promises(const Message& message) {
   } else if (const auto* status = std::get_if<Status>(&message)) {
     // No text may forge a row.
     const std::string table = status_table(*status);
-    FERRULE_ASSERT(std::count(table.begin(), table.end(), '\n') ==
-                   1 + std::ssize(status->peers) + std::ssize(status->departures) +
-                       (status->links.empty() ? 0 : 2 + std::ssize(status->links)));
+    std::set<std::string> charted;
+    for (const StatusTopology& topology : status->topologies) charted.insert(topology.group);
+    const auto places = std::ranges::count_if(status->peers, [&](const StatusRow& row) {
+      return row.rank >= 0 && charted.contains(row.group);
+    });
+    auto lines = 1 + std::ssize(status->peers) + std::ssize(status->departures);
+    for (const auto rows : {std::ssize(status->links), std::ssize(charted), places}) {
+      lines += rows == 0 ? 0 : 2 + rows;
+    }
+    FERRULE_ASSERT(std::count(table.begin(), table.end(), '\n') == lines);
   }
 }
 
