@@ -162,11 +162,20 @@ bool Executor::pump() {
       found->second.unfunded = false;
       begin_waves(found->second);
     }
-    if (woken_.empty()) return false;
+    const bool is_new = woken_.empty();
+    if (is_new && begun_.empty()) return false;
     if (turns >= max_waves_per_pump) return true;
-    ActiveWave& active = *woken_.pop();
+    ActiveWave& active = *(is_new ? begun_ : woken_).pop();
     active.queued = false;
-    if (active.execution != nullptr) advance(active);
+    if (active.execution == nullptr) continue;
+    // Its first copies may touch fresh pages, while credits and acknowledgements wait to be read.
+    // A wave that needs no credit has no reason to wait for them.
+    const Plan& plan = *active.execution->job.plan;
+    if (is_new && plan.long_link_bytes > 0 && !active.wave.due.empty() &&
+        !plan.may_come_early(active.wave.index())) {
+      turns = max_waves_per_pump;
+    }
+    advance(active);
   }
 }
 
@@ -227,6 +236,7 @@ void Executor::begin_waves(Execution& execution) {
                       execution.next_wave);
     execution.next_wave += execution.stride;
     bytes_in_flight(execution) += wave_cost(execution);
+    if (!std::exchange(active.queued, true)) begun_.push(&active);
     unblock_sends(active);
   }
   if (execution.is_transfer() && execution.has_waves_to_begin() && execution.waves.empty() &&

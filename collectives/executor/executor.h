@@ -195,6 +195,9 @@ class Executor {
   std::vector<std::unique_ptr<ActiveWave>> waves_;
   std::vector<ActiveWave*> idle_waves_;
   Fifo<ActiveWave*> woken_;
+  /// Waves that have not run yet, which give way to `woken_`. On a long link hundreds begin at
+  /// once, and their first copies would hold up the sends of the oldest.
+  Fifo<ActiveWave*> begun_;
   Fifo<std::uint64_t> done_;
   std::multimap<std::uint64_t, Arrival> held_back_;
   decltype(held_back_)::node_type spare_arrival_;

@@ -41,6 +41,13 @@ class Network {
     std::size_t events = 0;
     for (; events < limit; ++events) {
       const std::size_t choices = wires_.size() + receipts_.size() + !unstarted_.empty();
+      if (!paused_.empty() && (choices == 0 || random_() % 2 == 0)) {
+        std::swap(paused_[random_() % paused_.size()], paused_.back());
+        Rank& rank = *paused_.back();
+        paused_.pop_back();
+        rank.pump();
+        continue;
+      }
       if (!copies_.empty() && (choices == 0 || random_() % 2 == 0)) {
         std::swap(copies_[random_() % copies_.size()], copies_.back());
         const Copying copying = carry_out_last_copy();
@@ -125,8 +132,7 @@ class Network {
     }
 
     void pump() {
-      while (executor.pump()) {
-      }
+      if (executor.pump()) network.paused_.push_back(this);
     }
 
     bool send(int to, const FrameHeader& header, const std::byte* payload,
@@ -205,6 +211,7 @@ class Network {
   std::vector<int> unstarted_;
   Wires wires_;
   std::vector<Copying> copies_;
+  std::vector<Rank*> paused_;  ///< With work left, so that frames reach waves that have not run.
   std::vector<std::pair<int, std::uint64_t>> receipts_;
 };
 
