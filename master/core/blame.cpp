@@ -189,16 +189,19 @@ Departures Blame::common_end(const Epoch& epoch) const {
     const Member& suspect = epoch.members[rank];
     std::set<PeerId> partners;
     std::set<std::uint64_t> places;
+    std::vector<Way> ways;
     const bool is_common =
         std::all_of(streak_.links.begin(), streak_.links.end(), [&](const auto& link) {
           const int partner = epoch.rank_of(link.first == suspect.id ? link.second : link.first);
           if (partner < 0) return true;
           partners.insert(epoch.members[partner].id);
+          ways.push_back(epoch.way_between(rank, partner));
           const Member& other = epoch.members[partner];
           places.insert(other.machine == suspect.machine ? other.host : other.machine);
           return link.first == suspect.id || link.second == suspect.id;
         });
-    if (is_common && partners.size() > 1 && (places.size() > 1 || places.contains(suspect.host))) {
+    if (is_common && partners.size() > 1 && (places.size() > 1 || places.contains(suspect.host)) &&
+        !one_relay_explains(epoch, ways)) {
       return {{rank, fmt::format("was evicted: {}; its links to {} members kept failing, and no "
                                  "other link did",
                                  last.story, partners.size())}};

@@ -5,6 +5,22 @@
 
 namespace ferrule {
 
+bool one_relay_explains(const Epoch& epoch, std::span<const Way> failed) {
+  return std::any_of(failed.begin(), failed.end(), [&](const Way& relayed) {
+    if (relayed.relay < 0) return false;
+    const Member& relay = epoch.members[relayed.relay];
+    const bool shares_machine = relay.machine == epoch.members[relayed.dialler].machine ||
+                                relay.machine == epoch.members[relayed.listener].machine;
+    const auto place = shares_machine ? &Member::host : &Member::machine;
+    const auto is_there = [&](int rank) {
+      return rank >= 0 && epoch.members[rank].*place == relay.*place;
+    };
+    return std::all_of(failed.begin(), failed.end(), [&](const Way& way) {
+      return is_there(way.dialler) || is_there(way.listener) || is_there(way.relay);
+    });
+  });
+}
+
 Evidence::Evidence(const Epoch& epoch, std::vector<std::uint32_t> ranks,
                    const std::vector<Findings>& findings)
     : epoch_(epoch), ranks_(std::move(ranks)), reached_(ranks_.size()), circles_(ranks_.size()) {
@@ -108,7 +124,13 @@ std::vector<int> Evidence::culprits_around(int rank) const {
   const bool proven = std::any_of(circles_.begin(), circles_.end(), [&](Circle other) {
     return other != suspect && proves_fault(other, suspect);
   });
-  return proven ? ranks_in(suspect) : std::vector<int>{};
+  std::vector<Way> failed;
+  for (const int inside : ranks_in(suspect)) {
+    for (const int outside : ranks_in(~suspect)) {
+      failed.push_back(epoch_.planned_way(inside, outside));
+    }
+  }
+  return proven && !one_relay_explains(epoch_, failed) ? ranks_in(suspect) : std::vector<int>{};
 }
 
 }  // namespace ferrule

@@ -16,6 +16,10 @@
 
 namespace ferrule {
 
+/// Whether one of the ways has a relay whose host they all lead to or through. That host may then
+/// be at fault, and the failures prove nothing against the other ends.
+[[nodiscard]] bool one_relay_explains(const Epoch& epoch, std::span<const Way> failed);
+
 class Evidence {
  public:
   /// `findings[i]` are those of `ranks[i]`. The ranks in all other arguments are among `ranks`.
