@@ -107,7 +107,17 @@ Way Epoch::way_between(int one, int other) const {
     return bypass.dialler == members[one].id ? Way{one, other, relay, true}
                                              : Way{other, one, relay, true};
   }
-  return planned_way(one, other);
+  Way way = planned_way(one, other);
+  // A bypass between the relay and an end shows that their link does not work.
+  const auto leads_around_relay = [&](const Bypass& bypass) {
+    const PeerId relay = members[way.relay].id;
+    return bypass.joins(relay, members[one].id) || bypass.joins(relay, members[other].id);
+  };
+  if (master_relays && way.relay >= 0 &&
+      std::any_of(bypasses.begin(), bypasses.end(), leads_around_relay)) {
+    way.relay = Way::through_master;
+  }
+  return way;
 }
 
 std::vector<int> Epoch::third_parties(std::span<const int> parties, std::size_t count) const {

@@ -134,7 +134,7 @@ void Blame::rule(const Epoch& epoch, const Evict& evict, Epoch& next, TimePoint 
     return !departures.empty() && evict(departures);
   };
   if ((found && evicts(culprits(*found))) || evicts(newcomers(epoch, found)) ||
-      (streak_.epochs >= unexplained_failures && evicts(common_end(epoch)))) {
+      (streak_.epochs >= unexplained_failures && evicts(common_end(epoch, found)))) {
     streak_ = {};
     return;
   }
@@ -182,24 +182,30 @@ Departures Blame::newcomers(const Epoch& epoch, const std::optional<Evidence>& e
 }
 
 /// For a fault that no check brings out: the member that every failed link led to, unless one other
-/// host would explain them as well.
-Departures Blame::common_end(const Epoch& epoch) const {
+/// host would explain them as well, or its partners fail to reach one another too.
+Departures Blame::common_end(const Epoch& epoch, const std::optional<Evidence>& evidence) const {
   const FailedLink& last = hearing_->links.front();
   for (const int rank : {last.accuser, last.accused}) {
     const Member& suspect = epoch.members[rank];
-    std::set<PeerId> partners;
+    std::set<int> partners;
     std::set<std::uint64_t> places;
     std::vector<Way> ways;
     const bool is_common =
         std::all_of(streak_.links.begin(), streak_.links.end(), [&](const auto& link) {
           const int partner = epoch.rank_of(link.first == suspect.id ? link.second : link.first);
           if (partner < 0) return true;
-          partners.insert(epoch.members[partner].id);
+          partners.insert(partner);
           ways.push_back(epoch.way_between(rank, partner));
           const Member& other = epoch.members[partner];
           places.insert(other.machine == suspect.machine ? other.host : other.machine);
           return link.first == suspect.id || link.second == suspect.id;
         });
+    const auto is_apart = [&](int partner) {
+      const int first = *partners.begin();
+      return evidence && evidence->covers(first) && evidence->covers(partner) &&
+             !evidence->in_one_circle(first, partner);
+    };
+    if (std::any_of(partners.begin(), partners.end(), is_apart)) continue;
     if (is_common && partners.size() > 1 && (places.size() > 1 || places.contains(suspect.host)) &&
         !one_relay_explains(epoch, ways)) {
       return {{rank, fmt::format("was evicted: {}; its links to {} members kept failing, and no "

@@ -65,7 +65,8 @@ class Blame {
   [[nodiscard]] Departures culprits(const Evidence& evidence) const;
   [[nodiscard]] Departures newcomers(const Epoch& epoch,
                                      const std::optional<Evidence>& evidence) const;
-  [[nodiscard]] Departures common_end(const Epoch& epoch) const;
+  [[nodiscard]] Departures common_end(const Epoch& epoch,
+                                      const std::optional<Evidence>& evidence) const;
   bool lay_bypasses(const Epoch& epoch, const Evidence& evidence, Epoch& next) const;
   bool turn_to_master(const Epoch& epoch, Epoch& next) const;
 

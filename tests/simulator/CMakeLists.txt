@@ -51,6 +51,9 @@ else()
 endif()
 simulator_test(a_contest_outlasts_a_verdict --seeds 74704)
 simulator_test(a_host_that_cannot_dial --seeds 94302)
+simulator_test(a_sick_relay_costs_no_healthy_member --seeds 9305 --seeds 9740 --seeds 10988)
+simulator_test(a_relay_with_a_bad_link_is_passed_over --seeds 21218)
+simulator_test(two_broken_hosts_cost_no_healthy_member --seeds 7796 --seeds 24175)
 simulator_test(determinism --seeds 0..29 --twice)
 
 # With that rule of mutations.cmake taken out, the program's output must match `complaint`.

@@ -215,9 +215,16 @@ class SyncScenario {
         if (lost == 0) judge_choice(peer, source);
       }
     }
+    // A corrupt chunk spoils a download, and another peer of that site may make the next.
+    // A senior peer that is repaired takes over as the winner, and its own tensors then cross too.
+    const Holder* winner = expected_winner();
+    const auto successors = holders([&](const Holder& holder) {
+      return own_bytes_ > 0 && winner != nullptr && holder.seniority > winner->seniority;
+    });
+    const auto most_fed = 1 + lost + faults_.corruptions + successors;
     for (const SyncWorld::Peer& peer : peers) {
       const std::set<int>& fed = fed_from_outside[peer.site];
-      require(!may_send(peer) || peer.killed || peer.left || std::ssize(fed) <= 1 + lost,
+      require(!may_send(peer) || peer.killed || peer.left || std::ssize(fed) <= most_fed,
               "crossing: the state entered a site more than once");
       const auto is_fed = [&](int id) { return fed.contains(id); };
       if (std::any_of(peer.sources.begin(), peer.sources.end(), is_fed)) {
