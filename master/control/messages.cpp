@@ -108,10 +108,11 @@ Way Epoch::way_between(int one, int other) const {
                                              : Way{other, one, relay, true};
   }
   Way way = planned_way(one, other);
-  // A bypass between the relay and an end shows that their link does not work.
+  // If the relay itself needs the master to reach an end, it is of no use to that end.
   const auto leads_around_relay = [&](const Bypass& bypass) {
     const PeerId relay = members[way.relay].id;
-    return bypass.joins(relay, members[one].id) || bypass.joins(relay, members[other].id);
+    return bypass.through_master &&
+           (bypass.joins(relay, members[one].id) || bypass.joins(relay, members[other].id));
   };
   if (master_relays && way.relay >= 0 &&
       std::any_of(bypasses.begin(), bypasses.end(), leads_around_relay)) {

@@ -246,8 +246,9 @@ bool Blame::lay_bypasses(const Epoch& epoch, const Evidence& evidence, Epoch& ne
       if (!way) continue;
       const Bypass bypass{epoch.members[way->dialler].id, epoch.members[way->listener].id,
                           way->relay < 0 ? 0 : epoch.members[way->relay].id};
-      works(epoch.planned_way(lower, higher)) ? remove_bypass(next, bypass.dialler, bypass.listener)
-                                              : add_bypass(next, bypass);
+      const bool goes_back =
+          epoch.way_between(lower, higher).is_bypass && works(epoch.planned_way(lower, higher));
+      goes_back ? remove_bypass(next, bypass.dialler, bypass.listener) : add_bypass(next, bypass);
       helped = helped || failed;
     }
   }
