@@ -19,8 +19,10 @@ os.environ |= {
     "PYTHONPATH": os.path.dirname(__file__),
 }
 context = multiprocessing.get_context("forkserver")
+# PyTorch's own tests start the CUDA driver when they are imported, and no fork can use it then.
+upstream = [] if os.path.exists("/dev/nvidiactl") else ["torch_upstream_test"]
 context.set_forkserver_preload(
-    ["pytest", "ferrule.torch", "torch.distributed.fsdp", "torch_upstream_test", "torch_scenarios"]
+    ["pytest", "ferrule.torch", "torch.distributed.fsdp", "torch_scenarios", *upstream]
 )
 
 
