@@ -20,8 +20,10 @@
 #include <new>
 #include <random>
 #include <string>
+#include <vector>
 
 #include "simd/reduce.h"
+#include "simd/sparse.h"
 
 namespace {
 
@@ -104,6 +106,31 @@ void copy_past_cache(benchmark::State& state) {
   });
 }
 
+/// Normal numbers with error feedback, as DiLoCo has them. The rate is that of the input.
+void sparse_encode(benchmark::State& state, double top_k, int value_bits) {
+  const std::size_t count = state.range(0) / sizeof(float);
+  const auto sparsity = simd::Sparsity::of(top_k, value_bits);
+  std::vector<float> values(count);
+  std::vector<float> residual(count);
+  std::vector<std::byte> wire(sparsity.bytes_of(count));
+  std::minstd_rand random(1);
+  std::normal_distribution<float> normal;
+  for (float& value : values) value = normal(random);
+  const simd::Transcoding work{.left = {reinterpret_cast<const std::byte*>(values.data())},
+                               .out = wire.data(),
+                               .form = simd::Form::wire,
+                               .residual = reinterpret_cast<std::byte*>(residual.data())};
+  double total_seconds = 0;
+  while (state.KeepRunning()) {
+    const double seconds =
+        seconds_per_call(state.range(0), [&] { simd::transcode(work, sparsity, count); });
+    total_seconds += seconds;
+    state.SetIterationTime(seconds);
+  }
+  state.counters["GB/s"] =
+      static_cast<double>(state.iterations() * state.range(0)) / 1e9 / total_seconds;
+}
+
 void one_element(benchmark::State& state) {
   const float left = 1;
   const float right = 2;
@@ -147,6 +174,8 @@ int main(int argc, char** argv) {
       add(label(type, op) + "/out_of_place", slice_bytes, out_of_place, type, op);
     }
   }
+  add("sparse_encode/0.03/2_bits", memory_bytes, sparse_encode, 0.03, 2);
+  add("sparse_encode/0.1/8_bits", memory_bytes, sparse_encode, 0.1, 8);
   benchmark::RegisterBenchmark("latency/sum/float32/one_element", one_element);
 
   benchmark::RunSpecifiedBenchmarks();

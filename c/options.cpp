@@ -24,7 +24,8 @@ ferrule_join_options default_join_options() {
           .encrypt = defaults.encrypt};
 }
 
-constexpr ferrule_call_options default_call_options{.scale = 1, .restore = true};
+constexpr ferrule_call_options default_call_options{
+    .scale = 1, .restore = true, .value_bits = Quantization().value_bits};
 
 template <class Options>
 void initialize(Options* options, std::size_t size, Options defaults) {
@@ -115,7 +116,7 @@ CallOptions convert(const ferrule_call_options* options) {
           .restore = given.restore,
           .scale = given.scale,
           .quantize = {Codec{given.codec}, Rounding{given.rounding}, as_output(given.residual),
-                       given.between_sites},
+                       given.between_sites, given.top_k, given.value_bits},
           .timeout = timeout_of(given.timeout),
           .stream = static_cast<CudaStream>(given.stream)};
 }

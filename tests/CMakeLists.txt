@@ -27,6 +27,7 @@ add_executable(ferrule_tests
   collectives/membership_test.cpp
   collectives/mismatch_test.cpp
   collectives/quantization_test.cpp
+  collectives/sparse_test.cpp
   collectives/reach_test.cpp
   collectives/repair_test.cpp
   collectives/ring_test.cpp

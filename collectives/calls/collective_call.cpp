@@ -21,7 +21,7 @@ void CollectiveCall::choose_stand_in() {
   const std::size_t input_bytes = bytes_of(request.input).size();
   const std::size_t output_bytes = bytes_of(request.output).size();
   // Only what all peers agree on may decide whether the call commits early.
-  const bool is_plain = request.options.quantize.codec == Codec::none;
+  const bool is_plain = !request.is_encoded();
   const auto run_as = [&](Collective other, const Borrow& input, std::size_t output_count) {
     mirror.resize(output_count * size_of(input.type));
     stand_in_ = {.collective = other,
@@ -88,17 +88,21 @@ Terms CollectiveCall::prepare(const Epoch& epoch) {
            .hierarchy = hierarchy,
            .element_bytes = size_of(run.type)};
   const Quantization& quantize = request.options.quantize;
-  const bool has_codec = quantize.codec != Codec::none;
+  const simd::Sparsity sparsity = request.sparsity();
   const bool has_sites = hierarchy != nullptr && hierarchy->sites.units > 1;
-  shape.only_between_sites = has_codec && quantize.between_sites;
-  // Where nothing would be sent encoded, there is no reason to round.
-  shape.quantized = has_codec && (quantize.between_sites ? has_sites : shape.peers > 1);
+  shape.only_between_sites = request.is_encoded() && quantize.between_sites;
+  // Where nothing would be sent encoded, there is no reason to round. But what `top_k` holds back
+  // is part of a training method, which must not change when a peer is left alone.
+  shape.quantized =
+      request.is_encoded() && (quantize.between_sites ? has_sites : shape.peers > 1 || sparsity);
+  if (shape.quantized) shape.sparsity = sparsity;
   shape.error_feedback = shape.quantized && quantize.residual.count > 0;
   shape.encoded_bytes = quantize.codec == Codec::bf16 ? 2 : 1;
   algorithm = choose_algorithm(shape, preferred_);
   digest = digest_of_values(collective, request.purpose, request.type, request.count, request.op,
                             root, request.uneven, policy.on_peer_loss, algorithm, quantize.codec,
                             shape.only_between_sites);
+  if (sparsity) digest = digest_of_values(digest, sparsity.kept, sparsity.value_bits);
   if (request.uneven && collective != Collective::all_to_all) {
     digest = digest_of(request.counts, digest);
   }
@@ -135,6 +139,10 @@ std::string CollectiveCall::describe() const {
     if (request.has_root()) text += fmt::format(", root {}", shape.root);
     const Codec codec = request.options.quantize.codec;
     if (codec != Codec::none) text += fmt::format(", codec {}", name_of(codec));
+    if (const simd::Sparsity sparsity = request.sparsity()) {
+      text +=
+          fmt::format(", top_k {} in {} bits", request.options.quantize.top_k, sparsity.value_bits);
+    }
     if (shape.only_between_sites) text += " between sites";
   }
   if (request.purpose == Purpose::user && policy.retries()) {

@@ -53,13 +53,37 @@ Result<void> check_policy(const Request& request) {
   return invalid("only all_reduce can resume; use `retry` or `fail`");
 }
 
+bool adds_up(Op op) { return op == Op::sum || op == Op::avg || op == Op::premul_sum; }
+
+Result<void> check_sparsity(const Request& request) {
+  const Quantization& quantize = request.options.quantize;
+  if (quantize.top_k == 0) return {};
+  if (!(quantize.top_k > 0 && quantize.top_k <= 1)) {
+    return invalid("top_k is {}, and must be the share of the values to keep, from 0 to 1",
+                   quantize.top_k);
+  }
+  if (quantize.value_bits != 2 && quantize.value_bits != 4 && quantize.value_bits != 8) {
+    return invalid("value_bits is {}, and not 2, 4 or 8", quantize.value_bits);
+  }
+  if (quantize.codec != Codec::none || quantize.rounding != Rounding::nearest) {
+    return invalid("top_k encodes its values in value_bits, and takes no codec or rounding");
+  }
+  if (request.collective != all_reduce || !adds_up(request.op)) {
+    return invalid("top_k is only for an all_reduce with sum, avg or premul_sum");
+  }
+  return {};
+}
+
 Result<void> check_quantization(const Request& request) {
-  const auto& [codec, rounding, residual, between_sites] = request.options.quantize;
+  const Codec codec = request.options.quantize.codec;
+  const Rounding rounding = request.options.quantize.rounding;
+  const BorrowMut& residual = request.options.quantize.residual;
   if (codec > Codec::bf16) return invalid("codec {} is unknown", static_cast<int>(codec));
   if (rounding > Rounding::stochastic) {
     return invalid("rounding {} is unknown", static_cast<int>(rounding));
   }
-  if (codec == Codec::none) {
+  if (auto valid = check_sparsity(request); !valid) return valid;
+  if (!request.is_encoded()) {
     return residual.count == 0 ? Result<void>() : invalid("it has a residual, and no codec");
   }
   const Collective collective = request.collective;
@@ -76,7 +100,7 @@ Result<void> check_quantization(const Request& request) {
     return invalid("the residual is {} x {}, and must be {} x float32", residual.count,
                    name_of(residual.type), request.input.count);
   }
-  if (request.op != Op::sum && request.op != Op::avg && request.op != Op::premul_sum) {
+  if (!adds_up(request.op)) {
     return invalid("error feedback is not defined for {}", name_of(request.op));
   }
   if (overlap(bytes_of(residual), bytes_of(request.input)) ||
@@ -211,6 +235,14 @@ bool Request::has_parts() const {
 
 bool Request::in_place() const { return overlap(bytes_of(input), bytes_of(output)); }
 
+bool Request::is_encoded() const {
+  return options.quantize.codec != Codec::none || options.quantize.top_k > 0;
+}
+
+simd::Sparsity Request::sparsity() const {
+  return simd::Sparsity::of(options.quantize.top_k, options.quantize.value_bits);
+}
+
 std::size_t Request::start_of_part(int rank) const {
   if (!uneven) return count * rank;
   return std::accumulate(counts.begin(), counts.begin() + rank, std::size_t{0});
@@ -226,7 +258,7 @@ bool Request::resumes() const {
 }
 
 bool Request::overwrites_input() const {
-  if (options.quantize.codec != Codec::none) return in_place();
+  if (is_encoded()) return in_place();
   return in_place() && !collects(collective) && collective != scatter && collective != broadcast;
 }
 
@@ -249,7 +281,8 @@ Layout Request::layout(const Shape& shape) const {
       .compare_extents = collective == all_to_all && uneven,
       .input_on_device = is_on_device(input),
       .output_on_device = is_on_device(as_borrow(output)),
-      .residual_on_device = is_on_device(as_borrow(options.quantize.residual))};
+      .residual_on_device = is_on_device(as_borrow(options.quantize.residual)),
+      .sparsity = shape.sparsity};
   if (in_place()) {
     layout.output_shift = (bytes_of(output).data() - bytes_of(input).data()) /
                           static_cast<std::ptrdiff_t>(size_of(type));

@@ -51,6 +51,9 @@ struct Request {
   /// Whether a buffer has one part for each rank.
   [[nodiscard]] bool has_parts() const;
   [[nodiscard]] bool in_place() const;
+  /// Whether it has a codec or `top_k`.
+  [[nodiscard]] bool is_encoded() const;
+  [[nodiscard]] simd::Sparsity sparsity() const;
   /// In the buffer that has a part for each rank, in elements.
   [[nodiscard]] std::size_t start_of_part(int rank) const;
   /// See `Terms::early`. Other calls can have a stand-in that does.

@@ -411,7 +411,7 @@ void Executor::on_frame(int rank, const FrameHeader& header, std::span<const std
   const auto [state, active, node] = find_destination(rank, header);
   if (state == Destination::State::refused) return;
   if (state == Destination::State::found && !active->execution->halted &&
-      active->wave.consume(node, payload.data())) {
+      active->wave.can_decode(node, payload.data()) && active->wave.consume(node, payload.data())) {
     return wake(*active);
   }
   if (Slot slot = take_slot(payload.size())) {
@@ -480,6 +480,9 @@ void Executor::accept(Arrival arrival) {
     const auto [state, active, node] = find_destination(arrival.rank, header);
     if (state == Destination::State::not_yet) return hold_back(std::move(arrival));
     if (state != Destination::State::found) return;
+    if (!active->wave.can_decode(node, arrival.payload.get())) {
+      return io_.on_violation(arrival.rank, "it sent a sparse slice with corrupt indices");
+    }
     active->wave.deliver(node, std::move(arrival.payload));
     return wake(*active);
   }

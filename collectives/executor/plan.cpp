@@ -18,6 +18,7 @@ using Area = Block::Area;
 /// With many peers a wave has many blocks, so its slices shrink to keep it near this size.
 constexpr std::size_t target_wave_bytes = 2 * mib;
 constexpr std::size_t min_slice_bytes = 16 * kib;
+static_assert(min_slice_bytes == simd::chunk_values * sizeof(float), "no slice may split a chunk");
 /// What one call may send to a peer that has not made it yet.
 constexpr std::size_t eager_bytes_per_call = 256 * kib;
 /// The same over a long link, where a credit takes a crossing to come. It covers the first waves.
@@ -92,6 +93,7 @@ Plan::Plan(const Schedule& unstaged, const Layout& layout, std::size_t slice_lim
            std::size_t budget_bytes)
     : type(layout.type),
       codec(layout.codec),
+      sparsity(layout.sparsity),
       compare_extents(layout.compare_extents),
       resumable(layout.resumable) {
   const Schedule schedule =
@@ -99,7 +101,8 @@ Plan::Plan(const Schedule& unstaged, const Layout& layout, std::size_t slice_lim
   const Distance& longest = schedule.longest;
   long_link_bytes = round_trips_per_wave * longest.round_trip_us * longest.rate();
   scratch_readers.resize(schedule.scratch_blocks);
-  const std::size_t element_bytes = codec == Codec::none ? size_of(type) : sizeof(float);
+  const std::size_t element_bytes =
+      codec != Codec::none || sparsity ? sizeof(float) : size_of(type);
   const std::size_t slice_bytes =
       std::min(slice_limit, slice_bytes_for(schedule, element_bytes, budget_bytes));
   slice_count = slice_bytes / element_bytes;

@@ -38,6 +38,7 @@ struct Layout {
   bool input_on_device = false;
   bool output_on_device = false;
   bool residual_on_device = false;
+  simd::Sparsity sparsity{};  ///< In place of a codec.
 
   [[nodiscard]] bool on_device(Block::Area area) const;
   [[nodiscard]] Location locate(const Block& block) const;
@@ -109,7 +110,9 @@ struct Plan {
 
   /// The size of that many elements of the block.
   [[nodiscard]] std::size_t bytes_of(const Block& block, std::size_t count) const {
-    return simd::bytes_in_form(block.form, type, codec, count);
+    return sparsity && block.form == Form::wire
+               ? sparsity.bytes_of(count)
+               : simd::bytes_in_form(block.form, type, codec, count);
   }
 
   std::vector<Node> nodes;
@@ -117,6 +120,7 @@ struct Plan {
   std::vector<std::uint32_t> scratch_readers;
   DataType type;
   Codec codec;
+  simd::Sparsity sparsity;
   std::size_t slice_count;
   std::uint32_t waves = 1;
   std::uint32_t eager_waves = 0;  ///< Of every distant message.

@@ -3,6 +3,8 @@
 #include <cstring>
 
 #include "simd/reduce.h"
+#include "simd/sparse.h"
+#include "simd/sparse_codec.h"
 
 namespace ferrule {
 namespace {
@@ -185,8 +187,15 @@ bool Wave::transcode(const Plan::Node& node) {
     // It is in the unit of a sum everywhere, since the parts move when the members change.
     if (job_->op == Op::avg && complete) work.residual_unit = static_cast<float>(job_->peers);
   }
-  simd::transcode(work, plan_->slice_of(step.target, index_));
+  const std::size_t count = plan_->slice_of(step.target, index_);
+  plan_->sparsity ? simd::transcode(work, plan_->sparsity, count) : simd::transcode(work, count);
   return true;
+}
+
+bool Wave::can_decode(std::uint32_t node, const std::byte* payload) const {
+  const Block& target = plan_->nodes[node].step.target;
+  return !plan_->sparsity || target.form != Form::wire ||
+         simd::has_valid_indices(plan_->sparsity, payload, plan_->slice_of(target, index_));
 }
 
 std::byte* Wave::claim_output(std::uint32_t node) {

@@ -49,6 +49,9 @@ class Wave {
   /// `complete` for a load or a store.
   void complete_copy(std::uint32_t node);
 
+  /// Whether the slice of a receive is free of the corruption that its format can show.
+  [[nodiscard]] bool can_decode(std::uint32_t node, const std::byte* payload) const;
+
   // The three ways in which the slice of a blocked receive comes in.
 
   /// Its place in the output if it may be written now, else null. `complete` follows.

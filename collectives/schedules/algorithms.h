@@ -13,6 +13,7 @@ std::size_t all_reduce(Builder& builder, Algorithm algorithm);
 void all_reduce_by_doubling(Builder& builder, Part part);
 /// `trees` span this rank's domain.
 void all_reduce_by_exchange(Builder& builder, Trees& trees, int lane, Part part);
+void all_reduce_by_gathering(Builder& builder, Trees& trees, Part part);
 void barrier_by_dissemination(Builder& builder);
 void scan_by_doubling(Builder& builder);
 void scan_by_chain(Builder& builder);

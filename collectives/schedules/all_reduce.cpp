@@ -68,7 +68,7 @@ void reduce_and_broadcast(Builder& builder, Trees& trees, std::span<const Rooted
   }
 }
 
-/// Returns the width, as do the two below.
+/// Returns the width, as do the three below.
 std::size_t reduce_flat(Builder& builder, Trees& trees, Algorithm algorithm) {
   const Shape& shape = builder.shape;
   const bool is_whole = algorithm == Algorithm::tree || algorithm == Algorithm::doubling;
@@ -112,6 +112,15 @@ std::size_t reduce_by_levels(Builder& builder, Trees& trees) {
                   (parts.size() + hubs.size() - 1) / hubs.size());
 }
 
+/// A rank holds the sum so far, the old residual, and every rank's encoded block.
+std::size_t reduce_sparse(Builder& builder, Trees& trees) {
+  const Shape& shape = builder.shape;
+  const Trees::Root whole[] = {{0}};
+  const std::vector<RootedPart> parts = unfinished_parts(shape, whole);
+  for (const RootedPart& each : parts) all_reduce_by_gathering(builder, trees, each.part);
+  return parts.size() * (2 + shape.peers / shape.sparsity.compression());
+}
+
 std::size_t copy_finished_parts(Builder& builder, Trees& trees) {
   std::size_t copied = 0;
   for (const auto& [part, holder] : builder.shape.finished) {
@@ -126,7 +135,8 @@ std::size_t copy_finished_parts(Builder& builder, Trees& trees) {
 
 std::size_t all_reduce(Builder& builder, Algorithm algorithm) {
   Trees trees(builder, algorithm);
-  const std::size_t reduced = algorithm == Algorithm::hierarchical
+  const std::size_t reduced = builder.shape.gathers() ? reduce_sparse(builder, trees)
+                              : algorithm == Algorithm::hierarchical
                                   ? reduce_by_levels(builder, trees)
                                   : reduce_flat(builder, trees, algorithm);
   return std::max<std::size_t>(reduced + copy_finished_parts(builder, trees), 1);

@@ -22,15 +22,18 @@ constexpr Cost most_lanes = 8;
 
 /// The call, with the bytes that it moves within a site and from one site to another.
 struct Loads {
-  explicit Loads(const Shape& shape) {
+  explicit Loads(const Shape& shape) : must_exchange(shape.sparsity && !shape.gathers()) {
     const auto peers = static_cast<Cost>(shape.peers);
     const Cost count =
         shape.counts.empty()
             ? shape.count
             : std::accumulate(shape.counts.begin(), shape.counts.end(), Cost{0}) / peers;
     const auto of = [&](bool is_encoded) {
-      const Cost bytes = count * (is_encoded ? shape.encoded_bytes : shape.element_bytes);
-      return Load{shape.collective, peers, std::min(bytes, most_bytes)};
+      const Cost encoded =
+          shape.sparsity ? shape.sparsity.bytes_of(count) : count * shape.encoded_bytes;
+      const Cost bytes = is_encoded ? encoded : count * shape.element_bytes;
+      return Load{shape.gathers() ? Collective::all_gather : shape.collective, peers,
+                  std::min(bytes, most_bytes)};
     };
     near = of(shape.quantized && !shape.only_between_sites);
     far = of(shape.quantized);
@@ -38,6 +41,7 @@ struct Loads {
 
   Load near{};
   Load far{};
+  bool must_exchange;
 };
 
 template <class Choice>
@@ -141,6 +145,7 @@ Cheapest<Arrangement> cheapest_arrangement(const Hierarchy& hierarchy, Loads loa
     }
   };
   if (loads.near.collective == Collective::all_reduce) consider(direct, true);
+  if (loads.must_exchange) return cheapest;
   for (const Algorithm outer : {direct, ring, halving}) consider(outer, false);
   return cheapest;
 }
@@ -159,6 +164,7 @@ std::span<const Algorithm> algorithms_for(const Shape& shape) {
   };
   switch (shape.collective) {
     case Collective::all_reduce:
+      if (shape.sparsity) return shape.gathers() ? by_levels_too(by_parts) : std::span(all).last(1);
       // With doubling every rank would encode the same sum, each in its own way.
       return by_levels_too(all).subspan(shape.quantized ? 1 : 0);
     case Collective::barrier:

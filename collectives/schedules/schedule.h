@@ -15,6 +15,7 @@
 
 #include "collectives/schedules/hierarchy.h"
 #include "simd/quantize.h"
+#include "simd/sparsity.h"
 
 namespace ferrule {
 
@@ -77,6 +78,12 @@ struct Shape {
   /// The size of an element, and about that of an encoded one. Only the cost model reads them.
   std::size_t element_bytes = 4;
   std::size_t encoded_bytes = 1;
+  /// Where `quantized`, the encoding is sparse, so no value may be encoded twice.
+  simd::Sparsity sparsity{};
+
+  /// Whether it is an all-reduce in which every rank's sparse block goes to all. Between sites
+  /// only, each site's sum does, which is an exchange.
+  [[nodiscard]] bool gathers() const { return sparsity && !only_between_sites; }
 };
 
 struct Block {

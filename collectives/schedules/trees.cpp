@@ -139,18 +139,28 @@ Block Trees::reduce(Root root, Part part, const Block& target) {
 }
 
 /// A block that is encoded for any rank goes to all in that form, which loses nothing more.
-void Trees::broadcast(Root root, const Block& source, const Block& target) {
-  const auto [parent, children] = neighbours(root, 1);
-  const bool through_scratch =
-      builder_.shape.quantized || (builder_.shape.forwards_from_scratch && !children.empty());
-  const Block block =
-      parent < 0 ? builder_.sendable(source, source.offset)
-                 : builder_.receive(parent, target.count, 1, through_scratch ? Block{} : target);
-  for (auto child = children.rbegin(); child != children.rend(); ++child) {
+Block Trees::send_down(const Neighbours& around, const Block& source, std::size_t count,
+                       const Block& target) {
+  const Block block = around.parent < 0 ? builder_.sendable(source, source.offset)
+                                        : builder_.receive(around.parent, count, 1, target);
+  for (auto child = around.children.rbegin(); child != around.children.rend(); ++child) {
     builder_.send(block, child->rank);
   }
+  return block;
+}
+
+void Trees::broadcast(Root root, const Block& source, const Block& target) {
+  const Neighbours around = neighbours(root, 1);
+  const Shape& shape = builder_.shape;
+  const bool through_scratch =
+      shape.quantized || (shape.forwards_from_scratch && !around.children.empty());
+  const Block block = send_down(around, source, target.count, through_scratch ? Block{} : target);
   // The root too takes the decoded values, so that all have the same bits.
-  if (parent < 0 || through_scratch) builder_.copy(block, target);
+  if (around.parent < 0 || through_scratch) builder_.copy(block, target);
+}
+
+Block Trees::pass_on(Root root, const Block& source, std::size_t count) {
+  return send_down(neighbours(root, 1), source, count, {});
 }
 
 void Trees::replicate(Root root, const Block& block) {

@@ -27,7 +27,10 @@ class Trees {
   Block reduce(Root root, Part part, const Block& target);
   /// The root's `source` reaches `target` on every rank.
   void broadcast(Root root, const Block& source, const Block& target);
-  /// The same for a block that the root has in its output, which is never encoded.
+  /// The root's `source`, of `count` elements, reaches a scratch block on every other rank.
+  /// Returns where this rank has it, in the form in which it was sent.
+  Block pass_on(Root root, const Block& source, std::size_t count);
+  /// `broadcast` for a block that the root has in its output, which is never encoded.
   void replicate(Root root, const Block& block);
 
  private:
@@ -56,6 +59,8 @@ class Trees {
   };
 
   [[nodiscard]] Neighbours neighbours(Root root, int ring_direction) const;
+  Block send_down(const Neighbours& around, const Block& source, std::size_t count,
+                  const Block& target);
   [[nodiscard]] Neighbours neighbours_by_level(Root root, int ring_direction) const;
 
   Builder& builder_;

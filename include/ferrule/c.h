@@ -254,6 +254,8 @@ typedef struct ferrule_call_options {
   bool restore;
   uint8_t unused[4]; /* As in `ferrule_join_options`. */
   bool between_sites;
+  double top_k;
+  int value_bits;
 } ferrule_call_options;
 
 typedef struct ferrule_reduced_range {

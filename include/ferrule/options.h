@@ -147,9 +147,15 @@ struct Quantization {
   BorrowMut residual{};
   /// Encode only what goes from one site to another. Within a site values travel as they are.
   bool between_sites = false;
+  /// In place of a codec, for an all-reduce that sums or averages: each peer sends only this share
+  /// of its values, the largest in magnitude of each 4,096. The rest goes to the residual.
+  double top_k = 0;
+  /// The bits of each value that `top_k` keeps: 2, 4 or 8.
+  int value_bits = 2;
 };
 
-/// All peers must pass the same `on_peer_loss`, codec and `Quantization::between_sites`.
+/// All peers must pass the same `on_peer_loss`, and the same `quantize` but for its `rounding` and
+/// its `residual`.
 struct CallOptions {
   OnPeerLoss on_peer_loss = OnPeerLoss::fail;
   /// Keep a copy of what an in-place call overwrites, and put it back if the call fails. Without

@@ -64,6 +64,8 @@ class CallOptions(TypedDict, total=False):
     residual: Array | None
     timeout: Seconds | None
     between_sites: bool
+    top_k: float | None
+    value_bits: int
 
 
 # In the order of the C++ enumerators.

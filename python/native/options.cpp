@@ -90,6 +90,7 @@ CallOptions to_call_options(const nb::dict& given) {
     field("scale", self.scale), field("timeout", self.timeout), field("stream", self.stream);
     field("quantize", self.quantize.codec), field("rounding", self.quantize.rounding);
     field("residual", self.quantize.residual), field("between_sites", self.quantize.between_sites);
+    field("top_k", self.quantize.top_k), field("value_bits", self.quantize.value_bits);
   });
 }
 

@@ -81,6 +81,11 @@ static void check_options_and_errors(ferrule_communicator* comm, int rank) {
   OK(ferrule_wait(ferrule_all_reduce(comm, floats, floats, FERRULE_PREMUL_SUM, &options), &report));
   CHECK(values[1023] == 3 && report->bytes_sent <= 1024 * sizeof(float));
   ferrule_free(report);
+  ferrule_call_options_init(&options, sizeof options);
+  options.top_k = 1.0 / 1024;
+  values[rank] = 5;
+  DONE(ferrule_all_reduce(comm, floats, floats, FERRULE_SUM, &options));
+  CHECK(values[0] == 5 && values[2] == 5 && values[3] == 0);
   ferrule_free(memory);
 
   enum { many = 1 << 18 };

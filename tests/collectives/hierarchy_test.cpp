@@ -207,6 +207,31 @@ TEST(Hierarchy, BetweenSitesNoPartialResultIsEncodedWithinASite) {
   }
 }
 
+TEST(Hierarchy, ASparseBlockIsEncodedOnceAndReachesEachOtherSiteOnce) {
+  for (const bool between_sites : {false, true}) {
+    const Itinerary call(epoch_of_sites({3, 2, 2}, slow_wan),
+                         {.count = many,
+                          .quantized = true,
+                          .only_between_sites = between_sites,
+                          .sparsity = simd::Sparsity::of(0.03, 2)});
+    const std::size_t sources = between_sites ? 3 : 7;
+    std::size_t crossed = 0;
+    call.for_each_send([&](int, const Step& step) {
+      EXPECT_TRUE(!step.is_distant || step.left.form == Form::wire);
+      crossed += step.is_distant ? step.left.count : 0;
+    });
+    EXPECT_EQ(crossed, 2 * sources * many);
+    std::size_t encoded = 0;
+    for (const Schedule& schedule : call.schedules) {
+      for (const Step& step : schedule.steps) {
+        const bool encodes = step.kind != Step::Kind::receive && step.target.form == Form::wire;
+        encoded += encodes ? step.target.count : 0;
+      }
+    }
+    EXPECT_EQ(encoded, sources * many);
+  }
+}
+
 /// A peer takes 64 MiB ahead of its own calls, from a window of 32 of them.
 TEST(Hierarchy, NoCallSendsALatePeerMoreThanItsShareWithoutCredit) {
   std::mt19937 random(1);

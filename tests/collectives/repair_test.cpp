@@ -298,6 +298,11 @@ RepairRecipe draw_recipe(std::mt19937& random, bool exact, bool has_sites) {
   recipe.quantize = {static_cast<Codec>(1 + random() % 5), static_cast<Rounding>(random() % 2)};
   recipe.error_feedback = random() % 2 == 0;
   recipe.quantize.between_sites = has_sites && random() % 2 == 0;
+  if (random() % 3 == 0) {
+    recipe.quantize = {.between_sites = recipe.quantize.between_sites,
+                       .top_k = random() % 2 == 0 ? 1 : 0.03,
+                       .value_bits = 8};
+  }
   return recipe;
 }
 
@@ -336,7 +341,8 @@ void expect_averages(const RepairRecipe& recipe, const RepairGroup::Participant&
       float sum = 0;
       for (const Peer& other : *range.contributors) sum += input_of(recipe, other.id, index);
       const float average = sum / static_cast<float>(range.contributors->size());
-      if (std::abs(peer.result()[index] - average) > error) FAIL() << "element " << index;
+      if (std::abs(peer.result()[index] - average) <= error) continue;
+      FAIL() << "element " << index << " is " << peer.result()[index] << ", not " << average;
     }
   }
   ASSERT_EQ(index, recipe.count);
@@ -356,7 +362,10 @@ TEST(Repair, AfterDeathsEachRangeIsTheAverageOfItsContributors) {
     }
     group.run(SIZE_MAX);
     // The inputs lie within 17 of 0, and 4 bits leave steps of a seventh of that for each peer.
-    const float error = recipe.exact ? 0 : recipe.quantize.codec == Codec::none ? 1e-4F : 8;
+    float error = recipe.exact ? 0 : recipe.quantize.codec == Codec::none ? 1e-4F : 8;
+    // A range whose last holder dies is encoded again, with what its first encoding has lost.
+    if (recipe.quantize.top_k == 1) error = 2 * 17.0F / 254 + 0.01F;
+    if (recipe.quantize.top_k == 0.03) error = recipe.error_feedback ? 3 * 17 : 17;
     std::set<std::size_t> rosters;
     for (const auto& peer : group.peers) {
       ASSERT_EQ(peer.workers_at_work, 0U);

@@ -96,13 +96,17 @@ TEST_F(Device, QuantisedCallsGiveTheBitsOfHostBuffers) {
       for (std::size_t index = 0; index < count; ++index) {
         input[index] = std::sin(static_cast<float>(index) + 7.0F * static_cast<float>(comm.rank()));
       }
-      for (const Codec codec : {Codec::none, Codec::int8, Codec::int4_zero_point, Codec::bf16}) {
+      const Quantization ways[] = {
+          {}, {Codec::int8}, {Codec::int4_zero_point}, {Codec::bf16}, {.top_k = 0.03}};
+      for (Quantization way : ways) {
+        const Codec codec = way.codec;
         std::vector<float> values = input;
-        std::vector<float> lost(codec == Codec::none ? 0 : count, 0.001F);
+        std::vector<float> lost(codec == Codec::none && way.top_k == 0 ? 0 : count, 0.001F);
         auto on_device = to_device(values);
         auto lost_on_device = to_device(lost);
         const auto average = [&](BorrowMut data, BorrowMut residual) {
-          comm.all_reduce(data, Op::avg, {.quantize = {codec, {}, residual}}).wait().value();
+          way.residual = residual;
+          comm.all_reduce(data, Op::avg, {.quantize = way}).wait().value();
         };
         // The second round starts from what the first has lost.
         for (int round = 0; round < 2; ++round) {

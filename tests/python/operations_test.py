@@ -85,6 +85,17 @@ def test_quantised_results_are_the_same_bits(cluster):
     assert len(set(cluster.run(2, quantized))) == 1
 
 
+def sparse(comm):
+    values, residual = np.full(8192, 0.5, np.float32), np.zeros(8192, np.float32)
+    values[comm.rank :: 4096] = -3
+    comm.all_reduce(values, top_k=1 / 4096, value_bits=4, residual=residual)
+    return values.nonzero()[0].tolist(), float(values.sum()), float(residual.sum())
+
+
+def test_a_sparse_call_sends_the_largest_values_and_keeps_the_rest(cluster):
+    assert cluster.run(2, sparse) == [([0, 1, 4096, 4097], -12, 4095)] * 2
+
+
 def read_only(values):
     values.flags.writeable = False
     return values

@@ -99,7 +99,7 @@ Trial::Trial(Communicator& communicator, std::uint64_t seed, milliseconds patien
 void Trial::choose_quantization(Random& random) {
   const bool can = kind_ == all_reduce || ((collects() || spreads()) && !has_root());
   if (!can || type_ != DataType::float32 || !random.one_in(2)) return;
-  options_.quantize = draw_quantization(random);
+  options_.quantize = draw_quantization(random, kind_ == all_reduce);
   if (!random.one_in(3)) return;
   residual_.assign(input_.size(), 0);
   options_.quantize.residual = borrow_mut(residual_);
@@ -391,14 +391,17 @@ Trial::Ranks Trial::ranks_of(const std::vector<Peer>& peers) const {
 }
 
 void Trial::refute(std::string_view what) const {
-  fail(fmt::format(
-      "{}, rank {} of {}: {} of {} x {} ({}, codec {}, root {}, {}, {}): {}",
-      (*members_)[rank_].name, rank_, size_, name_of(kind_), count_, name_of(type_), name_of(op_),
-      name_of(options_.quantize.codec), root_, in_place_ ? "in place" : "out of place",
-      std::array{"fail", "retry", "resume"}[static_cast<int>(options_.on_peer_loss)], what));
+  fail(fmt::format("{}, rank {} of {}: {} of {} x {} ({}, codec {}, top_k {}, root {}, {}, {}): {}",
+                   (*members_)[rank_].name, rank_, size_, name_of(kind_), count_, name_of(type_),
+                   name_of(op_), name_of(options_.quantize.codec), options_.quantize.top_k, root_,
+                   in_place_ ? "in place" : "out of place",
+                   std::array{"fail", "retry", "resume"}[static_cast<int>(options_.on_peer_loss)],
+                   what));
 }
 
-bool Trial::quantizes() const { return options_.quantize.codec != Codec::none; }
+bool Trial::quantizes() const {
+  return options_.quantize.codec != Codec::none || options_.quantize.top_k > 0;
+}
 
 bool Trial::collects() const {
   return kind_ == all_gather || kind_ == uneven_all_gather || kind_ == gather;
