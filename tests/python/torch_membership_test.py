@@ -20,6 +20,7 @@ from torch.utils.data import DataLoader
 
 import ferrule
 from ferrule.torch import ElasticSampler
+from ferrule.torch._mean import Mean
 
 
 def build(seed=0):
@@ -171,8 +172,8 @@ def with_a_stuck_transfer(master, folder, is_stuck):
     trainer = wrap("overlap", model, inner, master, min_peers=2)
     start = bits_of(model)
     if is_stuck:
-        begin = trainer._begin
-        trainer._begin = lambda group: eventually((folder / "gone").exists) or begin(group)
+        send = Mean.start
+        Mean.start = lambda *given: eventually((folder / "gone").exists) or send(*given)
     train(model, trainer, 3)
     trainer.close(None if is_stuck else 0.05)
     (folder / "gone").touch()

@@ -6,13 +6,13 @@ from typing import Any
 import numpy as np
 
 import ferrule
-from ferrule.torch import _outer
+from ferrule.torch import _outer_checkpoint
 from ferrule.torch._inner import by_name, settings_of
 from ferrule.torch._training_state import TrainingState
 
 _VERSION = 2
 _OUTER_KEYS = {"outer_weights", "outer_momentum"}
-_OWN_KEYS = {"ferrule", "steps", *_outer.KEYS}
+_OWN_KEYS = {"ferrule", "steps", *_outer_checkpoint.KEYS}
 
 
 def _loadable(value: Any) -> Any:
@@ -36,8 +36,10 @@ def save(training: TrainingState) -> dict[str, Any]:
     notes["scaler"] = None if scaler is None else scaler.state_dict()
     saved = dict(training.inner.optimizer.state_dict())
     saved["param_groups"] = _loadable(saved["param_groups"])
-    outer = {} if training.outer is None else training.outer.state_dict(names)
-    return saved | {"steps": training.steps, "ferrule": notes} | outer
+    flats: dict[str, Any] = {}
+    if training.outer is not None:
+        flats, notes["round"] = _outer_checkpoint.save(training.outer, names)
+    return saved | {"steps": training.steps, "ferrule": notes} | flats
 
 
 def _check(training: TrainingState, saved: dict[str, Any]) -> tuple[int, list[str]]:
@@ -68,7 +70,7 @@ def load(training: TrainingState, saved: dict[str, Any], with_inner: bool) -> No
     """It refuses a state that does not fit before it changes anything."""
     version, names = _check(training, saved)
     steps = int(saved["steps"])
-    flats = training.outer.read(saved, names, version) if training.outer else {}
+    outer = _outer_checkpoint.read(training.outer, saved, names, version) if training.outer else {}
     if version > 1:
         notes = saved["ferrule"]
         if with_inner:
@@ -80,5 +82,5 @@ def load(training: TrainingState, saved: dict[str, Any], with_inner: bool) -> No
                     part.load_state_dict(copy.deepcopy(notes[key]))
         training.deal.skip_to(notes["samples"])
     if training.outer is not None:
-        training.outer.load(flats)
+        _outer_checkpoint.load(training.outer, outer)
     training.steps = steps

@@ -1,32 +1,93 @@
 """DiLoCo: peers train alone for a round, then step together along the mean of their changes."""
 
+import functools
 import logging
-import time
+from collections.abc import Callable
 from typing import Any, Unpack
 
 import torch
 import torch.distributed as dist
 
 import ferrule
-from ferrule.torch._elastic import Elastic, check_count
-from ferrule.torch._gradients import Gradients
-from ferrule.torch._lifecycle import Phase
-from ferrule.torch._outer import Outer
-from ferrule.torch._quantization import quantization_for
-from ferrule.torch._sync import Sync, wait_for_all
+from ferrule._options import Seconds, milliseconds
+from ferrule.torch._elastic import Elastic, check_count, seconds_to_close
+from ferrule.torch._membership import Evicted
+from ferrule.torch._outer import Needs, Outer
+from ferrule.torch._overlap import Overlapped
+from ferrule.torch._quantization import quantization_for, sparsity_for
+from ferrule.torch._rounds import Rounds
+from ferrule.torch._streaming import Streaming
+from ferrule.torch._timed import Timed
 from ferrule.torch._training_state import TrainingState
 
 _log = logging.getLogger("ferrule")
 
 
+class _DefaultCount(int):
+    """Tells an argument that was left out from the same number written down."""
+
+
+class _DefaultRate(float):
+    """Likewise."""
+
+
+_INNER_STEPS, _OUTER_LR, _OUTER_MOMENTUM = _DefaultCount(100), _DefaultRate(0.7), _DefaultRate(0.9)
+_SPARSE_OUTER_LR, _SPARSE_OUTER_MOMENTUM = 2.0, 0.0
+_LONGEST_DEFAULT_DELAY = 10
+
+_STREAMS_ALREADY = "streaming already sends while the peers train"
+_NEEDS_COMMON_STEPS = "its turns need peers that are at the same step"
+_GUESS_IS_DENSE = "a peer would start from its whole change, of which the others get only a part"
+_CONFLICTS = {
+    ("overlap", "fragments"): _STREAMS_ALREADY,
+    ("overlap", "delay"): _STREAMS_ALREADY,
+    ("overlap", "top_k"): _GUESS_IS_DENSE,
+    ("overlap", "error_feedback"): _GUESS_IS_DENSE,
+    ("overlap", "round_seconds"): "a peer that sits a round out has no change to start from",
+    ("fragments", "round_seconds"): _NEEDS_COMMON_STEPS,
+    ("delay", "round_seconds"): _NEEDS_COMMON_STEPS,
+    ("inner_steps", "round_seconds"): "each of them says when a round ends",
+    ("quantize", "top_k"): "`value_bits` says how the values that are kept are encoded",
+    ("between_sites", "top_k"): "in one site nothing would be held back, and steps would overshoot",
+}
+
+
+def _refuse_conflicts(**is_given: bool) -> None:
+    for (one, other), reason in _CONFLICTS.items():
+        if is_given[one] and is_given[other]:
+            raise ferrule.InvalidArgument(f"`{one}` does not go with `{other}`: {reason}")
+
+
+def _delay_for(inner_steps: int, fragments: int, delay: int | None) -> int:
+    check_count("fragments", fragments)
+    if not (turn := inner_steps // fragments):
+        raise ferrule.InvalidArgument(
+            f"`fragments` is {fragments}, and a round has only {inner_steps} steps for their turns"
+        )
+    if delay is None:
+        return min(max(turn // 2, 1), _LONGEST_DEFAULT_DELAY)
+    if not isinstance(delay, int) or not 0 <= delay <= turn:
+        raise ferrule.InvalidArgument(
+            f"`delay` is {delay!r}, and not a whole number from 0 to {turn}, the steps until the "
+            "next fragment's turn"
+        )
+    return delay
+
+
+def _seconds(name: str, value: Seconds) -> float:
+    if not 0 < (seconds := milliseconds(name, value) / 1000) <= 1e6:
+        raise ferrule.InvalidArgument(f"`{name}` is {value!r}, and not from 0.001 to 1e6 seconds")
+    return seconds
+
+
 class DiLoCo(Elastic):
     """Every `inner_steps` calls of `step` end a round, with an outer step of Nesterov SGD.
 
-    With `overlap`, a round's changes cross the network during the next round, which each peer
-    starts from the outer step that its own change would cause. `quantize` names a codec for the
-    changes, which `between_sites` limits to their way from one site to another. Peers come in
-    between rounds. The outer state takes 16 bytes of host memory for each trained value. `scaler`
-    is a `GradScaler`.
+    `quantize` names a codec for the changes, which `between_sites` limits to their way from one
+    site to another. `top_k` sends only that share of a change, and has other defaults for the outer
+    step. `fragments` and `delay` stream the changes while the peers train, and `overlap` sends them
+    during the next round. `round_seconds` ends rounds by the clock. `scaler` is a `GradScaler`.
+    docs/methods.md compares these, and says which go together.
     """
 
     def __init__(
@@ -35,12 +96,19 @@ class DiLoCo(Elastic):
         optimizer: torch.optim.Optimizer,
         master: str | None = None,
         *,
-        inner_steps: int = 100,
-        outer_lr: float = 0.7,
-        outer_momentum: float = 0.9,
+        inner_steps: int = _INNER_STEPS,
+        outer_lr: float = _OUTER_LR,
+        outer_momentum: float = _OUTER_MOMENTUM,
         overlap: bool = False,
+        fragments: int | None = None,
+        delay: int | None = None,
+        round_seconds: Seconds | None = None,
+        grace_seconds: Seconds | None = None,
         quantize: str | None = None,
         between_sites: bool = False,
+        error_feedback: bool = False,
+        top_k: float | None = None,
+        value_bits: int | None = None,
         scheduler: Any = None,
         scaler: Any = None,
         site_group: dist.ProcessGroup | None = None,
@@ -49,113 +117,68 @@ class DiLoCo(Elastic):
         **options: Unpack[ferrule.JoinOptions],
     ) -> None:
         check_count("inner_steps", inner_steps)
-        outer_lr, outer_momentum, overlap = float(outer_lr), float(outer_momentum), bool(overlap)
-        self._inner_steps, self._overlap = inner_steps, overlap
-        self._quantization = quantization_for(quantize, between_sites)
-        quantize = self._quantization.get("quantize", "none")
-        method = f"DiLoCo({inner_steps=}, {outer_lr=}, {outer_momentum=}, {overlap=}, {quantize=})"
-        method += ", quantised between sites" if between_sites else ""
+        sparsity = sparsity_for(top_k, value_bits)
+        _refuse_conflicts(
+            inner_steps=inner_steps is not _INNER_STEPS,
+            overlap=bool(overlap),
+            fragments=fragments is not None,
+            delay=delay is not None,
+            round_seconds=round_seconds is not None,
+            quantize=bool(quantization_for(quantize, False)),
+            between_sites=bool(between_sites),
+            error_feedback=bool(error_feedback),
+            top_k=bool(sparsity),
+        )
+        encoding = sparsity or quantization_for(quantize, between_sites)
+        if error_feedback and not encoding:
+            raise ferrule.InvalidArgument("`error_feedback` needs a codec in `quantize`")
+        if grace_seconds is not None and round_seconds is None:
+            raise ferrule.InvalidArgument("`grace_seconds` needs `round_seconds`")
+        if sparsity and outer_lr is _OUTER_LR:
+            outer_lr = _SPARSE_OUTER_LR
+        if sparsity and outer_momentum is _OUTER_MOMENTUM:
+            outer_momentum = _SPARSE_OUTER_MOMENTUM
+
+        kind: Callable[..., Rounds] = Overlapped if overlap else Rounds
+        timing: dict[str, Any] = {"inner_steps": int(inner_steps)}
+        if round_seconds is not None:
+            round_s = _seconds("round_seconds", round_seconds)
+            grace = round_s / 10 if grace_seconds is None else grace_seconds
+            kind, timing = Timed, {"round_s": round_s, "grace_s": _seconds("grace_seconds", grace)}
+        elif fragments is not None or delay is not None:
+            fragments = 1 if fragments is None else fragments
+            kind, timing["delay"] = Streaming, _delay_for(inner_steps, fragments, delay)
+        needs = Needs(
+            fragments=fragments or 1,
+            momentum=not sparsity or outer_momentum != 0,
+            residual=bool(sparsity or error_feedback),
+            float32_change=bool(encoding),
+            pending_change=kind is Overlapped,
+            common_rounds=kind in (Rounds, Overlapped),
+        )
+        rates = {"outer_lr": float(outer_lr), "outer_momentum": float(outer_momentum)}
+        settings = {"overlap": bool(overlap), "fragments": fragments}
+        settings |= {"error_feedback": needs.residual}
+        listed = (timing | rates | settings | dict(encoding)).items()
+        method = f"DiLoCo({', '.join(f'{key}={value!r}' for key, value in listed)})"
         training = TrainingState(model, optimizer, scheduler, scaler, method)
-        self._outer = Outer(training.trained, outer_lr, outer_momentum, quantize != "none")
-        training.outer = self._outer
-        self._moved = self._outer.moved()  # By any peer, once the calls of `_begin` have ended.
-        self._in_flight: list[ferrule.Pending] = []
-        super().__init__(training, master, site_group, resume, may_found, options)
+        training.outer = Outer(training.trained, *rates.values(), needs)
+        make = functools.partial(kind, outer=training.outer, encoding=encoding, **timing)
+        super().__init__(training, make, master, site_group, resume, may_found, options)
 
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        for call in self._in_flight:
-            call.ready(float("inf"))  # It reads the change.
-        before = self._training.progress
-        super().load_state_dict(state_dict)
-        if self._training.progress != before:
-            self._in_flight = []
+    def close(self, timeout: Seconds | None = None, *, hand_in: bool = False) -> None:
+        """Leaves the run, and ends with the outer weights in the model. All shards call it.
 
-    def _sync(self) -> Sync:
-        sync = super()._sync()
-        if sync.roles.behind or sync.roles.is_founding:
-            self._in_flight = []  # Not every member is in those calls.
-        return sync
-
-    def _after_entry(self) -> None:
-        """Founders that began with other outer weights than the run's have not trained on them."""
-        if self._is_between_rounds() and not self._has_stepped:
-            self._outer.begin_round(is_pending=False)
-
-    def _is_between_rounds(self) -> bool:
-        return self.steps % self._inner_steps == 0 and not self._outer.is_pending
-
-    def _before_first_step(self, gradients: Gradients) -> None:
-        if not self._is_between_rounds() or self._outer.is_at_start():
-            return
-        if self._training.lifecycle.phase == Phase.ADMITTED:
-            self._outer.begin_round(is_pending=False)
-            gradients.are_stale = True
-        else:
-            self._outer.take_from_model()
-
-    def _update(self, gradients: Gradients) -> None:
-        inner = self._training.inner.optimizer
-        if not gradients.are_applied:
-            gradients.are_applied = True
-            if gradients.closure is not None:
-                inner.step(gradients.evaluate)
-            elif not gradients.are_stale and not gradients.have_overflowed:
-                inner.step()
-        if (self.steps + 1) % self._inner_steps == 0:
-            self._end_round()
-
-    def _end_round(self) -> None:
-        """Wherever an eviction cuts this short, it can be run again from its start."""
-        outer = self._outer
-        self._sync()
-        if self._overlap or outer.is_pending:
-            self._contributors = self._commit(self._begin if outer.is_pending else lambda _: [])
-            self._measure_change()
-            if outer.is_pending:
-                outer.step(len(self._contributors), self._moved)
-            outer.begin_round(is_pending=True)
-            # A newcomer starts from the outer weights, so none may be owed when it comes in.
-            if self._overlap and not self._someone_waits:
-                self._in_flight = self._begin(self.communicator)
-                return
-        else:
-            self._measure_change()
-        self._contributors = self._commit(self._begin)
-        outer.step(len(self._contributors), self._moved)
-        outer.begin_round(is_pending=False)
-
-    def _measure_change(self) -> None:
-        self._outer.measure_change()
-        if not self._is_finite(self._outer.change):
-            raise ferrule.Error("this peer's weights are not finite, so it leaves the run")
-
-    def _begin(self, group: ferrule.Communicator) -> list[ferrule.Pending]:
-        begun, self._in_flight = self._in_flight, []
-        outer, reduce = self._outer, group.start.all_reduce
-        options: ferrule.CallOptions = {**self._quantization, "on_peer_loss": "retry"}
-        return begun or [
-            reduce(outer.moved(), "max", out=self._moved, on_peer_loss="retry"),
-            reduce(outer.change, out=outer.sum, **options),
-        ]
-
-    def _finish(self, timeout_s: float) -> None:
-        """Ends on the outer weights, so the steps of an unfinished round are dropped."""
-        deadline = time.monotonic() + timeout_s
-
-        def land(group: ferrule.Communicator) -> tuple[ferrule.Peer, ...]:
-            if not all(call.ready(deadline - time.monotonic()) for call in calls):
-                _log.warning("leaving without the last outer step, which has not arrived in time")
-                group.abort()
-                return ()
-            return wait_for_all(calls)[-1].contributors
-
-        calls, self._in_flight = self._in_flight, []
-        is_owed = self._outer.is_pending and not calls  # A resume has not sent it yet.
-        if dropped := self.steps % self._inner_steps + is_owed * self._inner_steps:
-            _log.warning("closing drops this peer's last %d steps, which no mean includes", dropped)
-        try:
-            if calls and (contributors := self._membership.conclude(land)):
-                self._contributors = contributors
-                self._outer.step(len(contributors), self._moved)
-        finally:
-            self._outer.begin_round(is_pending=False)
+        With `hand_in`, it first waits for the members to end their round, so that this peer's
+        unfinished one counts in the mean. It gives up what it waits for after `timeout`.
+        """
+        rounds, left_s = self._run.method, seconds_to_close(timeout)
+        if hand_in and self._is_open and isinstance(rounds, Rounds):
+            rounds.check_hand_in()
+            with self._at_work(), self._membership.aborting_after(left_s) as seconds_left:
+                try:
+                    rounds.hand_in()
+                except Evicted as cause:
+                    _log.warning("leaving without handing the round in, after %s", cause)
+            left_s = seconds_left()
+        super().close(left_s)

@@ -10,10 +10,13 @@ from ferrule.torch._training_state import TrainingState
 
 
 class Gradients:
-    def __init__(self, closure: Callable[[], Any] | None, have_overflowed: bool) -> None:
-        self.closure, self.have_overflowed = closure, have_overflowed
+    def __init__(
+        self, closure: Callable[[], Any] | None, have_overflowed: bool, weight: float | None
+    ) -> None:
+        self.closure, self.have_overflowed, self.weight = closure, have_overflowed, weight
         self.are_stale = False  # They belong to weights that a sync has replaced.
         self.are_applied = False  # To this peer's own weights, by DiLoCo.
+        self.are_counted = False  # In the work of its round.
         self.losses: list[Any] = []
         self._repeats = False
 
@@ -28,8 +31,10 @@ class Gradients:
             self.are_stale = False
         return self.losses[-1]
 
-    def start_over(self) -> None:
+    def start_over(self, is_behind: bool) -> None:
         """A closure may add to gradients or count batches, so what it has done is not redone."""
+        if is_behind:
+            self.are_stale, self.are_counted = True, False
         self._repeats = bool(self.losses)
 
 

@@ -1,5 +1,8 @@
 """The communicator that a training loop may use between steps."""
 
+import contextlib
+import threading
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -8,6 +11,18 @@ import ferrule
 from ferrule import _native
 from ferrule._operations import Operations, Outcome
 from ferrule._options import CallOptions, Seconds, choose
+
+_thread = threading.local()
+
+
+@contextlib.contextmanager
+def own_calls() -> Iterator[None]:
+    """In here, the calls of this thread are the wrapper's and not the loop's."""
+    before, _thread.is_wrappers = getattr(_thread, "is_wrappers", False), True
+    try:
+        yield
+    finally:
+        _thread.is_wrappers = before
 
 
 class _Finished(ferrule.Pending):
@@ -29,6 +44,7 @@ class _Gated(Operations[Outcome]):
     """
 
     is_alone = False
+    before_loop_call: Callable[[], None] | None = None
 
     def _finished(self, report: ferrule.Report) -> Any:
         return _Finished(report)
@@ -36,7 +52,10 @@ class _Gated(Operations[Outcome]):
     def _call(
         self, call: str, array: Any, out: Any, options: CallOptions, *more: Any, **named: Any
     ) -> Outcome:
-        if not self.is_alone:
+        is_the_loops = not getattr(_thread, "is_wrappers", False)
+        if is_the_loops and self.before_loop_call is not None:
+            self.before_loop_call()
+        if not (is_the_loops and self.is_alone):
             return super()._call(call, array, out, options, *more, **named)
         if call not in ("all_reduce", "barrier"):
             raise ferrule.InvalidArgument(
@@ -64,6 +83,9 @@ class LoopCommunicator(_Gated[ferrule.Report], ferrule.Communicator):
 
     def _finished(self, report: ferrule.Report) -> Any:
         return report
+
+    def tell_of_loop_calls(self, before: Callable[[], None]) -> None:
+        self.before_loop_call = self.start.before_loop_call = before
 
     def set_alone(self, is_alone: bool) -> None:
         self.is_alone = self.start.is_alone = is_alone

@@ -4,6 +4,7 @@ A call has one outcome on all survivors of its group. So all sites that stay in 
 the same votes, and take the same decision without talking to each other.
 """
 
+import contextlib
 import enum
 import hashlib
 import logging
@@ -11,7 +12,7 @@ import random
 import secrets
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import ferrule
@@ -184,6 +185,18 @@ class SiteMembership:
         if any(vote[0] for vote in votes):
             raise _failure_of_site(error, votes)
         return peers if all(vote == votes[0] for vote in votes) else ()
+
+    @contextlib.contextmanager
+    def aborting_after(self, timeout_s: float) -> Iterator[Callable[[], float]]:
+        """Yields a function that gives the seconds that are left."""
+        deadline = time.monotonic() + timeout_s
+        timer = threading.Timer(min(timeout_s, threading.TIMEOUT_MAX), self.abort)
+        timer.start()
+        try:
+            yield lambda: max(deadline - time.monotonic(), 0)
+        finally:
+            timer.cancel()
+            timer.join()
 
     def close(self) -> None:
         self.communicator.close()

@@ -1,28 +1,36 @@
 """DiLoCo's outer optimiser, whose state is in host memory."""
 
+import dataclasses
 import itertools
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-import ferrule
-from ferrule.torch._tensors import local, reals
-
-KEYS = {"outer_weights", "outer_momentum", "pending_change", "inner_weights"}
-_PIECE = 2**18  # Values. Temporary tensors of this size stay in the cache, and need no new pages.
+from ferrule.torch._layout import Fragment, Layout, is_nonzero, pieces
+from ferrule.torch._tensors import reals
 
 
-def _pieces(*tensors: Tensor) -> Iterator[tuple[Tensor, ...]]:
-    """Cuts tensors of one shape alike."""
-    tensors = tuple(torch.atleast_1d(each) for each in tensors)
-    rows = max(_PIECE * len(tensors[0]) // max(tensors[0].numel(), 1), 1)
-    return zip(*(each.split(rows) for each in tensors), strict=True)
+@dataclasses.dataclass(frozen=True)
+class Needs:
+    """What a method keeps beside the outer weights."""
+
+    fragments: int = 1
+    momentum: bool = True
+    residual: bool = False
+    float32_change: bool = False  # The codecs take no wider type.
+    pending_change: bool = False
+    # A peer that is behind takes over another's round. Otherwise it starts from the outer weights.
+    common_rounds: bool = True
 
 
-def _is_nonzero(tensor: Tensor) -> bool:
-    return any(piece.any() for (piece,) in _pieces(tensor))
+class Arrival(NamedTuple):
+    """The mean of the peers' changes to a fragment."""
+
+    fragment: Fragment
+    values: Tensor
+    moved: list[bool]  # For each parameter with rows in it, whether any peer has changed those.
 
 
 class Outer:
@@ -33,121 +41,117 @@ class Outer:
     """
 
     def __init__(
-        self, parameters: dict[str, Tensor], lr: float, momentum: float, is_quantized: bool
+        self, parameters: dict[str, Tensor], lr: float, momentum: float, needs: Needs
     ) -> None:
-        self._parameters, self._lr, self._decay = parameters, lr, momentum
-        self._sizes = {name: reals(each).numel() for name, each in parameters.items()}
+        self._lr, self._decay, self.needs = lr, momentum, needs
+        self.layout = Layout(parameters)
+        self.fragments = self.layout.cut(needs.fragments)
         is_wide = any(reals(each).dtype == torch.float64 for each in parameters.values())
-        dtype = torch.float64 if is_wide else torch.float32
-        self.weights, self.momentum = (self._zeros(dtype) for _ in range(2))
-        self.change, self.sum = (
-            self._zeros(torch.float32 if is_quantized else dtype) for _ in range(2)
-        )
-        self.is_pending = False
+        dtype, size = torch.float64 if is_wide else torch.float32, self.layout.whole.size
+        self.weights = _zeros(size, dtype)
+        self.momentum = _zeros(size, dtype) if needs.momentum else _zeros(1, dtype).expand(size)
+        largest = max(each.size for each in self.fragments)
+        self.change = _zeros(largest, torch.float32 if needs.float32_change else dtype)
+        self.residual = _zeros(size, torch.float32) if needs.residual else None
+
+        self.work = [0.0] * needs.fragments  # The weights of the steps since each was measured.
+        self.own_steps = 0  # Those of the round under way, where a round has no fixed number.
+        self.is_pending, self.pending_work = False, 1.0
+        self.arrival: Arrival | None = None  # It waits for the step at which it is due.
         self.take_from_model()
 
-    def _zeros(self, dtype: torch.dtype) -> Tensor:
-        return torch.zeros(sum(self._sizes.values()), dtype=dtype, device="cpu")
+    def shared(self) -> dict[str, Tensor]:
+        momentum = {"outer momentum": self.momentum} if self.needs.momentum else {}
+        return {"outer weights": self.weights} | momentum
 
-    def _each(self, *flats: Tensor) -> Iterator[tuple[Tensor, ...]]:
-        """Yields each parameter, followed by its part of each flat tensor."""
-        splits = (flat.split(list(self._sizes.values())) for flat in flats)
-        for parameter, *parts in zip(self._parameters.values(), *splits, strict=True):
-            shard = reals(parameter)
-            yield shard, *(part.view(shard.shape) for part in parts)
+    def _rows(self, fragment: Fragment, values: Tensor) -> Iterator[tuple[Tensor, ...]]:
+        state = fragment.of(self.weights), fragment.of(self.momentum)
+        return self.layout.rows(fragment, *state, values)
 
     def _stepped(self, weights: Tensor, momentum: Tensor, mean: Tensor) -> tuple[Tensor, Tensor]:
         # One rounding for each operation, and no fused ones, so any processor gives the same bits.
         momentum = (momentum * self._decay).add_(mean)
         return weights - (momentum * self._decay).add_(mean).mul_(self._lr), momentum
 
-    def _starts(self) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
+    def _starts(self, *fragments: Fragment) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
         """Yields each piece of the weights that can move, where its round began, and its change."""
-        for parts in self._each(self.weights, self.momentum, self.change):
-            if not parts[0].is_floating_point():
-                continue
-            guesses = self.is_pending and _is_nonzero(parts[-1])
-            for shard, weights, momentum, change in _pieces(*parts):
-                start = self._stepped(weights, momentum, change)[0] if guesses else weights
-                yield shard, start.to(shard.dtype), change
+        for fragment in fragments or self.fragments:
+            for parts in self._rows(fragment, self.change):
+                if not parts[0].is_floating_point():
+                    continue
+                guesses = self.is_pending and is_nonzero(parts[-1])
+                for shard, weights, momentum, change in pieces(*parts):
+                    start = self._stepped(weights, momentum, change)[0] if guesses else weights
+                    yield shard, start.to(shard.dtype), change
 
-    def measure_change(self) -> None:
+    def measure_change(self, fragment: Fragment) -> Tensor:
         dtype = self.weights.dtype
-        for shard, start, change in self._starts():
+        # The fragments share the buffer, and whole numbers must find their part of it empty.
+        for shard, change in self.layout.rows(fragment, self.change):
+            if not shard.is_floating_point():
+                change.zero_()
+        for shard, start, change in self._starts(fragment):
             torch.sub(start.to(dtype), shard.to("cpu", dtype), out=change)
+        return self.change[: fragment.size]
 
-    def moved(self) -> Tensor:
-        """For each parameter, whether this peer has changed it."""
-        flags = [_is_nonzero(change) for _, change in self._each(self.change)]
-        return torch.tensor(flags, dtype=torch.uint8, device="cpu")
+    def moved(self, fragment: Fragment) -> list[bool]:
+        """By this peer, in the change that it has measured."""
+        return [is_nonzero(change) for _, change in self.layout.rows(fragment, self.change)]
 
-    def step(self, peers: int, moved: Tensor) -> None:
+    def step(self, arrival: Arrival) -> None:
         """Leaves alone what no peer has moved, whatever a codec or the momentum would add."""
-        parameters = self._each(self.weights, self.momentum, self.sum)
-        for _, *parts in itertools.compress(parameters, moved.tolist()):
-            for weights, momentum, total in _pieces(*parts):
-                new_weights, new_momentum = self._stepped(weights, momentum, total.div_(peers))
+        rows = self._rows(arrival.fragment, arrival.values)
+        for _, *parts in itertools.compress(rows, arrival.moved):
+            for weights, momentum, mean in pieces(*parts):
+                new_weights, new_momentum = self._stepped(weights, momentum, mean)
                 weights.copy_(new_weights)
-                momentum.copy_(new_momentum)
+                if self.needs.momentum:
+                    momentum.copy_(new_momentum)
 
-    def begin_round(self, is_pending: bool) -> None:
+    def begin_round(self, is_pending: bool = False) -> None:
         self.is_pending = is_pending
+        self.work, self.own_steps = [0.0] * len(self.work), 0
         for shard, start, _ in self._starts():
             shard.copy_(start)
+
+    def pull_model(self, fragment: Fragment, share: float) -> None:
+        """Moves the model that share of its way to the outer weights."""
+        dtype = self.weights.dtype
+        for shard, start, _ in self._starts(fragment):
+            shard.copy_(torch.lerp(shard.to(dtype), start.to(shard.device, dtype), share))
 
     def is_at_start(self) -> bool:
         return all(torch.equal(shard.cpu(), start) for shard, start, _ in self._starts())
 
     def take_from_model(self) -> None:
-        for shard, weights in self._each(self.weights):
+        for shard, weights in self.layout.rows(self.layout.whole, self.weights):
             weights.copy_(shard)
 
-    def round_state(self) -> dict[str, Tensor]:
-        """This peer's own part of the round under way. It is empty between plain rounds."""
-        state = {"pending_change": self.change} if self.is_pending else {}
+    def round_state(self) -> dict[str, Any]:
+        """This peer's own part of the round under way. Between plain rounds it has no tensor."""
+        state: dict[str, Any] = {"work": list(self.work), "own_steps": self.own_steps}
+        if self.is_pending:
+            state |= {"pending_change": self.change, "pending_work": self.pending_work}
         if not self.is_at_start():
-            state["inner_weights"] = self._zeros(self.weights.dtype)
-            for shard, part in self._each(state["inner_weights"]):
+            state["inner_weights"] = torch.empty_like(self.weights)
+            for shard, part in self.layout.rows(self.layout.whole, state["inner_weights"]):
                 part.copy_(shard)
         return state
 
-    def load_round_state(self, state: dict[str, Tensor]) -> None:
+    def load_round_state(self, state: dict[str, Any]) -> None:
         if "pending_change" in state:
             self.change.copy_(state["pending_change"])
         self.begin_round(is_pending="pending_change" in state)
         if "inner_weights" in state:
-            for shard, part in self._each(state["inner_weights"]):
+            for shard, part in self.layout.rows(self.layout.whole, state["inner_weights"]):
                 if shard.is_floating_point():
                     shard.copy_(part)
+        # The state may be of a method with other fragments.
+        work = state.get("work", self.work)
+        self.work = list(work) if len(work) == len(self.work) else [max(work)] * len(self.work)
+        self.own_steps, self.pending_work = state.get("own_steps", 0), state.get("pending_work", 1)
+        self.arrival = None
 
-    def state_dict(self, order: list[str]) -> dict[str, Tensor]:
-        """Copies, in which the parameters lie in that order."""
-        flats = {"outer_weights": self.weights, "outer_momentum": self.momentum}
-        saved = {}
-        for key, flat in (flats | self.round_state()).items():
-            parts = dict(zip(self._sizes, flat.split(list(self._sizes.values())), strict=True))
-            saved[key] = torch.cat([parts[name] for name in dict.fromkeys(order)])
-        return saved
 
-    def read(self, saved: dict[str, Any], order: list[str], version: int) -> dict[str, Tensor]:
-        """The tensors of a `state_dict`, checked and in the order used here."""
-        # Version 1 holds only the real part of a complex number.
-        sizes = {
-            name: local(self._parameters[name]).numel() if version == 1 else self._sizes[name]
-            for name in order
-        }
-        flats = {}
-        for key in saved.keys() & KEYS:
-            if saved[key].shape != (sum(sizes.values()),):
-                raise ferrule.InvalidArgument("the saved state is of a model of another size")
-            parts = dict(zip(sizes, saved[key].cpu().split(list(sizes.values())), strict=True))
-            for name, part in parts.items():
-                if sizes[name] != self._sizes[name]:
-                    parts[name] = torch.stack([part, torch.zeros_like(part)], 1).flatten()
-            flats[key] = torch.cat([parts[name] for name in self._sizes])
-        return flats
-
-    def load(self, flats: dict[str, Tensor]) -> None:
-        self.weights.copy_(flats["outer_weights"])
-        self.momentum.copy_(flats["outer_momentum"])
-        self.load_round_state(flats)
+def _zeros(size: int, dtype: torch.dtype) -> Tensor:
+    return torch.zeros(size, dtype=dtype, device="cpu")

@@ -53,6 +53,14 @@ class Schedules:
         self.given.step()
         self._left_at = getattr(self.given, "last_epoch", math.nan)
 
+    def skip(self, steps: int) -> None:
+        """So many times `step`, for a round that may run past the end of the schedule, where
+        `OneCycleLR` would raise."""
+        last = getattr(self.given, "total_steps", math.inf) - 1
+        for _ in range(steps if self._drives else 0):
+            if getattr(self.given, "last_epoch", 0) < last:
+                self.step()
+
     def describe(self, with_the_loops: bool) -> dict[str, bytes]:
         schedulers = self._named | (self._of_the_loop() if with_the_loops else {})
         states = {name: each.state_dict() for name, each in schedulers.items()}

@@ -4,6 +4,7 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import torch
 import torch.distributed as dist
 
@@ -38,6 +39,11 @@ class Site:
         votes = [torch.empty_like(own) for _ in range(self.shards)]
         dist.all_gather(votes, own, group=self._group)
         return torch.stack(votes).tolist()
+
+    def mean(self, value: float) -> float:
+        """Over the shards."""
+        bits = self.vote(np.float64(value).view(np.int64).item())
+        return float(np.array(bits, np.int64).view(np.float64).mean())
 
 
 class Tether:

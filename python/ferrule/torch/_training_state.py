@@ -77,7 +77,7 @@ class TrainingState:
             for name, each in sorted(self.model.parameters.items())
             if name not in self.trained or not (each.is_floating_point() or each.is_complex())
         }
-        return frozen | {"outer weights": self.outer.weights, "outer momentum": self.outer.momentum}
+        return frozen | self.outer.shared()
 
     def shared_state(self) -> dict[str, Any]:
         return {"optimiser": self.inner.state()} if self.outer is None else {}
@@ -90,7 +90,8 @@ class TrainingState:
         """What may differ between members. A newcomer starts from one member's."""
         state = {"model": self.model.rest(), "scaler": self.scaler and self.scaler.state_dict()}
         if self.outer is not None:
-            state |= {"optimiser": self.inner.state(), "round": self.outer.round_state()}
+            own_round = self.outer.round_state() if self.outer.needs.common_rounds else {}
+            state |= {"optimiser": self.inner.state(), "round": own_round}
         return state
 
     def load_own_state(self, state: dict[str, Any]) -> None:
@@ -100,6 +101,8 @@ class TrainingState:
         if self.outer is not None:
             self.inner.load_state(state["optimiser"])
             self.outer.load_round_state(state["round"])
+            if self.outer.residual is not None:
+                self.outer.residual.zero_()
 
     def allocate(self, slot: Slot) -> Tensor:
         """For a tensor of another peer's state that this peer has no match for."""
