@@ -19,7 +19,7 @@ import time
 from pathlib import Path
 
 import torch
-from elastic_support import METHODS, draw, wrap
+from elastic_support import ALL_METHODS, draw, wrap
 from support import Cluster, eventually
 from torch import nn
 
@@ -32,12 +32,17 @@ PEERS, PEER_TIMEOUT_S = 5, 1
 def train(method, master, folder, number):
     logging.getLogger("ferrule").setLevel(logging.ERROR)
     torch.manual_seed(number)
-    model = nn.Sequential(nn.Linear(4, 300), nn.Tanh(), nn.Linear(300, 300), nn.Linear(300, 4))
+    width = 1100 if method == "averaging" else 300  # Only large gradients overlap.
+    layers = nn.Linear(4, width), nn.Tanh(), nn.Linear(width, width), nn.Linear(width, 4)
+    model = nn.Sequential(*layers)
     inner = torch.optim.Adam(model.parameters(), 1e-4)
     options = {"peer_timeout": PEER_TIMEOUT_S, "may_found": number == 0}
+    if is_timed := method == "timed":
+        options["scheduler"] = torch.optim.lr_scheduler.ExponentialLR(inner, 0.9999)
     log = (folder / f"{number}.log").open("w", buffering=1)
     with wrap(method, model, inner, master, **options) as trainer, log:
-        scheduler = torch.optim.lr_scheduler.ExponentialLR(trainer, 0.9999)
+        if not is_timed:
+            scheduler = torch.optim.lr_scheduler.ExponentialLR(trainer, 0.9999)
         for sample in ElasticSampler(range(2**40), trainer, shuffle=False):
             if (folder / f"{number}.leave").exists():
                 return
@@ -45,6 +50,11 @@ def train(method, master, folder, number):
             trainer.zero_grad()
             (model(inputs) - inputs).square().mean().backward()
             trainer.step()
+            if is_timed:  # A round may end at any moment, and a saved state is of one moment.
+                saved = trainer.state_dict()
+                digest = hashlib.sha256(saved["outer_weights"].numpy()).hexdigest()[:16]
+                log.write(f"{saved['steps']} {digest} -1\n")
+                continue
             scheduler.step()
             extremes = torch.tensor([trainer.steps, -trainer.steps])
             try:
@@ -102,7 +112,7 @@ def churn(cluster, method, seconds, dice):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("method", choices=METHODS)
+    parser.add_argument("method", choices=ALL_METHODS)
     parser.add_argument("--seconds", type=float, default=60)
     parser.add_argument("--seed", type=int, default=1)
     flags = parser.parse_args()

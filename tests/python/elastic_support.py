@@ -14,10 +14,19 @@ METHODS = {
     "diloco": (DiLoCo, {"inner_steps": 3}),
     "overlap": (DiLoCo, {"inner_steps": 3, "overlap": True}),
 }
+_STREAMING = {"inner_steps": 6, "fragments": 2, "delay": 2}
+# Those for slow links. They admit peers at other steps, or do not end where plain training does.
+FRUGAL_METHODS = {
+    "streaming": (DiLoCo, _STREAMING),
+    "sparse": (DiLoCo, {"inner_steps": 3, "top_k": 0.25}),
+    "sparse_streaming": (DiLoCo, _STREAMING | {"top_k": 0.25, "delay": 3}),
+    "int4_streaming": (DiLoCo, _STREAMING | {"quantize": "int4", "error_feedback": True}),
+}
+ALL_METHODS = METHODS | FRUGAL_METHODS | {"timed": (DiLoCo, {"round_seconds": 0.1})}
 
 
 def wrap(method, model, optimizer, master, **options):
-    kind, settings = METHODS[method]
+    kind, settings = ALL_METHODS[method]
     return kind(model, optimizer, master, port=0, **(settings | options))
 
 

@@ -104,7 +104,7 @@ def elastic(method, master, index, device, invitation):
         eventually(invitation.exists)
     options = {"min_peers": 2, "rank_key": index, "group": device}
     with wrap(method, model, inner, master, **options) as trainer:
-        while trainer.steps < 18:
+        while trainer.steps < 24:
             if (index, trainer.steps) == (1, 4):
                 trainer.communicator.barrier()
                 die()
@@ -119,7 +119,7 @@ def elastic(method, master, index, device, invitation):
     return weights_of(model)
 
 
-@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize("method", [*METHODS, "streaming"])
 def test_an_elastic_run_with_a_death_and_a_join_ends_as_on_the_cpu(cluster, tmp_path, method):
     ends = {}
     for device in ("cuda", "cpu"):

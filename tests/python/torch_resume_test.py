@@ -6,6 +6,7 @@ import io
 import pytest
 import torch
 from elastic_support import (
+    FRUGAL_METHODS,
     METHODS,
     bits_of,
     draw,
@@ -76,7 +77,7 @@ def resume_at_each_step(method, master, rank):
     return expected
 
 
-@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize("method", METHODS | FRUGAL_METHODS)
 def test_two_peers_resume_bit_for_bit_at_any_step(cluster, method):
     first, second = results_of(
         [cluster.spawn(resume_at_each_step, method, cluster.address, rank) for rank in range(2)]
@@ -108,6 +109,24 @@ def test_the_run_goes_back_only_if_all_members_do(cluster, method, who, calls):
         [cluster.spawn(roll_back, method, cluster.address, rank, who) for rank in range(2)]
     )
     assert first == second and first[1:] == (calls, pytest.approx(0.05 * 0.9**STEPS))
+
+
+@pytest.mark.parametrize("who", [(0, 1), (0,), (1,)], ids=["all", "first", "second"])
+def test_a_streaming_run_goes_back_only_if_all_members_do(cluster, who):
+    results = results_of(
+        [cluster.spawn(roll_back, "streaming", cluster.address, rank, who) for rank in range(2)]
+    )
+    bits, calls, rates = zip(*results, strict=True)
+    assert bits[0] == bits[1] and rates == pytest.approx([0.05 * 0.9**STEPS] * 2)
+    assert min(calls) == (8 if len(who) == 2 else 5)
+
+
+def test_a_change_under_way_is_refused_by_a_method_that_cannot_send_it(cluster):
+    model, inner, _ = build(0)
+    with wrap("overlap", model, inner, cluster.address) as trainer:
+        train(model, trainer, 4)
+        with pytest.raises(ferrule.InvalidArgument, match="only `overlap=True` can send"):
+            wrap("diloco", *build(0)[:2], cluster.address, resume=trainer.state_dict())
 
 
 def restart_beside_a_live_run(method, master, folder, is_restarted):

@@ -1,0 +1,189 @@
+"""One peer of training.py. It reads a job from each line of its input, and prints the result."""
+
+import ctypes
+import json
+import os
+import re
+import socket
+import statistics
+import sys
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from training_models import batches, held_out_loss, make_model
+
+from ferrule.torch import DiLoCo, GradientAveraging
+
+# In the run with churn, an accelerator's step is played by a sleep, since three peers share the CPU.
+ACCELERATOR_STEP_S = 0.1
+
+
+@dataclass
+class Seat:
+    master: str
+    address: str
+    first_address: str
+    rank: int
+    peers: int
+    job: int
+
+    def joining(self) -> dict[str, Any]:
+        group = {"master": self.master, "group": str(self.job), "min_peers": self.peers}
+        return group | {"rank_key": self.rank, "may_found": True}
+
+
+def quality(seat: Seat, model: str, seed: int, steps: int, method: dict[str, Any]) -> Any:
+    net = make_model(model, seed)
+    drawn = batches(net, seed * seat.peers + seat.rank + 1)
+    inner = torch.optim.AdamW(net.parameters(), 2e-3, fused=True)
+    with DiLoCo(net, inner, **method, **seat.joining()) as trainer:
+        before = sum(trainer.communicator.statistics().bytes_sent)
+        while trainer.steps < steps:
+            trainer.zero_grad()
+            net.loss(next(drawn)).backward()
+            trainer.step()
+    sent = sum(trainer.communicator.statistics().bytes_sent) - before
+    return {"loss": held_out_loss(net), "bytes": sent}
+
+
+def computing(seat: Seat, seconds: float, slowdown: float, method: dict[str, Any]) -> Any:
+    """The share of the time in the forward pass, the backward pass and the inner step. Rank 1
+    sleeps after each, to be `slowdown` times as slow."""
+    net = make_model("wide")
+    drawn = batches(net, seat.rank + 1)
+    inner = torch.optim.AdamW(net.parameters(), 1e-3, fused=True)
+    inner_ends: list[float] = []
+    inner.register_step_post_hook(lambda *_: inner_ends.append(time.perf_counter()))
+    steps: list[tuple[float, float]] = []  # When each began, and how long it computed.
+    with DiLoCo(net, inner, **method, **seat.joining()) as trainer:
+        while not steps or time.perf_counter() < steps[0][0] + seconds:
+            began = time.perf_counter()
+            trainer.zero_grad()
+            net.loss(next(drawn)).backward()
+            if seat.rank == 1 and steps:
+                time.sleep((slowdown - 1) * steps[-1][1] / slowdown)
+            trainer.step()
+            steps.append((began, inner_ends[-1] - began))
+    # From the end of one long wait to the end of the last, so that whole rounds are counted.
+    waits = [later[0] - sum(each) for each, later in zip(steps, steps[1:], strict=False)]
+    usual = statistics.median(waits)
+    ends = [index + 1 for index, wait in enumerate(waits) if wait > 10 * usual]
+    first, last = ends[1], ends[-1]
+    busy = [each[1] for each in steps[first:last]]
+    return {
+        "share": sum(busy) / (steps[last][0] - steps[first][0]),
+        "step_s": statistics.median(busy),
+        "bytes": 4 * sum(each.numel() for each in net.parameters()),
+    }
+
+
+def step_time(seat: Seat, library: str, settings: dict[str, Any]) -> Any:
+    """16 MiB of gradients, whose backward pass takes about as long as they need at 1 Gbit/s."""
+    torch.manual_seed(0)
+    net: nn.Module = nn.Sequential(*(nn.Linear(512, 512) for _ in range(16)))
+    optimizer: Any = torch.optim.SGD(net.parameters(), 1e-3)
+    if library == "gloo":
+        store = f"tcp://{seat.first_address}:{20000 + seat.job}"
+        dist.init_process_group("gloo", store, rank=seat.rank, world_size=seat.peers)
+        net = nn.parallel.DistributedDataParallel(net, gradient_as_bucket_view=True, **settings)
+    else:
+        optimizer = GradientAveraging(net, optimizer, **settings, **seat.joining())
+    inputs, times = torch.randn(512, 512), []
+    for _ in range(20):
+        began = time.perf_counter()
+        optimizer.zero_grad()
+        net(inputs).square().mean().backward()
+        optimizer.step()
+        times.append(time.perf_counter() - began)
+    dist.destroy_process_group() if library == "gloo" else optimizer.close()
+    return statistics.median(times[6:])
+
+
+def _on_torchft(seat: Seat, net: nn.Module, inner: torch.optim.Optimizer) -> tuple[Any, Any, Any]:
+    socket.gethostname = lambda: seat.address  # The lab's hosts have no names.
+    import torchft
+
+    def load(saved: dict[str, Any]) -> None:
+        net.load_state_dict(saved["model"])
+        inner.load_state_dict(saved["optimizer"])
+
+    store = dist.TCPStore(seat.address, 0, is_master=True, wait_for_workers=False)
+    manager = torchft.Manager(
+        torchft.ProcessGroupGloo(),
+        load,
+        lambda: {"model": net.state_dict(), "optimizer": inner.state_dict()},
+        min_replica_size=2,
+        rank=0,
+        world_size=1,
+        store_addr=seat.address,
+        store_port=store.port,
+        lighthouse_addr=f"http://{seat.master}",
+        replica_id=f"peer{seat.rank}",
+    )
+    manager.kept_alive = store
+    wrapped = torchft.DistributedDataParallel(manager, net), torchft.Optimizer(manager, inner)
+    return *wrapped, lambda: (manager.current_step(), manager.num_participants())
+
+
+def churn(seat: Seat, library: str, seconds: float) -> Any:
+    """Rank 0 prints the time and the contributors of each step that counts."""
+    net = make_model("wide")
+    drawn = batches(net, seat.rank + 1)
+    inner = torch.optim.AdamW(net.parameters(), 1e-3, fused=True)
+    progress: Callable[[], tuple[int, int]]
+    if library == "torchft":
+        forward, optimizer, progress = _on_torchft(seat, net, inner)
+    else:
+        forward, optimizer = net, GradientAveraging(net, inner, **seat.joining())
+        progress = lambda: (optimizer.steps, len(optimizer.contributors))  # noqa: E731
+    end = time.monotonic() + seconds
+    while time.monotonic() < end:
+        before, windows = progress()[0], next(drawn)[:1]
+        optimizer.zero_grad()
+        time.sleep(ACCELERATOR_STEP_S)
+        nn.functional.cross_entropy(forward(windows[:, :-1])[0], windows[0, 1:]).backward()  # type: ignore[no-untyped-call]
+        optimizer.step()
+        step, contributors = progress()
+        if seat.rank == 0 and step > before and contributors:
+            print(json.dumps([time.monotonic(), contributors]), flush=True)
+
+
+def memory(seat: Seat, values: int, method: dict[str, Any]) -> Any:
+    """By how many bytes for each value the peak rises, over the model and its gradients."""
+
+    def status(key: str) -> int:
+        return 1024 * int(re.findall(rf"{key}:\s*(\d+)", Path("/proc/self/status").read_text())[0])
+
+    net = nn.ParameterList(torch.randn(values // 16 // 1024, 1024) for _ in range(16))
+    inner = torch.optim.SGD(net.parameters(), 1e-3)
+    for parameter in net.parameters():
+        parameter.grad = torch.randn_like(parameter)
+    inner.step()
+    ctypes.CDLL(None).malloc_trim(0)
+    Path("/proc/self/clear_refs").write_text("5")
+    before = status("VmRSS")
+    with DiLoCo(net, inner, **method, **seat.joining()) as trainer:
+        while trainer.steps < 24:
+            trainer.step()
+    return (status("VmHWM") - before) / values
+
+
+def main() -> None:
+    os.environ["GLOO_SOCKET_IFNAME"] = "primary"
+    torch.set_num_threads(1)
+    make_model("wide").loss(torch.zeros(1, 65).long()).backward()  # type: ignore[no-untyped-call]
+    torch.optim.SGD([torch.ones(1)]).step()  # The first one imports much.
+    print("null", flush=True)
+    for line in sys.stdin:
+        name, seat, arguments = json.loads(line)
+        print(json.dumps(globals()[name](Seat(**seat), **arguments)), flush=True)
+
+
+if __name__ == "__main__":
+    main()
