@@ -6,6 +6,7 @@ It needs the package `ferrule` with PyTorch. `churn` also needs torchft, and `--
 
 import argparse
 import contextlib
+import functools
 import itertools
 import json
 import statistics
@@ -19,7 +20,7 @@ from typing import Any
 sys.path.append(str(Path(__file__).resolve().parents[1] / "lab"))
 
 from compare import count
-from lab import PROGRAMS, Lab, LabError, Shape
+from lab import PROGRAMS, Lab, LabError, Shape, wait_until
 
 # For each subject, the rows, each with its figure in every round.
 Tables = defaultdict[str, defaultdict[str, list[float]]]
@@ -174,7 +175,8 @@ def churn(options: argparse.Namespace, tables: Tables) -> None:
                 peers.master = f"{peers.lab.address('master')}:29510"
                 command = [*lighthouse, f"--bind={peers.master}", *flags]
                 peers.lab.start("master", command, stderr=subprocess.DEVNULL)
-                peers.lab.await_listener("master", 29510)
+                listeners = ["ss", "-Hltn", "sport = 29510"]  # It takes long to import PyTorch.
+                wait_until(functools.partial(peers.lab.run, "master", listeners), "torchft", 60)
                 table[name].append(lost_seconds(peers, "torchft"))
 
 

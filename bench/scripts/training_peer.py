@@ -1,14 +1,15 @@
 """One peer of training.py. It reads a job from each line of its input, and prints the result."""
 
+import contextlib
 import ctypes
 import json
+import logging
 import os
 import re
 import socket
 import statistics
 import sys
 import time
-from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -20,7 +21,7 @@ from training_models import batches, held_out_loss, make_model
 
 from ferrule.torch import DiLoCo, GradientAveraging
 
-# In the run with churn, an accelerator's step is played by a sleep, since three peers share the CPU.
+# In the run with churn a sleep plays an accelerator's step, since three peers share the CPU.
 ACCELERATOR_STEP_S = 0.1
 
 
@@ -105,30 +106,44 @@ def step_time(seat: Seat, library: str, settings: dict[str, Any]) -> Any:
     return statistics.median(times[6:])
 
 
-def _on_torchft(seat: Seat, net: nn.Module, inner: torch.optim.Optimizer) -> tuple[Any, Any, Any]:
-    socket.gethostname = lambda: seat.address  # The lab's hosts have no names.
-    import torchft
+class OnTorchft:
+    """torchft with the face of Ferrule's optimiser. It averages all gradients in one call, since
+    the `DistributedDataParallel` of torchft 0.2 fails an assertion when a peer dies."""
 
-    def load(saved: dict[str, Any]) -> None:
-        net.load_state_dict(saved["model"])
-        inner.load_state_dict(saved["optimizer"])
+    def __init__(self, seat: Seat, net: nn.Module, inner: torch.optim.Optimizer) -> None:
+        socket.gethostname = lambda: seat.address  # The lab's hosts have no names.
+        import torchft
 
-    store = dist.TCPStore(seat.address, 0, is_master=True, wait_for_workers=False)
-    manager = torchft.Manager(
-        torchft.ProcessGroupGloo(),
-        load,
-        lambda: {"model": net.state_dict(), "optimizer": inner.state_dict()},
-        min_replica_size=2,
-        rank=0,
-        world_size=1,
-        store_addr=seat.address,
-        store_port=store.port,
-        lighthouse_addr=f"http://{seat.master}",
-        replica_id=f"peer{seat.rank}",
-    )
-    manager.kept_alive = store
-    wrapped = torchft.DistributedDataParallel(manager, net), torchft.Optimizer(manager, inner)
-    return *wrapped, lambda: (manager.current_step(), manager.num_participants())
+        def load(saved: dict[str, Any]) -> None:
+            net.load_state_dict(saved["model"])
+            inner.load_state_dict(saved["optimizer"])
+
+        serve = dist.TCPStore  # type: ignore[attr-defined]
+        self._store = serve(seat.address, 0, is_master=True, wait_for_workers=False)
+        self._manager = torchft.Manager(
+            torchft.ProcessGroupGloo(),
+            load,
+            lambda: {"model": net.state_dict(), "optimizer": inner.state_dict()},
+            min_replica_size=2,
+            rank=0,
+            world_size=1,
+            store_addr=seat.address,
+            store_port=self._store.port,
+            lighthouse_addr=f"http://{seat.master}",
+            replica_id=f"peer{seat.rank}",
+            hostname=seat.address,
+        )
+        self._net, self._optimizer = net, torchft.Optimizer(self._manager, inner)
+        self.zero_grad = self._optimizer.zero_grad
+        self.steps, self.contributors = 0, range(0)
+
+    def step(self) -> None:
+        gradients = [each.grad for each in self._net.parameters() if each.grad is not None]
+        self._manager.allreduce(flat := nn.utils.parameters_to_vector(gradients)).wait()
+        nn.utils.vector_to_parameters(flat, gradients)
+        self._optimizer.step()
+        self.steps = self._manager.current_step()
+        self.contributors = range(self._manager.num_participants())
 
 
 def churn(seat: Seat, library: str, seconds: float) -> Any:
@@ -136,22 +151,20 @@ def churn(seat: Seat, library: str, seconds: float) -> Any:
     net = make_model("wide")
     drawn = batches(net, seat.rank + 1)
     inner = torch.optim.AdamW(net.parameters(), 1e-3, fused=True)
-    progress: Callable[[], tuple[int, int]]
-    if library == "torchft":
-        forward, optimizer, progress = _on_torchft(seat, net, inner)
-    else:
-        forward, optimizer = net, GradientAveraging(net, inner, **seat.joining())
-        progress = lambda: (optimizer.steps, len(optimizer.contributors))  # noqa: E731
+    optimizer = (
+        OnTorchft(seat, net, inner)
+        if library == "torchft"
+        else GradientAveraging(net, inner, **seat.joining())
+    )
     end = time.monotonic() + seconds
     while time.monotonic() < end:
-        before, windows = progress()[0], next(drawn)[:1]
+        before = optimizer.steps
         optimizer.zero_grad()
         time.sleep(ACCELERATOR_STEP_S)
-        nn.functional.cross_entropy(forward(windows[:, :-1])[0], windows[0, 1:]).backward()  # type: ignore[no-untyped-call]
+        net.loss(next(drawn)[:1]).backward()
         optimizer.step()
-        step, contributors = progress()
-        if seat.rank == 0 and step > before and contributors:
-            print(json.dumps([time.monotonic(), contributors]), flush=True)
+        if seat.rank == 0 and optimizer.steps > before and optimizer.contributors:
+            print(json.dumps([time.monotonic(), len(optimizer.contributors)]), flush=True)
 
 
 def memory(seat: Seat, values: int, method: dict[str, Any]) -> Any:
@@ -177,8 +190,11 @@ def memory(seat: Seat, values: int, method: dict[str, Any]) -> Any:
 def main() -> None:
     os.environ["GLOO_SOCKET_IFNAME"] = "primary"
     torch.set_num_threads(1)
-    make_model("wide").loss(torch.zeros(1, 65).long()).backward()  # type: ignore[no-untyped-call]
+    logging.getLogger("ferrule").setLevel(logging.ERROR)
+    make_model("wide").loss(torch.zeros(1, 65).long()).backward()
     torch.optim.SGD([torch.ones(1)]).step()  # The first one imports much.
+    with contextlib.suppress(ImportError):  # So that a newcomer does not do it during the run.
+        import torchft.manager  # noqa: F401
     print("null", flush=True)
     for line in sys.stdin:
         name, seat, arguments = json.loads(line)

@@ -179,11 +179,17 @@ bool Executor::pump() {
   }
 }
 
+/// The depth that a sparse call needs is not kept for the calls after it, nor told to its partners.
+std::size_t Executor::extra_bytes_for(const Plan& plan) const {
+  return plan.sparsity ? std::max(extra_bytes_, plan.depth_bytes) : extra_bytes_;
+}
+
 std::size_t Executor::max_waves_of(const Job& job) const {
   const Plan& plan = *job.plan;
   if (plan.long_link_bytes > 0) {
     // The waves are small here, and it is their bytes that fill the link.
-    return max_waves_per_job + extra_bytes_ / std::max(plan.wave_bytes, least_distant_wave_bytes);
+    return max_waves_per_job +
+           extra_bytes_for(plan) / std::max(plan.wave_bytes, least_distant_wave_bytes);
   }
   const std::size_t wave_bytes = std::max(plan.wave_bytes, max_slot_bytes);
   // Copies to and from a device are two more stages to keep full.
@@ -209,7 +215,8 @@ bool Executor::can_afford_wave(const Execution& execution) const {
       execution.is_transfer()
           ? std::pair(message_bytes_in_flight_, budget_.message_bytes)
           : std::pair(wave_bytes_in_flight_,
-                      std::min(max_wave_bytes_in_flight + extra_bytes_, budget_.collective_bytes));
+                      std::min(max_wave_bytes_in_flight + extra_bytes_for(*execution.job.plan),
+                               budget_.collective_bytes));
   const std::size_t cost = wave_cost(execution);
   return cost == 0 || used == 0 || used + cost <= limit;
 }
@@ -411,7 +418,7 @@ void Executor::on_frame(int rank, const FrameHeader& header, std::span<const std
   const auto [state, active, node] = find_destination(rank, header);
   if (state == Destination::State::refused) return;
   if (state == Destination::State::found && !active->execution->halted &&
-      active->wave.can_decode(node, payload.data()) && active->wave.consume(node, payload.data())) {
+      active->wave.consume(node, payload.data())) {
     return wake(*active);
   }
   if (Slot slot = take_slot(payload.size())) {

@@ -170,6 +170,7 @@ class Executor {
     return execution.is_transfer() ? message_bytes_in_flight_ : wave_bytes_in_flight_;
   }
   [[nodiscard]] bool can_afford_wave(const Execution& execution) const;
+  [[nodiscard]] std::size_t extra_bytes_for(const Plan& plan) const;
   [[nodiscard]] std::size_t max_waves_of(const Job& job) const;
   void unblock_sends(ActiveWave& active);
   void advance(ActiveWave& active);

@@ -34,14 +34,22 @@ constexpr std::size_t round_trips_per_wave = 4;
 /// for a write, least of all from the cache of a peer that has just read them.
 constexpr std::size_t cached_bytes = 2 * mib;
 
+/// A core encodes this many bytes a microsecond with ease, and a deeper pipeline only takes memory.
+constexpr std::size_t most_sparse_rate = 256;
+
+/// The bytes of the call's values that cross the link in a microsecond.
+std::size_t rate_of_values(const Distance& link, simd::Sparsity sparsity) {
+  if (!sparsity) return link.rate();
+  return std::max(link.rate(), std::min(link.rate() * sparsity.compression(), most_sparse_rate));
+}
+
 /// The same on every rank.
-std::size_t slice_bytes_for(const Schedule& schedule, std::size_t element_bytes,
+std::size_t slice_bytes_for(const Schedule& schedule, std::size_t element_bytes, std::size_t rate,
                             std::size_t budget_bytes) {
   std::size_t bytes = std::min(target_wave_bytes, budget_bytes) / schedule.width;
   if (schedule.longest.is_long()) {
     const std::size_t fine_enough =
-        std::max(schedule.longest.rate() * distant_slice_us,
-                 schedule.count * element_bytes / distant_slices_per_call);
+        std::max(rate * distant_slice_us, schedule.count * element_bytes / distant_slices_per_call);
     bytes = std::min({bytes, distant_eager_bytes_per_call / schedule.width, fine_enough});
   }
   return std::max(std::bit_floor(bytes), min_slice_bytes);
@@ -100,11 +108,13 @@ Plan::Plan(const Schedule& unstaged, const Layout& layout, std::size_t slice_lim
       detach_distant_sends(stage_device_blocks(unstaged, layout), size_of(type));
   const Distance& longest = schedule.longest;
   long_link_bytes = round_trips_per_wave * longest.round_trip_us * longest.rate();
+  const std::size_t rate = rate_of_values(longest, sparsity);
+  depth_bytes = round_trips_per_wave * longest.round_trip_us * rate;
   scratch_readers.resize(schedule.scratch_blocks);
   const std::size_t element_bytes =
       codec != Codec::none || sparsity ? sizeof(float) : size_of(type);
   const std::size_t slice_bytes =
-      std::min(slice_limit, slice_bytes_for(schedule, element_bytes, budget_bytes));
+      std::min(slice_limit, slice_bytes_for(schedule, element_bytes, rate, budget_bytes));
   slice_count = slice_bytes / element_bytes;
   for (const Step& step : schedule.steps) {
     nodes.push_back({step});
@@ -147,7 +157,10 @@ void Plan::add_messages(std::size_t eager_bytes) {
     const Block& payload = payload_of(node.step);
     const std::size_t bytes = bytes_of(payload, payload.count);
     node.partner = indices[node.step.rank];
-    const bool is_small = bytes <= eager_bytes && payload.count <= slice_count;
+    // A schedule's width counts many sparse blocks as one, so each weighs as its values do.
+    const std::size_t weight =
+        sparsity ? std::max(payload.count, simd::chunk_values) * sizeof(float) : bytes;
+    const bool is_small = weight <= eager_bytes && payload.count <= slice_count;
     node.eager_waves = std::max(node.step.is_distant ? eager_waves : 0, is_small ? 1U : 0U);
     Partner& partner = partners[node.partner];
     if (node.step.kind == Step::Kind::send) {

@@ -127,6 +127,8 @@ struct Plan {
   std::size_t wave_bytes = 0;     ///< What one wave may hold in slots.
   /// What must be in flight to fill the epoch's longest link, or 0 on a LAN.
   std::size_t long_link_bytes = 0;
+  /// The same in the bytes of its waves, of which a sparse call sends only a small part.
+  std::size_t depth_bytes = 0;
   std::size_t undo_bytes = 0;
   bool compare_extents;
   bool resumable;

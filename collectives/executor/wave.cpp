@@ -234,7 +234,7 @@ bool Wave::consume(std::uint32_t node, const std::byte* payload) {
   // An operand is read where it lies. Its block points at the payload and has no slot, so the
   // result cannot take that memory over, and nothing reads the pointer after this one step.
   const auto reader = sole_reader_if_ready(node);
-  if (!reader) return false;
+  if (!reader || !can_decode(node, payload)) return false;
   scratch_[target.offset].data = const_cast<std::byte*>(payload);
   if (!compute(plan_->nodes[*reader])) return false;
 

@@ -136,7 +136,9 @@ Cheapest<Arrangement> cheapest_arrangement(const Hierarchy& hierarchy, Loads loa
   }
   Cheapest<Arrangement> cheapest;
   const auto consider = [&](Algorithm outer, bool exchanges) {
-    Arrangement way{ring, outer, lanes_for(hierarchy, loads.near, exchanges), exchanges};
+    // The gate of a sparse exchange holds its site's residual, so it must not change with the rate.
+    const int lanes = loads.must_exchange ? 1 : lanes_for(hierarchy, loads.near, exchanges);
+    Arrangement way{ring, outer, lanes, exchanges};
     const Cost between = cost_between_domains(hierarchy, loads.far, way);
     for (const Algorithm inner : {ring, halving}) {
       way.inner = inner;

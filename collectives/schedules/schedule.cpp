@@ -32,18 +32,6 @@ void reduce_scatter(Builder& builder, Algorithm algorithm, std::span<const Part>
   }
 }
 
-/// The longest link, with the rate at which the call's own values cross it. A sparse call needs so
-/// many more of them in flight, up to what a core encodes with ease.
-Distance longest_link_of(const Shape& shape) {
-  constexpr std::uint64_t most_encoded_bytes_per_us = 256;
-  Distance longest = shape.hierarchy->longest();
-  if (shape.sparsity && longest.rate() < most_encoded_bytes_per_us) {
-    const std::uint64_t rate = longest.rate() * shape.sparsity.compression();
-    longest.bytes_per_second = std::min(rate, most_encoded_bytes_per_us) * 1'000'000;
-  }
-  return longest;
-}
-
 /// An all-reduce finds its own.
 std::size_t width_of(const Shape& shape, Algorithm algorithm) {
   const auto peers = static_cast<std::size_t>(shape.peers);
@@ -123,7 +111,7 @@ Schedule make_schedule(const Shape& shape, Algorithm algorithm) {
   }
   builder.schedule.width = width;
   builder.schedule.count = shape.count;
-  if (shape.hierarchy != nullptr) builder.schedule.longest = longest_link_of(shape);
+  if (shape.hierarchy != nullptr) builder.schedule.longest = shape.hierarchy->longest();
   return std::move(builder.schedule);
 }
 

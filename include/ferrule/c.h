@@ -256,6 +256,7 @@ typedef struct ferrule_call_options {
   bool between_sites;
   double top_k;
   int value_bits;
+  uint8_t unused_too[4];
 } ferrule_call_options;
 
 typedef struct ferrule_reduced_range {

@@ -243,9 +243,14 @@ TEST(Hierarchy, NoCallSendsALatePeerMoreThanItsShareWithoutCredit) {
     const auto algorithm =
         turn % 3 == 0 ? static_cast<Algorithm>(random() % 6) : Algorithm::hierarchical;
     const std::size_t count = collective == Collective::barrier ? 0 : 1024 << random() % 12;
-    const Itinerary call(epoch, {.collective = collective, .count = count}, algorithm);
+    const bool is_sparse = collective == Collective::all_reduce && turn % 4 == 0;
+    const auto sparsity = simd::Sparsity::of(is_sparse ? 0.5 : 0, 8);
+    const Itinerary call(
+        epoch,
+        {.collective = collective, .count = count, .quantized = is_sparse, .sparsity = sparsity},
+        algorithm);
     for (const Schedule& schedule : call.schedules) {
-      const Plan plan(schedule, {.type = DataType::float32});
+      const Plan plan(schedule, {.type = DataType::float32, .sparsity = sparsity});
       std::size_t bytes = 0;
       for (const Plan::Node& node : plan.nodes) {
         const Block& block = node.step.target;

@@ -54,7 +54,7 @@ def replay(turns, delay=0, lr=0.7, decay=0.9, send=lambda rank, rows, change: ch
             rows, mean = due[step]
             momentum[rows] = decay * momentum[rows] + mean
             outer[rows] -= lr * (decay * momentum[rows] + mean)
-            own[:, rows] = (own[:, rows] + outer[rows]) / 2 if delay else outer[rows]
+            own[:, rows] = (own[:, rows] + 3 * outer[rows]) / 4 if delay else outer[rows]
     return outer
 
 
@@ -126,6 +126,22 @@ def test_a_peer_that_leaves_hands_in_its_unfinished_round(cluster, fragments):
 
 def hand_in_early(master, options):
     return descend(master, 1, options, until=9, hand_in=True)
+
+
+def with_a_short_last_round(master, fragments):
+    model = nn.ParameterList([torch.zeros(SIZE)])
+    inner = torch.optim.SGD(model.parameters(), 0.01)
+    trainer = DiLoCo(model, inner, master, top_k=0.03, port=0, **fragments)
+    while trainer.steps < 301:
+        model[0].grad = model[0].detach() - draw(0, SIZE)
+        trainer.step()
+    trainer.close(hand_in=True)
+    return model[0].abs().max().item()
+
+
+@pytest.mark.parametrize("fragments", [{}, {"fragments": 2}], ids=str)
+def test_a_short_round_does_not_blow_up_what_was_held_back(cluster, fragments):
+    assert with_a_short_last_round(cluster.address, fragments) < 5 * draw(0, SIZE).abs().max()
 
 
 def hand_in_to_nobody(master, folder, is_leaving):

@@ -81,9 +81,46 @@ def with_a_hook_of_its_own(model, rank, step):
         ordinary(model, rank, step)
 
 
+def with_a_thaw(model, rank, step):
+    model[0].requires_grad_(step >= ODD_STEP)
+    ordinary(model, rank, step)
+
+
+def rebinding(model, rank, step):
+    ordinary(model, rank, step)
+    model[1].weight.grad.data = model[1].weight.grad.data * rank
+
+
+def with_a_small_edit(model, rank, step):
+    ordinary(model, rank, step)
+    model[1].weight.grad.data[rank, 1:9] = 1
+
+
+def keeping_gradients(model, rank, step):
+    ordinary(model, rank, step)
+    kept = [each.grad.detach() for each in model[1].parameters()]
+    model.zero_grad()
+    ordinary(model, rank, step + 100)
+    for parameter, earlier in zip(model[1].parameters(), kept, strict=True):
+        parameter.grad += earlier
+
+
+def with_a_graph(model, rank, step):
+    loss_of(model, PEERS * step + rank).backward(create_graph=True)
+    torch.autograd.grad(model[3].bias.grad.sum(), model[3].bias)
+
+
 OVERLAPPING = [ordinary, accumulating, with_checkpoints]
-SURPRISING = [with_one_more_pass, with_one_pass_fewer, with_no_pass, with_a_rare_layer]
-EDITING = [clipping, scaling_the_data, with_a_hook_of_its_own]
+SURPRISING = [with_one_more_pass, with_one_pass_fewer, with_no_pass, with_a_rare_layer, with_a_thaw]
+EDITING = [
+    clipping,
+    scaling_the_data,
+    with_a_hook_of_its_own,
+    rebinding,
+    with_a_small_edit,
+    keeping_gradients,
+    with_a_graph,
+]
 
 
 def flat(tensors):
@@ -99,7 +136,7 @@ def train_plainly(backward, ranks_at=lambda step: range(PEERS)):
             backward(model, rank, step)
             for each in model.parameters():
                 if each.grad is not None:
-                    sums[each] = sums.get(each, 0) + each.grad / len(ranks_at(step))
+                    sums[each] = sums.get(each, 0) + each.grad.detach() / len(ranks_at(step))
         for each in model.parameters():
             each.grad = sums.get(each)
         optimizer.step()
@@ -131,11 +168,12 @@ def train(master, rank, loops):
                 starts.clear()
                 backward(model, rank, step)
                 early += [step] * bool(starts)
-                if backward is with_one_pass_fewer:
+                if (backward, step) == (with_one_pass_fewer, ODD_STEP):
                     trainer.communicator.barrier()
                 trainer.step()
         gradients = (each.grad for each in model.parameters() if each.grad is not None)
-        assert len({each.untyped_storage().data_ptr() for each in gradients}) == 1
+        storages = {each.untyped_storage().data_ptr() for each in gradients}
+        assert backward not in OVERLAPPING or (len(storages) == 1) == options.get("overlap", True)
         results.append((flat(model.parameters()), early))
     return results
 
@@ -225,22 +263,53 @@ def test_with_weights_the_mean_is_over_the_samples(cluster, width, rows):
     torch.testing.assert_close(first, with_batches(None, width, rows, 0), rtol=0, atol=1e-6)
 
 
-def with_a_late_edit(master, rank):
-    warnings, starts = record_warnings(), count_starts()
+def with_its_own_buffers(master, rank):
+    """It zeroes them through its own references, as a loop that replays a CUDA graph does."""
+    model, inner = build()
+    for each in (used := list(model.parameters())[:8]):
+        each.grad = torch.zeros_like(each)
+    buffers = [each.grad for each in used]
+    with wrap("averaging", model, inner, master, min_peers=PEERS) as trainer:
+        for step in range(STEPS):
+            torch._foreach_zero_(buffers)
+            ordinary(model, rank, step)
+            trainer.step()
+    return flat(model.parameters())
+
+
+def test_gradients_that_a_loop_has_allocated_stay_its_own(cluster):
+    peers = [cluster.spawn(with_its_own_buffers, cluster.address, n) for n in range(PEERS)]
+    torch.testing.assert_close(results_of(peers)[0], train_plainly(ordinary), rtol=0, atol=1e-6)
+
+
+def fail_in_backward(model):
+    def fail(_):
+        raise MemoryError
+
+    with model[0].bias.register_hook(fail), pytest.raises(MemoryError):
+        ordinary(model, 0, 100)
+
+
+def with_a_surprise(master, rank, surprise):
+    warnings, skipped = record_warnings(), []
     model, inner = build()
     with wrap("averaging", model, inner, master, min_peers=2, may_found=True) as trainer:
         for step in range(STEPS):
+            now = surprise if (rank, step) == (1, ODD_STEP) else None
             trainer.zero_grad()
-            starts.clear()
-            (scaling_the_data if step == ODD_STEP else ordinary)(model, rank, step)
-            assert bool(starts) == (3 <= step <= ODD_STEP)
-            trainer.step()
+            if now in ("bad batch", "exception"):
+                fail_in_backward(model) if now == "exception" else ordinary(model, 0, 100)
+                trainer.zero_grad()
+            (scaling_the_data if now == "edit" else ordinary)(model, rank, step)
+            before = flat(model.parameters())
+            trainer.step(weight=0 if now == "weight" else None)
+            skipped += [step] * bool((before == flat(model.parameters())).all())
     assert not any(each._post_accumulate_grad_hooks for each in model.parameters())
-    return flat(model.parameters()).tobytes(), warnings()
+    return flat(model.parameters()).tobytes(), skipped, warnings()
 
 
-def test_an_edit_of_a_mean_leaves_the_peers_equal_and_ends_the_overlap(cluster):
-    first, second = results_of(
-        [cluster.spawn(with_a_late_edit, cluster.address, n) for n in (0, 1)]
-    )
-    assert first == second and "averaged already" in first[1][0]
+@pytest.mark.parametrize("surprise", ["edit", "bad batch", "exception", "weight"])
+def test_a_mean_that_holds_what_it_should_not_is_never_applied(cluster, surprise):
+    peers = [cluster.spawn(with_a_surprise, cluster.address, n, surprise) for n in (0, 1)]
+    first, second = results_of(peers)
+    assert first == second and first[1] == [ODD_STEP] and "update is skipped" in first[2][0]

@@ -121,6 +121,30 @@ def test_a_streaming_run_goes_back_only_if_all_members_do(cluster, who):
     assert min(calls) == (8 if len(who) == 2 else 5)
 
 
+def reload_while_streaming(master, rank, who, nudge):
+    """At step 7 a fragment is in flight, whose mean is due at the next."""
+    model, inner, _ = build(0)
+    options = {"min_peers": 2, "rank_key": rank, "group": f"{who} {nudge}"}
+    with wrap("streaming", model, inner, master, **options) as trainer:
+        train(model, trainer, 7)
+        saved = through_a_file(trainer.state_dict())
+        saved["outer_weights"] += nudge
+        if rank in who:
+            trainer.load_state_dict(saved)
+        train(model, trainer, 18)
+    return bits_of(model)
+
+
+def test_a_streaming_member_that_loads_a_state_of_the_same_step_stays_level(cluster):
+    def ends(*arguments):
+        peers = [
+            cluster.spawn(reload_while_streaming, cluster.address, n, *arguments) for n in (0, 1)
+        ]
+        return set(results_of(peers))
+
+    assert ends((), 0) == ends((1,), 0) == ends((0, 1), 0) and len(ends((1,), 1)) == 1
+
+
 def test_a_change_under_way_is_refused_by_a_method_that_cannot_send_it(cluster):
     model, inner, _ = build(0)
     with wrap("overlap", model, inner, cluster.address) as trainer:

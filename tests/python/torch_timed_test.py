@@ -87,6 +87,28 @@ def test_a_late_peer_sits_rounds_out_and_holds_up_neither_members_nor_newcomers(
     assert others == [first] * 2 and first[0] == first[1] and first[2][0] > 0 == first[2][1]
 
 
+def behind_in_a_slow_step(master, folder, name):
+    """Peer b goes back alone, and the run brings it level while it is between its two passes."""
+    weights, _, trainer = build(master, name, min_peers=2, grace_seconds=0.2)
+    with trainer:
+        saved = trainer.state_dict()
+        finish_round(weights, trainer, 0)
+        if name == "b":
+            trainer.load_state_dict(saved)
+            loss = weights.square().sum()
+            eventually(lambda: trainer.steps)
+            loss.backward()
+            (folder / "through").touch()
+        while not (folder / "through").exists():
+            finish_round(weights, trainer, 0)
+    return True
+
+
+def test_the_thread_of_a_late_peer_leaves_its_model_alone(cluster, tmp_path):
+    peers = [cluster.spawn(behind_in_a_slow_step, cluster.address, tmp_path, name) for name in "ab"]
+    assert results_of(peers) == [True, True]
+
+
 def test_a_schedule_with_an_end_is_not_stepped_past_it(cluster):
     model = nn.Linear(2, 2)
     inner = torch.optim.SGD(model.parameters(), 1)

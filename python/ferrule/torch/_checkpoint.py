@@ -31,7 +31,7 @@ def _types(training: TrainingState) -> list[str]:
 def save(training: TrainingState) -> dict[str, Any]:
     scheduler, scaler, names = training.schedules.given, training.scaler, training.inner.names
     notes = {"version": _VERSION, "names": list(names), "samples": training.deal.end}
-    notes["types"] = _types(training)
+    notes |= {"types": _types(training), "scheduled": training.schedules.position}
     notes["scheduler"] = None if scheduler is None else _loadable(scheduler.state_dict())
     notes["scaler"] = None if scaler is None else scaler.state_dict()
     saved = dict(training.inner.optimizer.state_dict())
@@ -84,3 +84,4 @@ def load(training: TrainingState, saved: dict[str, Any], with_inner: bool) -> No
     if training.outer is not None:
         _outer_checkpoint.load(training.outer, outer)
     training.steps = steps
+    training.schedules.position = saved.get("ferrule", {}).get("scheduled", steps)

@@ -2,6 +2,7 @@
 
 import functools
 import logging
+import math
 from collections.abc import Callable
 from typing import Any, Unpack
 
@@ -32,7 +33,7 @@ class _DefaultRate(float):
 
 
 _INNER_STEPS, _OUTER_LR, _OUTER_MOMENTUM = _DefaultCount(100), _DefaultRate(0.7), _DefaultRate(0.9)
-_SPARSE_OUTER_LR, _SPARSE_OUTER_MOMENTUM = 2.0, 0.0
+_HIGHEST_SPARSE_OUTER_LR = 2.5
 _LONGEST_DEFAULT_DELAY = 10
 
 _STREAMS_ALREADY = "streaming already sends while the peers train"
@@ -65,13 +66,18 @@ def _delay_for(inner_steps: int, fragments: int, delay: int | None) -> int:
             f"`fragments` is {fragments}, and a round has only {inner_steps} steps for their turns"
         )
     if delay is None:
-        return min(max(turn // 2, 1), _LONGEST_DEFAULT_DELAY)
+        return min(max(2 * turn // 3, 1), _LONGEST_DEFAULT_DELAY)
     if not isinstance(delay, int) or not 0 <= delay <= turn:
         raise ferrule.InvalidArgument(
             f"`delay` is {delay!r}, and not a whole number from 0 to {turn}, the steps until the "
             "next fragment's turn"
         )
     return delay
+
+
+def _sparse_outer_lr(share: float) -> float:
+    """It makes up for what fades while it is held back. A whole change takes no more than 1."""
+    return min(round(math.pow(share, -0.25), 1), _HIGHEST_SPARSE_OUTER_LR)
 
 
 def _seconds(name: str, value: Seconds) -> float:
@@ -135,9 +141,9 @@ class DiLoCo(Elastic):
         if grace_seconds is not None and round_seconds is None:
             raise ferrule.InvalidArgument("`grace_seconds` needs `round_seconds`")
         if sparsity and outer_lr is _OUTER_LR:
-            outer_lr = _SPARSE_OUTER_LR
+            outer_lr = _sparse_outer_lr(sparsity["top_k"] or 1)
         if sparsity and outer_momentum is _OUTER_MOMENTUM:
-            outer_momentum = _SPARSE_OUTER_MOMENTUM
+            outer_momentum = 0
 
         kind: Callable[..., Rounds] = Overlapped if overlap else Rounds
         timing: dict[str, Any] = {"inner_steps": int(inner_steps)}
@@ -162,7 +168,9 @@ class DiLoCo(Elastic):
         listed = (timing | rates | settings | dict(encoding)).items()
         method = f"DiLoCo({', '.join(f'{key}={value!r}' for key, value in listed)})"
         training = TrainingState(model, optimizer, scheduler, scaler, method)
-        training.outer = Outer(training.trained, *rates.values(), needs)
+        self._outer = training.outer = Outer(
+            training.trained, float(outer_lr), float(outer_momentum), needs
+        )
         make = functools.partial(kind, outer=training.outer, encoding=encoding, **timing)
         super().__init__(training, make, master, site_group, resume, may_found, options)
 
@@ -180,5 +188,7 @@ class DiLoCo(Elastic):
                     rounds.hand_in()
                 except Evicted as cause:
                     _log.warning("leaving without handing the round in, after %s", cause)
+                    self._outer.begin_round()
+                    return self._abort()
             left_s = seconds_left()
         super().close(left_s)

@@ -208,6 +208,13 @@ class Elastic(torch.optim.Optimizer):
                 self._run.method.finish(timeout_s)
         self._leave()
 
+    def _refuse_to_jump(self, framework: str) -> None:
+        if not self._run.method.counts_each_step:
+            raise ferrule.InvalidArgument(
+                f"`round_seconds` does not go with {framework}, which logs and saves at multiples "
+                "of a step count that then moves only at the end of a round"
+            )
+
     def _leave(self) -> None:
         """It leaves the model as it is."""
         if self._is_open:

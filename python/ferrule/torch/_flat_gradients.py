@@ -13,6 +13,7 @@ from torch import Tensor
 from ferrule.torch._tensors import local, reals
 
 _MARKED_VALUES = 4096
+_INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 def _type_of(parameter: Tensor) -> torch.dtype:
@@ -27,8 +28,14 @@ def _by_numbers(name: str) -> tuple[list[str], str]:
 class Mark(NamedTuple):
     """Enough of the gradients to tell that a loop has changed them."""
 
-    versions: list[tuple[int, int] | None]
-    sample: Tensor  # A change through `.data` leaves the versions as they are.
+    identities: list[tuple[int, int, int]]
+    bits: Tensor  # A change through `.data` leaves the versions as they are.
+    is_thorough: bool
+
+
+def _sum_of_bits(gradient: Tensor) -> Tensor:
+    values = reals(gradient.resolve_conj())
+    return values.view(_INTEGERS[values.element_size()]).sum()
 
 
 class FlatGradients:
@@ -37,8 +44,7 @@ class FlatGradients:
     A value that a peer has no gradient for is -0. A sum is -0 only if all its terms are, so the
     mean of sparse gradients shows which rows any peer has touched, also if their values are 0.
 
-    While it `is_home`, a gradient that has the type and the layout of its part is that part, and
-    not a copy of it.
+    While it `is_home`, a fresh gradient that has the type and the layout of its part moves there.
     """
 
     def __init__(self, named: dict[str, Tensor]) -> None:
@@ -50,16 +56,23 @@ class FlatGradients:
         # An 8-bit type cannot be promoted, and 16 bits hold its values.
         wide = (torch.bfloat16 if each.itemsize == 1 else each for each in types)
         dtype = functools.reduce(torch.promote_types, wide)
-        self.buffer = shards[0].new_empty(sum(sizes) + 2 * len(sizes), dtype=dtype)
         self._starts = [0, *itertools.accumulate(sizes)]
-        self.values, self._flags = self.buffer[: sum(sizes)], self.buffer[sum(sizes) :].view(-1, 2)
-        self._parts = [
-            self.buffer[start:stop].view(shard.shape)
-            for (start, stop), shard in zip(itertools.pairwise(self._starts), shards, strict=True)
-        ]
+        self._allocate(shards[0].new_empty(sum(sizes) + 2 * len(sizes), dtype=dtype))
         self._own_flags = [(False, False)] * len(sizes)
         self.is_home = False
-        self.is_on_one_device = all(each.device == self.buffer.device for each in shards)
+        self.can_be_home = all(each.device == self.buffer.device for each in shards)
+
+    def _allocate(self, buffer: Tensor) -> None:
+        self.buffer, size = buffer, self._starts[-1]
+        self.values, self._flags = buffer[:size], buffer[size:].view(-1, 2)
+        bounds = zip(itertools.pairwise(self._starts), self.parameters, strict=True)
+        self._parts = [buffer[a:b].view(reals(each).shape) for (a, b), each in bounds]
+        self._own_views = self._views()
+
+    def _views(self) -> int:
+        """How many tensors share the buffer's memory."""
+        storage = self.buffer.untyped_storage()
+        return int(torch._C._storage_Use_Count(storage._cdata))
 
     def parameters_within(self, start: int, stop: int) -> list[int]:
         """One without values goes with its neighbours."""
@@ -78,35 +91,54 @@ class FlatGradients:
         return zlib.crc32(bytes(each is None for each in gradients))
 
     def _lives_here(self, number: int) -> bool:
+        own, part = self.parameters[number].grad, self._parts[number]
+        if own is None or own.is_sparse or hasattr(own, "device_mesh"):
+            return False
+        return own.data_ptr() == part.data_ptr() and own.stride() == part.stride()
+
+    def _may_move_in(self, number: int) -> bool:
         parameter, part = self.parameters[number], self._parts[number]
         is_plain = not hasattr(parameter, "device_mesh") and parameter.is_contiguous()
-        return self.is_home and is_plain and _type_of(parameter) == part.dtype
+        is_alike = (_type_of(parameter), parameter.device) == (part.dtype, part.device)
+        return self.is_home and is_plain and is_alike and part.numel() > 0
 
     def adopt(self, number: int) -> None:
-        """Moves a fresh gradient in, which frees autograd's."""
-        parameter, part = self.parameters[number], self._parts[number]
-        own = parameter.grad
-        is_movable = own is not None and not own.is_sparse and not own.requires_grad
-        if is_movable and own is not part and self._lives_here(number):
+        """For a gradient that autograd has just made, to which nobody else can have a reference."""
+        own = self.parameters[number].grad
+        if own is not None and not own.is_sparse and self._may_move_in(number):
             self.read_one(number)
-            parameter.grad = part
+            self.parameters[number].grad = self._parts[number].detach()
+
+    def is_held(self) -> bool:
+        """Whether the program has kept an earlier gradient, which the next would overwrite."""
+        residents = (each for each, part in enumerate(self._parts) if part.numel())
+        return self._views() > self._own_views + sum(map(self._lives_here, residents))
+
+    def leave_for_good(self) -> None:
+        """The gradients that the program has keep the old buffer to themselves."""
+        self.is_home = self.can_be_home = False
+        self._allocate(self.buffer.clone())
 
     def move_out(self) -> None:
         """Afterwards the buffer can be overwritten without a loss."""
+        for number, parameter in enumerate(self.parameters if self.is_home else ()):
+            if parameter.grad is not None and self._lives_here(number):
+                parameter.grad.data = parameter.grad.clone()
         self.is_home = False
-        for parameter, part in zip(self.parameters, self._parts, strict=True):
-            if parameter.grad is part:
-                parameter.grad = part.clone()
 
-    def mark(self) -> Mark:
+    def mark(self, is_thorough: bool) -> Mark:
+        """A thorough one reads all values, and another only a sample of the buffer."""
         gradients = (parameter.grad for parameter in self.parameters)
-        versions = [None if each is None else (id(each), each._version) for each in gradients]
-        return Mark(versions, self.values[:: len(self.values) // _MARKED_VALUES | 1].clone())
+        dense = [each for each in gradients if each is not None and not each.is_sparse]
+        identities = [(id(each), each._version, local(each).data_ptr()) for each in dense]
+        if is_thorough and dense:
+            return Mark(identities, torch.stack([*map(_sum_of_bits, dense)]), is_thorough)
+        sample = self.values[:: len(self.values) // _MARKED_VALUES | 1]
+        return Mark(identities, sample.clone().view(torch.uint8), is_thorough)
 
     def still_has(self, mark: Mark) -> bool:
-        now = self.mark()
-        bits = (each.sample.view(torch.uint8) for each in (now, mark))
-        return now.versions == mark.versions and torch.equal(*bits)
+        now = self.mark(mark.is_thorough)
+        return now.identities == mark.identities and torch.equal(now.bits, mark.bits)
 
     def read_one(self, number: int) -> None:
         gradient, part = self.parameters[number].grad, self._parts[number]
@@ -118,7 +150,7 @@ class FlatGradients:
             gradient = gradient.coalesce().to(part.device)
             values = reals(gradient.values()).to(part) + 0.0
             part.fill_(-0.0)[tuple(gradient.indices())] = values
-        elif gradient is not part:
+        elif not self._lives_here(number):
             part.copy_(reals(gradient.resolve_conj()))
 
     def read_flags(self) -> Tensor:
@@ -140,9 +172,9 @@ class FlatGradients:
             own = parameter.grad
             if not is_dense:
                 parameter.grad = _sparse(parameter, part) if is_sparse else None
-            elif self._lives_here(number):
-                parameter.grad = part
-            else:
+            elif own is None and self._may_move_in(number):
+                parameter.grad = part.detach()
+            elif not self._lives_here(number):
                 if own is None or own.is_sparse or own.is_conj():
                     own = parameter.grad = torch.empty_like(parameter, dtype=_type_of(parameter))
                 reals(own).copy_(part)

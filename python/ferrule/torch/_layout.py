@@ -2,6 +2,7 @@
 
 import bisect
 import itertools
+import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -54,7 +55,7 @@ class Layout:
             if place == self.whole.stop:
                 return place
             index = bisect.bisect_right(self._starts, place) - 1
-            return place - (place - self._starts[index]) % shards[index][0].numel()
+            return place - (place - self._starts[index]) % math.prod(shards[index].shape[1:])
 
         ends = (start_of_row(self.whole.stop * number // count) for number in range(count + 1))
         return list(itertools.starmap(Fragment, itertools.pairwise(ends)))

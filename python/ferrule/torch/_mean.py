@@ -11,7 +11,7 @@ from ferrule.torch._outer import Arrival, Outer
 from ferrule.torch._sync import wait_for_all
 
 # What each peer tells the others.
-_WORK, _OWN_STEPS, _STEPS, _COLUMNS = range(4)
+_WORK, _OWN_STEPS, _STEPS, _WANTS_SYNC, _COLUMNS = range(5)
 
 
 class Mean:
@@ -29,16 +29,16 @@ class Mean:
         steps: int,
         options: ferrule.CallOptions,
         *,
-        own_steps: int = 0,
+        wants_sync: bool = False,
         out: Tensor | None = None,
         measure: Callable[[], object] = lambda: None,
     ) -> None:
         self.fragment, self._measure = fragment, measure
-        self._own, self._moved = (work, own_steps, steps), outer.moved(fragment)
+        self._own, self._moved = (work, outer.own_steps, steps, wants_sync), outer.moved(fragment)
         self._change = outer.change[: fragment.size]
         self._sum = self._change if out is None else out
         self._options: ferrule.CallOptions = {**options, "scale": work}
-        if outer.residual is not None:
+        if outer.residual is not None and work > 0:
             self._options["residual"] = fragment.of(outer.residual)
         self.calls: list[ferrule.Pending] = []
         self._is_fresh = False
@@ -97,7 +97,7 @@ class Mean:
         report = self.calls[-1].wait()
         return report.ranges or (ferrule.ReducedRange(0, self.fragment.size, report.contributors),)
 
-    # The calls must have succeeded for the three below.
+    # The calls must have succeeded for those below.
 
     def contributors(self) -> tuple[ferrule.Peer, ...]:
         peers = max((each.contributors for each in self._ranges()), key=len)
@@ -108,10 +108,16 @@ class Mean:
     def total_steps(self) -> int:
         return round(sum(self._column(_OWN_STEPS, self.contributors())))
 
+    def anyone_wants_sync(self) -> bool:
+        return bool(self._news[:, _WANTS_SYNC].any())
+
     def arrival(self) -> Arrival:
         if self._arrival is None:
+            heard = self.calls[0].wait().contributors
             for each in self._ranges():
-                part = self._sum[each.offset : each.offset + each.count]
-                part.div_(sum(self._column(_WORK, each.contributors)) or float("inf"))
+                # A peer may have died with a part of its change through, and its news not.
+                works = self._column(_WORK, tuple(n for n in each.contributors if n in heard))
+                total = sum(works) * (len(each.contributors) / len(works))
+                self._sum[each.offset : each.offset + each.count].div_(total or float("inf"))
             self._arrival = Arrival(self.fragment, self._sum, (self._movers > 0).tolist())
         return self._arrival

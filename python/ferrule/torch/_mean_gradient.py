@@ -9,7 +9,8 @@ from typing import Any
 import torch
 
 import ferrule
-from ferrule.torch._buckets import Buckets, Overlap
+from ferrule.torch._backward_overlap import Overlap
+from ferrule.torch._buckets import Buckets
 from ferrule.torch._flat_gradients import FlatGradients
 from ferrule.torch._gradients import Gradients
 from ferrule.torch._membership import Evicted
@@ -113,6 +114,12 @@ class MeanGradient(Method):
         self._syncs_after_step = steps.min() < steps.max() or (steps[0] + 1) % self._sync_every == 0
         counts = factors > 0
         is_sound = bool(counts.any() and not news["has_overflowed"][counts].any())
+        if news["is_spoilt"].any():
+            is_sound = False
+            _log.warning(
+                "this update is skipped: after its gradients were sent, a peer has changed or "
+                "dropped them, or has passed a weight; `overlap=False` allows that at any step"
+            )
         if is_sound and reports:
             self._weigh(reports, dict(zip(news.members, factors.tolist(), strict=True)))
         ranges = [each for report in self._overlap.reports + reports for each in report.ranges]
@@ -129,7 +136,7 @@ class MeanGradient(Method):
         return torch.full_like(loss, mean) if isinstance(loss, torch.Tensor) else mean
 
     def _own_news(self, gradients: Gradients, loss: Any) -> Own:
-        has_mean, is_steady = self._overlap.end_step()
+        has_mean, is_spoilt, is_steady = self._overlap.end_step()
         gradients.are_stale |= self._overlap.has_failed
         weight, is_plain = gradients.weight, gradients.closure is None
         needs_pattern = is_plain and (self._may_resume or self._encoding)
@@ -140,7 +147,8 @@ class MeanGradient(Method):
             math.nan if loss is None else float(torch.as_tensor(loss).detach().double().mean()),
             self._flat.pattern() if needs_pattern else -1,
             has_mean,
-            would_overlap=self._may_overlap and is_steady and is_plain and weight is None,
+            is_spoilt or (self._overlap.is_on and weight not in (None, 1)),
+            would_overlap=is_steady and self._flat.is_home and is_plain and weight is None,
         )
 
     def _exchange(
@@ -162,8 +170,6 @@ class MeanGradient(Method):
         # Most overlapped steps wait for nothing but the news, so the poll goes beside that.
         group = self._run.membership.communicator
         self._run.commit(begin, group.start.count_waiting() if overlap.is_on else None)
-        if overlap.is_on and len({*news.factors()} - {0}) > 1:
-            _log.warning("this step ignores `weight`, which came after its gradients were sent")
         return news, [call.wait() for call in calls]
 
     def _send(
@@ -202,8 +208,11 @@ class MeanGradient(Method):
 
     def _prepare_next_step(self, news: News) -> None:
         flat = self._flat
-        flat.is_home = self._may_resume and flat.is_on_one_device and news.are_alike()
+        if not (self._may_overlap and self._may_resume and flat.can_be_home and news.are_alike()):
+            flat.move_out()
+        else:
+            flat.is_home = True
         self._overlap.watch(flat.is_home)
         # A newcomer is admitted before the calls of its first step.
-        is_agreed = flat.is_home and news["would_overlap"].all() and not self._run.someone_waits
+        is_agreed = news["would_overlap"].all() and news.are_alike() and not self._run.someone_waits
         self._overlap.begin_step(news.order() if is_agreed else None)

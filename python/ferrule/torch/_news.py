@@ -18,6 +18,7 @@ class Own(NamedTuple):
     loss: float
     pattern: int  # See `FlatGradients.pattern`.
     has_mean: bool  # The buckets have been averaged during the backward pass, and still stand.
+    is_spoilt: bool  # That mean holds something that it should not.
     would_overlap: bool
 
 
@@ -63,7 +64,7 @@ class News:
         weights = self["weight"]
         if np.isnan(weights).any() or not weights.any():
             return np.nan_to_num(weights, nan=1)
-        return np.divide(weights, weights.max())
+        return weights / float(weights.max())
 
     def are_alike(self) -> bool:
         """Whether the mean over any of the peers is a sound gradient for every parameter."""

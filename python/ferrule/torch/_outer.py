@@ -55,6 +55,7 @@ class Outer:
         self.residual = _zeros(size, torch.float32) if needs.residual else None
 
         self.work = [0.0] * needs.fragments  # The weights of the steps since each was measured.
+        self.residual_work = [0.0] * needs.fragments  # That by which each was last multiplied.
         self.own_steps = 0  # Those of the round under way, where a round has no fixed number.
         self.is_pending, self.pending_work = False, 1.0
         self.arrival: Arrival | None = None  # It waits for the step at which it is due.
@@ -98,6 +99,15 @@ class Outer:
         """By this peer, in the change that it has measured."""
         return [is_nonzero(change) for _, change in self.layout.rows(fragment, self.change)]
 
+    def carry_residual(self, number: int, work: float, decay: float) -> None:
+        """A residual is in the unit of the weighted sum. So it shrinks with this peer's work, or a
+        short round would blow it up. It never grows, since a codec's holds others' errors too."""
+        if self.residual is not None and work > 0:
+            factor = decay * min(work / (self.residual_work[number] or work), 1)
+            self.residual_work[number] = work
+            if factor != 1:
+                self.fragments[number].of(self.residual).mul_(factor)
+
     def step(self, arrival: Arrival) -> None:
         """Leaves alone what no peer has moved, whatever a codec or the momentum would add."""
         rows = self._rows(arrival.fragment, arrival.values)
@@ -138,6 +148,11 @@ class Outer:
                 part.copy_(shard)
         return state
 
+    def by_fragment(self, saved: list[float]) -> list[float]:
+        """The state may be of a method with other fragments."""
+        count = len(self.fragments)
+        return list(saved) if len(saved) == count else [max(saved)] * count
+
     def load_round_state(self, state: dict[str, Any]) -> None:
         if "pending_change" in state:
             self.change.copy_(state["pending_change"])
@@ -146,9 +161,7 @@ class Outer:
             for shard, part in self.layout.rows(self.layout.whole, state["inner_weights"]):
                 if shard.is_floating_point():
                     shard.copy_(part)
-        # The state may be of a method with other fragments.
-        work = state.get("work", self.work)
-        self.work = list(work) if len(work) == len(self.work) else [max(work)] * len(self.work)
+        self.work = self.by_fragment(state.get("work", self.work))
         self.own_steps, self.pending_work = state.get("own_steps", 0), state.get("pending_work", 1)
         self.arrival = None
 

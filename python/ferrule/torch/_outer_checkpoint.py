@@ -19,7 +19,7 @@ def save(outer: Outer, order: list[str]) -> tuple[dict[str, Tensor], dict[str, A
     sizes, flats = outer.layout.sizes, {}
     state = {"outer_weights": outer.weights, "outer_momentum": outer.momentum} | outer.round_state()
     if outer.residual is not None:
-        state["residual"] = outer.residual
+        state |= {"residual": outer.residual, "residual_work": list(outer.residual_work)}
     for key in [key for key in state if key in KEYS]:
         parts = dict(zip(sizes, state.pop(key).split(list(sizes.values())), strict=True))
         flats[key] = torch.cat([parts[name] for name in dict.fromkeys(order)])
@@ -39,7 +39,8 @@ def read(outer: Outer, saved: dict[str, Any], order: list[str], version: int) ->
     }
     if "pending_change" in saved and not outer.needs.pending_change:
         raise ferrule.InvalidArgument(
-            "the saved state has a round's change under way, which only `overlap=True` can send"
+            "the saved state has a round's change under way, which only `overlap=True` can send; "
+            "a state that is saved after `close()` has none"
         )
     state = dict(saved.get("ferrule", {}).get("round", {}))
     for key in saved.keys() & KEYS:
@@ -59,6 +60,7 @@ def load(outer: Outer, state: dict[str, Any]) -> None:
         outer.momentum.copy_(state["outer_momentum"])
     if outer.residual is not None:
         outer.residual.copy_(state.get("residual", 0))
+        outer.residual_work = outer.by_fragment(state.get("residual_work", [0.0]))
     outer.load_round_state(state)
     if "arrival" in state:
         bounds, values, moved = state["arrival"]

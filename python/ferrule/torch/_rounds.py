@@ -90,19 +90,21 @@ class Rounds(Method):
             self._outer.work[number]
         ) / self._inner_steps
 
-    def _mean_of(self, number: int) -> Mean:
+    def _mean_of(self, number: int, wants_sync: bool = False) -> Mean:
         outer = self._outer
         fragment, work = self._measure(number)
-        if outer.residual is not None and "top_k" in self._options:
-            fragment.of(outer.residual).mul_(_SPARSE_RESIDUAL_DECAY)
+        outer.carry_residual(
+            number, work, _SPARSE_RESIDUAL_DECAY if "top_k" in self._options else 1
+        )
         return Mean(
             outer,
             fragment,
             work,
             self._training.steps,
             self._options,
-            own_steps=outer.own_steps,
-            measure=lambda: outer.measure_change(fragment),
+            wants_sync=wants_sync,
+            # If it has trained on and diverged meanwhile, it leaves at its next turn.
+            measure=lambda: outer.measure_change(fragment).nan_to_num_(0, 0, 0),
         )
 
     def _step_together(self, mean: Mean) -> None:
@@ -114,7 +116,7 @@ class Rounds(Method):
         self._outer.step(mean.arrival())
 
     def check_hand_in(self) -> None:
-        if self._has_loop_calls:
+        if any(vote[0] for vote in self._run.membership.site.vote(self._has_loop_calls)):
             raise ferrule.InvalidArgument(
                 "`hand_in` does not go with a loop that makes calls on `communicator`: the members "
                 "would make theirs while this peer waits for the end of the round"
@@ -125,8 +127,8 @@ class Rounds(Method):
         while any(map(self._run.membership.site.mean, self._outer.work)):
             self._run.admit()
             self._after_step()
-            self._training.schedules.skip(1)
             self._training.steps += 1
+            self._training.schedules.advance_to(self._training.steps)
 
     def finish(self, timeout_s: float) -> None:
         """Ends on the outer weights, so the steps of an unfinished round are dropped."""

@@ -25,6 +25,8 @@ Begin = Callable[[ferrule.Communicator], list[ferrule.Pending]]
 class Method(abc.ABC):
     """How the peers of a run train together. The optimiser and the run call it at these points."""
 
+    counts_each_step = True
+
     def __init__(self, run: "Run") -> None:
         self._run, self._training = run, run.training
 
@@ -43,6 +45,10 @@ class Method(abc.ABC):
     def count_step(self) -> None:
         self._training.schedules.step()
         self._training.steps += 1
+
+    def when_safe(self, write: Callable[[], None]) -> None:
+        """For a write to the model, which the loop must not be using."""
+        write()
 
     def after_sync(self, sync: Sync) -> None:  # noqa: B027
         """The run's state has been installed."""
@@ -142,7 +148,7 @@ class Run:
             _log.warning(
                 "the run is at step %d, so this peer drops its step %d", steps[0], training.steps
             )
-        latest[0].install()
+        latest[0].install(self.method.when_safe)
         if self.has_stepped:
             training.schedules.catch_up()
         self.method.after_sync(latest[0])

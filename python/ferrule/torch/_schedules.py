@@ -39,6 +39,7 @@ class Schedules:
         self._named = {} if given is None else {"given": given}
         # Only the loop can step one that needs a metric, such as `ReduceLROnPlateau`.
         self._drives = given is not None and not _needs_argument(given.step)
+        self.position = 0  # The steps of the run for which it has stepped the one it was given.
         self._for_the_loop: dict[str, bytes] = {}
         self._left_at, self._has_warned = math.nan, False
 
@@ -51,29 +52,29 @@ class Schedules:
         # A skipped update is no mistake in the order of calls, which the scheduler warns of.
         vars(self._inner.optimizer)["_opt_called"] = True
         self.given.step()
+        self.position += 1
         self._left_at = getattr(self.given, "last_epoch", math.nan)
 
-    def skip(self, steps: int) -> None:
-        """So many times `step`, for a round that may run past the end of the schedule, where
-        `OneCycleLR` would raise."""
+    def advance_to(self, position: int) -> None:
+        """A round may run past the end of the schedule, where `OneCycleLR` would raise."""
         last = getattr(self.given, "total_steps", math.inf) - 1
-        for _ in range(steps if self._drives else 0):
-            if getattr(self.given, "last_epoch", 0) < last:
-                self.step()
+        while self._drives and self.position < position:
+            if getattr(self.given, "last_epoch", 0) >= last:
+                break
+            self.step()
 
     def describe(self, with_the_loops: bool) -> dict[str, bytes]:
         schedulers = self._named | (self._of_the_loop() if with_the_loops else {})
         states = {name: each.state_dict() for name, each in schedulers.items()}
-        return {
-            name: Packed(state, by_value=True).text()
-            for name, state in (states | {"settings": self._inner.settings()}).items()
-        }
+        states |= {"settings": self._inner.settings(), "position": self.position}
+        return {name: Packed(state, by_value=True).text() for name, state in states.items()}
 
     def load(self, texts: dict[str, bytes]) -> None:
         """The loop may not have made its schedulers yet, so they wait for `catch_up`."""
         self._load(texts, self._named)
         self._left_at = math.nan
-        self._for_the_loop = texts if texts.keys() - {"given", "settings"} else {}
+        self.position = Unpacked(texts["position"], None).state
+        self._for_the_loop = texts if texts.keys() - {"given", "settings", "position"} else {}
 
     def catch_up(self) -> None:
         texts, self._for_the_loop = self._for_the_loop, {}

@@ -10,8 +10,10 @@ from ferrule.torch._rounds import Rounds
 from ferrule.torch._run import Run
 from ferrule.torch._sync import Sync
 
-# The model keeps half of its own way, so that the steps made during the delay are not lost.
-_PULL = 0.5
+# How far a model moves to the new outer weights. Going all the way loses the steps of the delay.
+# Going half of it, as the paper does, leaves the peers so far apart that it costs 2% of the loss.
+_PULL = 0.75
+_ROUNDS_BETWEEN_SYNCS = 32  # Each makes the peers wait, and finds outer weights that differ.
 
 
 class Streaming(Rounds):
@@ -31,6 +33,7 @@ class Streaming(Rounds):
         self._turns = {(n + 1) * inner_steps // count % inner_steps: n for n in range(count)}
         self._in_flight: tuple[Mean, ferrule.Pending] | None = None
         self._is_outdated = False  # A checkpoint has been loaded since it was sent.
+        self._has_loaded = False  # Since the last turn, so its outer weights may be other ones.
         self._synced_with: tuple[ferrule.Peer, ...] = ()  # Empty if the next turn needs a sync.
 
     def _is_between_rounds(self) -> bool:
@@ -46,39 +49,45 @@ class Streaming(Rounds):
 
     def _after_step(self) -> None:
         step = self._training.steps + 1
-        if self._is_outdated or (step - self._delay) % self._inner_steps in self._turns:
-            self._land()
+        if self._is_outdated:
+            self._receive()
+        if (step - self._delay) % self._inner_steps in self._turns:
+            self._land(_PULL)
         if step % self._inner_steps not in self._turns:
             return
         if not self._synced_with and self._run.sync().is_behind:
             return self._after_step()  # It is now at the members' step, and at their turn.
-        self._send(self._turns[step % self._inner_steps])
+        is_due = step % (_ROUNDS_BETWEEN_SYNCS * self._inner_steps) == 0
+        self._send(self._turns[step % self._inner_steps], is_due or self._has_loaded)
         # A newcomer comes in at the next step, and nothing may be in flight then.
         if self._delay == 0 or self._run.someone_waits:
             self._land(pull=1)
 
-    def _send(self, number: int) -> None:
+    def _send(self, number: int, wants_sync: bool) -> None:
         group = self._run.membership.communicator
-        mean = self._mean_of(number)
+        mean = self._mean_of(number, wants_sync)
         mean.start(group)
         self._in_flight = mean, group.start.count_waiting()
-        self._outer.work[number] = 0
+        self._outer.work[number], self._has_loaded = 0, False
 
-    def _land(self, pull: float = _PULL) -> None:
-        run, outer = self._run, self._outer
+    def _receive(self) -> None:
         in_flight, self._in_flight = self._in_flight, None
         is_outdated, self._is_outdated = self._is_outdated, False
-        if in_flight is not None:
-            mean, poll = in_flight
-            if run.commit(mean.begin, poll) != self._synced_with or not mean.is_of_one_step():
-                self._synced_with = ()
-            if is_outdated or not mean.is_of_one_step():
-                return
-            run.contributors, outer.arrival = mean.contributors(), mean.arrival()
-        if (arrival := outer.arrival) is not None:
-            outer.arrival = None
-            outer.step(arrival)
-            outer.pull_model(arrival.fragment, pull)
+        if in_flight is None:
+            return
+        mean, poll = in_flight
+        members = self._run.commit(mean.begin, poll)
+        if members != self._synced_with or not mean.is_of_one_step() or mean.anyone_wants_sync():
+            self._synced_with = ()
+        if mean.is_of_one_step() and not is_outdated:
+            self._run.contributors, self._outer.arrival = mean.contributors(), mean.arrival()
+
+    def _land(self, pull: float) -> None:
+        self._receive()
+        arrival, self._outer.arrival = self._outer.arrival, None
+        if arrival is not None:
+            self._outer.step(arrival)
+            self._outer.pull_model(arrival.fragment, pull)
 
     @contextlib.contextmanager
     def saving(self) -> Iterator[None]:
@@ -94,7 +103,7 @@ class Streaming(Rounds):
         if self._in_flight is not None:
             self._in_flight[0].has_succeeded()  # It writes the residual.
         yield
-        self._is_outdated = self._in_flight is not None
+        self._is_outdated, self._has_loaded = self._in_flight is not None, True
 
     def finish(self, timeout_s: float) -> None:
         in_flight, self._in_flight = self._in_flight, None

@@ -11,8 +11,9 @@ it die first, the run can go on from its state.
 """
 
 import collections
+import functools
 import itertools
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
@@ -160,19 +161,22 @@ class Sync:
                 training.lifecycle.mark_broken()
         self._held = self.diverged if holds_aside else ()
 
-    def install(self) -> None:
+    def install(self, when_safe: Callable[[Callable[[], None]], None]) -> None:
+        """`when_safe` gets what writes the model and the optimiser, and may put that off."""
         training = self._training
         self._transit.land(self._held)
         if self._shared is not None:
             training.load_shared_state(self._shared.state)
         if self._own is not None:
-            own, transit = self._own
-            transit.land(own.tensors)
-            training.load_own_state(own.state)
+            when_safe(functools.partial(self._install_own, *self._own))
         if self._schedules is not None:
             training.schedules.load(self._schedules)
         training.steps = self.roles.steps
         training.lifecycle.complete_sync(self._joins_a_run)
+
+    def _install_own(self, own: Unpacked, transit: Transit) -> None:
+        transit.land(own.tensors)
+        self._training.load_own_state(own.state)
 
 
 def wait_for_all(calls: Iterable[ferrule.Pending]) -> list[ferrule.Report]:

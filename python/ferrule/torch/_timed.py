@@ -1,11 +1,12 @@
 """DiLoCo in which a round lasts for a time, and each peer makes as many steps as it can."""
 
 import contextlib
+import functools
 import logging
 import math
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import ferrule
 from ferrule.torch._gradients import Gradients
@@ -13,7 +14,6 @@ from ferrule.torch._mean import Mean
 from ferrule.torch._outer import Outer
 from ferrule.torch._rounds import Rounds
 from ferrule.torch._run import Run
-from ferrule.torch._sync import Sync
 
 _log = logging.getLogger("ferrule")
 
@@ -23,8 +23,10 @@ class Timed(Rounds):
 
     If it has not done so when the grace is over, a timer's thread takes its place, with an empty
     change. That thread moves the outer weights, the schedule and `steps`, and leaves the model to
-    the loop. Whoever touches those, or the communicator, holds the lock.
+    the loop. Whoever touches those, the inner optimiser or the communicator holds the lock.
     """
+
+    counts_each_step = False
 
     def __init__(
         self, run: Run, outer: Outer, encoding: ferrule.CallOptions, round_s: float, grace_s: float
@@ -40,22 +42,23 @@ class Timed(Rounds):
         self._timer: threading.Timer | None = None
         self._deadline = self._step_began = 0.0
         self._last_step_s = math.inf
-        self._lead = 0  # Of the schedule over the run's `steps`.
+        self._put_off: Callable[[], None] | None = None
         self._stands_in = self._has_missed = self._is_released = False
         self._failure: BaseException | None = None
 
     def _is_between_rounds(self) -> bool:
         return self._outer.own_steps == 0
 
-    def after_sync(self, sync: Sync) -> None:
-        if sync.is_behind:
-            self._lead = 0
+    def when_safe(self, write: Callable[[], None]) -> None:
+        if self._stands_in:
+            self._put_off, self._has_missed = write, True
+        else:
+            write()
 
     def after_entry(self) -> None:
         with self._lock:
             if not self._stands_in:
                 super().after_entry()
-                self._lead = max(self._lead, self._outer.own_steps)
                 self._start_clock()
 
     def before_first_step(self, gradients: Gradients) -> None:
@@ -69,16 +72,24 @@ class Timed(Rounds):
             "calls on `communicator`"
         )
 
+    def _unlocked(self, closure: Callable[[], object]) -> object:
+        self._lock.release()
+        try:
+            return closure()
+        finally:
+            self._lock.acquire()
+
     def update(self, gradients: Gradients) -> None:
+        training = self._training
         with self._lock:
             gradients.are_stale |= self._catch_up()
-        self._step_alone(gradients)
-        with self._lock:
+            if gradients.closure is not None and not gradients.are_applied:
+                gradients.closure = functools.partial(self._unlocked, gradients.closure)
+            self._step_alone(gradients)
             if not self._catch_up() and not gradients.are_stale and not gradients.are_counted:
                 self._add_work(gradients)
                 self._outer.own_steps += 1
-                self._training.schedules.skip(1)
-                self._lead += 1
+                training.schedules.advance_to(training.steps + self._outer.own_steps)
             # One long pause, such as an evaluation, says nothing about the next step.
             now, before = time.monotonic(), self._last_step_s
             self._last_step_s = now - self._step_began
@@ -93,6 +104,9 @@ class Timed(Rounds):
         """Returns whether the model was of a round that the run has ended without it."""
         failure, self._failure = self._failure, None
         has_missed, self._has_missed = self._has_missed, False
+        write, self._put_off = self._put_off, None
+        if write is not None:
+            write()
         if has_missed:
             _log.warning("this peer was late for a round, so it goes on from the run's weights")
             self._outer.begin_round()
@@ -140,8 +154,7 @@ class Timed(Rounds):
         self._step_together(mean)
         total = mean.total_steps()
         training.steps += total
-        training.schedules.skip(total - self._lead)
-        self._lead = max(self._lead - total, 0)
+        training.schedules.advance_to(training.steps)
         if not self._stands_in:
             outer.begin_round()
         elif total:
@@ -160,7 +173,7 @@ class Timed(Rounds):
     def loading(self) -> Iterator[None]:
         with self._lock:
             yield
-            self._lead, self._has_missed = self._outer.own_steps, False
+            self._put_off, self._has_missed = None, False
 
     def hand_in(self) -> None:
         with self._lock:

@@ -13,6 +13,7 @@ class ElasticCallback(TrainerCallback):  # type: ignore[misc]
     """Keeps the trainer's step at the run's, and leaves the run when training ends."""
 
     def __init__(self, optimizer: Elastic) -> None:
+        optimizer._refuse_to_jump("the Hugging Face Trainer")
         self._optimizer = optimizer
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **more: Any) -> None:

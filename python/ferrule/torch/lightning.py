@@ -32,6 +32,7 @@ class ElasticCallback(Callback):
     """Keeps the trainer's step at the run's, and leaves the run when training ends."""
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        _optimizer_of(trainer)._refuse_to_jump("Lightning's Trainer")
         _follow_the_run(trainer)
 
     def on_train_batch_end(self, trainer: Trainer, *arguments: Any, **more: Any) -> None:
