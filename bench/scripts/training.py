@@ -12,6 +12,7 @@ import json
 import statistics
 import subprocess
 import sys
+import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -142,9 +143,9 @@ def overlap(options: argparse.Namespace, tables: Tables) -> None:
             tables["A step at 1 Gbit/s, ms"][name].append(seconds * 1e3)
 
 
-def lost_seconds(peers: Peers, library: str) -> float:
-    """Three peers train, one is killed, and a fourth joins. A step that takes a quarter longer
-    than is usual has lost the difference."""
+def lost_seconds(peers: Peers, library: str, moment: float) -> float:
+    """Three peers train, one is killed at that share of a step, and a fourth joins. A step that
+    takes a quarter longer than is usual has lost the difference."""
     peers.shape(Shape(1, 1000))
     for rank in range(3):
         peers.order(rank, 3, "churn", library=library, seconds=300)
@@ -154,6 +155,7 @@ def lost_seconds(peers: Peers, library: str) -> float:
     for number in range(CHURN_STEPS):
         steps.append(peers.read(0))
         if number == KILL_AFTER_STEPS:
+            time.sleep(moment * (steps[-1][0] - steps[-2][0]))
             peers.processes[2].kill()
         if number == JOIN_AFTER_STEPS:
             peers.order(3, 3, "churn", library=library, seconds=300)
@@ -167,17 +169,19 @@ def lost_seconds(peers: Peers, library: str) -> float:
 def churn(options: argparse.Namespace, tables: Tables) -> None:
     table = tables["Lost to a death and a join, s"]
     lighthouse = [Path(sys.executable).with_name("torchft_lighthouse"), "--min_replicas=2"]
-    for _ in range(options.rounds):
+    for moment in ((number + 0.5) / options.rounds for number in range(options.rounds)):
         with started(options, 4) as peers:
-            table["GradientAveraging"].append(lost_seconds(peers, "ferrule"))
+            table["GradientAveraging"].append(lost_seconds(peers, "ferrule", moment))
         for name, flags in TORCHFT.items():
             with started(options, 4) as peers:
                 peers.master = f"{peers.lab.address('master')}:29510"
                 command = [*lighthouse, f"--bind={peers.master}", *flags]
-                peers.lab.start("master", command, stderr=subprocess.DEVNULL)
+                peers.lab.start(
+                    "master", command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL
+                )
                 listeners = ["ss", "-Hltn", "sport = 29510"]  # It takes long to import PyTorch.
                 wait_until(functools.partial(peers.lab.run, "master", listeners), "torchft", 60)
-                table[name].append(lost_seconds(peers, "torchft"))
+                table[name].append(lost_seconds(peers, "torchft", moment))
 
 
 def memory(options: argparse.Namespace, tables: Tables) -> None:

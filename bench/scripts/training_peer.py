@@ -190,6 +190,7 @@ def memory(seat: Seat, values: int, method: dict[str, Any]) -> Any:
 def main() -> None:
     os.environ["GLOO_SOCKET_IFNAME"] = "primary"
     torch.set_num_threads(1)
+    os.environ["RUST_LOG"] = "off"  # torchft would print several lines in each step.
     logging.getLogger("ferrule").setLevel(logging.ERROR)
     make_model("wide").loss(torch.zeros(1, 65).long()).backward()
     torch.optim.SGD([torch.ones(1)]).step()  # The first one imports much.
