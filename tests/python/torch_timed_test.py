@@ -132,6 +132,13 @@ def test_a_saved_round_goes_on(cluster):
     assert (trainer.steps, scheduler.last_epoch, weights.tolist()) == (2, 2, [1, 1])
 
 
+def test_the_trainer_of_hugging_face_is_refused(cluster):
+    callbacks = pytest.importorskip("ferrule.torch.huggingface")
+    with build(cluster.address, "a")[2] as trainer:
+        with pytest.raises(ferrule.InvalidArgument, match="does not go with the Hugging Face"):
+            callbacks.ElasticCallback(trainer)
+
+
 def in_a_site(shard, master):
     with pytest.raises(ferrule.InvalidArgument, match="does not go with a site"):
         build(master, "a", site_group=dist.group.WORLD)

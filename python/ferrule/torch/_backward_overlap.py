@@ -143,7 +143,7 @@ class Overlap:
                 self._flat.read_one(number)
                 self._taken.add(number)
             self._in_flight.append(self._buckets.start(group, bucket))
-            if not self._unsent:  # The peers may have used other parameters.
+            if not self._unsent:  # The peers may have used different parameters.
                 flags = self._flat.read_flags()
                 self._in_flight.append(group.start.all_reduce(flags, "max", on_peer_loss="retry"))
 

@@ -51,7 +51,7 @@ class MeanGradient(Method):
                 f"`quantize` has no codec for gradients of {self._flat.buffer.dtype}"
             )
         self._rates = Rates(self._training.inner.optimizer)
-        self._syncs_before_step = self._syncs_after_step = False
+        self._syncs_before_step = self._syncs_after_step = self._has_weights = False
 
     def _lay_out(self) -> None:
         membership = self._run.membership
@@ -139,6 +139,7 @@ class MeanGradient(Method):
         has_mean, is_spoilt, is_steady = self._overlap.end_step()
         gradients.are_stale |= self._overlap.has_failed
         weight, is_plain = gradients.weight, gradients.closure is None
+        self._has_weights |= weight is not None
         needs_pattern = is_plain and (self._may_resume or self._encoding)
         return Own(
             self._training.steps,
@@ -148,7 +149,7 @@ class MeanGradient(Method):
             self._flat.pattern() if needs_pattern else -1,
             has_mean,
             is_spoilt or (self._overlap.is_on and weight not in (None, 1)),
-            would_overlap=is_steady and self._flat.is_home and is_plain and weight is None,
+            would_overlap=is_steady and self._flat.is_home and is_plain and not self._has_weights,
         )
 
     def _exchange(

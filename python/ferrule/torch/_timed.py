@@ -68,8 +68,8 @@ class Timed(Rounds):
 
     def before_loop_call(self) -> None:
         raise ferrule.InvalidArgument(
-            "with `round_seconds` the peers make other numbers of steps, so a loop cannot make "
-            "calls on `communicator`"
+            "with `round_seconds` the peers make different numbers of steps, so a loop cannot "
+            "make calls on `communicator`"
         )
 
     def _unlocked(self, closure: Callable[[], object]) -> object:
