@@ -42,6 +42,7 @@ TORCHFT = {
         "--quorum_tick_ms=10",
     ],
 }
+MOST_FITS = 4
 KILL_AFTER_STEPS, JOIN_AFTER_STEPS, CHURN_STEPS = 20, 40, 80
 
 
@@ -110,22 +111,26 @@ def quality(options: argparse.Namespace, tables: Tables) -> None:
 def waiting(options: argparse.Namespace, tables: Tables) -> None:
     with started(options, 2) as peers:
 
-        def share(method: dict[str, Any], slowdown: float = 1) -> Any:
-            return peers.run("computing", seconds=20, slowdown=slowdown, method=method)[0]
+        def shares(method: dict[str, Any], slowdown: float = 1) -> list[float]:
+            return peers.run("computing", seconds=15, slowdown=slowdown, method=method)
 
-        # The rate at which a change takes half as long as the steps of its round.
-        free = share(PLAIN)
-        mbit = free["bytes"] * 8e-6 / (free["step_s"] * PLAIN["inner_steps"] / 2 - 0.1)
-        print(f"A step takes {free['step_s'] * 1e3:.0f} ms. The slow link has {mbit:.0f} Mbit/s.")
+        mbit = 40.0
         for _ in range(options.rounds):
-            peers.shape(Shape(5, mbit))
-            for name in "DiLoCo", "streaming":
-                table = tables["Time spent computing on a slow link, %"]
-                table[name].append(100 * share(METHODS[name])["share"])
+            # The speed of a step drifts, so the rate is fitted to it in every round.
+            for _ in range(MOST_FITS):
+                peers.shape(Shape(5, mbit))
+                plain = statistics.mean(shares(PLAIN))
+                if abs(plain - 2 / 3) < 0.02:
+                    break
+                mbit *= 2 * (1 - plain) / plain
+            print(f"The slow link has {mbit:.0f} Mbit/s.")
+            table = tables["Time spent computing on a slow link, %"]
+            table["DiLoCo"].append(100 * plain)
+            table["streaming"].append(100 * statistics.mean(shares(STREAMING)))
             peers.shape(Shape(5, 500))
+            table = tables["Time that the fast peer computes beside a slow one, %"]
             for name, method in ("DiLoCo", PLAIN), ("round_seconds", {"round_seconds": 3}):
-                table = tables["Time spent computing beside a slow peer, %"]
-                table[name].append(100 * share(method, slowdown=3)["share"])
+                table[name].append(100 * shares(method, slowdown=3)[0])
 
 
 def overlap(options: argparse.Namespace, tables: Tables) -> None:

@@ -62,26 +62,22 @@ def computing(seat: Seat, seconds: float, slowdown: float, method: dict[str, Any
     inner_ends: list[float] = []
     inner.register_step_post_hook(lambda *_: inner_ends.append(time.perf_counter()))
     steps: list[tuple[float, float]] = []  # When each began, and how long it computed.
+    round_starts: list[int] = []
+    last_round = -1
     with DiLoCo(net, inner, **method, **seat.joining()) as trainer:
         while not steps or time.perf_counter() < steps[0][0] + seconds:
             began = time.perf_counter()
+            if (number := trainer.steps // method.get("inner_steps", 1)) != last_round:
+                last_round = number
+                round_starts.append(len(steps))
             trainer.zero_grad()
             net.loss(next(drawn)).backward()
             if seat.rank == 1 and steps:
                 time.sleep((slowdown - 1) * steps[-1][1] / slowdown)
             trainer.step()
             steps.append((began, inner_ends[-1] - began))
-    # From the end of one long wait to the end of the last, so that whole rounds are counted.
-    waits = [later[0] - sum(each) for each, later in zip(steps, steps[1:], strict=False)]
-    usual = statistics.median(waits)
-    ends = [index + 1 for index, wait in enumerate(waits) if wait > 10 * usual]
-    first, last = ends[1], ends[-1]
-    busy = [each[1] for each in steps[first:last]]
-    return {
-        "share": sum(busy) / (steps[last][0] - steps[first][0]),
-        "step_s": statistics.median(busy),
-        "bytes": 4 * sum(each.numel() for each in net.parameters()),
-    }
+    first, last = round_starts[1], round_starts[-1]  # Only whole rounds count, once they are warm.
+    return sum(each[1] for each in steps[first:last]) / (steps[last][0] - steps[first][0])
 
 
 def step_time(seat: Seat, library: str, settings: dict[str, Any]) -> Any:

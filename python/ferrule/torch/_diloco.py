@@ -66,7 +66,7 @@ def _delay_for(inner_steps: int, fragments: int, delay: int | None) -> int:
             f"`fragments` is {fragments}, and a round has only {inner_steps} steps for their turns"
         )
     if delay is None:
-        return min(max(2 * turn // 3, 1), _LONGEST_DEFAULT_DELAY)
+        return min(max(3 * turn // 4, 1), _LONGEST_DEFAULT_DELAY)
     if not isinstance(delay, int) or not 0 <= delay <= turn:
         raise ferrule.InvalidArgument(
             f"`delay` is {delay!r}, and not a whole number from 0 to {turn}, the steps until the "
