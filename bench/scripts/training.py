@@ -128,7 +128,7 @@ def waiting(options: argparse.Namespace, tables: Tables) -> None:
             table["DiLoCo"].append(100 * plain)
             table["streaming"].append(100 * statistics.mean(shares(STREAMING)))
             peers.shape(Shape(5, 500))
-            table = tables["Time that the fast peer computes beside a slow one, %"]
+            table = tables["Time spent computing beside a slow peer, %"]
             for name, method in ("DiLoCo", PLAIN), ("round_seconds", {"round_seconds": 3}):
                 table[name].append(100 * shares(method, slowdown=3)[0])
 

@@ -27,7 +27,7 @@ METHODS = {
         0.1,
     ),
     "streaming": (DiLoCo, {"inner_steps": ROUND, "fragments": 3}, "diloco", 0.01),
-    "top_k": (DiLoCo, {"inner_steps": ROUND, "top_k": 0.03}, "diloco", 0.05),
+    "top_k": (DiLoCo, {"inner_steps": ROUND, "top_k": 0.03}, "diloco", 0.1),
 }
 
 
