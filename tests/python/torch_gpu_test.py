@@ -105,11 +105,10 @@ def elastic(method, master, index, device, invitation):
     options = {"min_peers": 2, "rank_key": index, "group": device}
     with wrap(method, model, inner, master, **options) as trainer:
         while trainer.steps < 24:
-            if (index, trainer.steps) == (1, 4):
-                trainer.communicator.barrier()
-                die()
-            if (index, trainer.steps) == (0, 4):
+            if trainer.steps == 4:  # What is in flight ends first, so both runs lose the same.
                 trainer.communicator.barrier(on_peer_loss="retry")
+                if index == 1:
+                    die()
             if (index, trainer.steps) == (0, 8):
                 wait_for_newcomer(trainer, invitation)
             trainer.zero_grad()
