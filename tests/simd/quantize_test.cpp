@@ -20,8 +20,6 @@ constexpr DataType quantized_types[] = {DataType::float32, DataType::bfloat16, D
 
 using Reals = std::vector<double>;
 
-std::byte* raw(auto& values) { return reinterpret_cast<std::byte*>(values.data()); }
-
 Bytes stored(DataType type, const Reals& reals) {
   Values values;
   for (const double real : reals) values.push_back(reference::encode(type, real));

@@ -15,13 +15,11 @@
 namespace ferrule::simd::test {
 namespace {
 
-using Floats = std::vector<float>;
-
-std::byte* raw(auto& values) { return reinterpret_cast<std::byte*>(values.data()); }
+using Singles = std::vector<float>;
 
 /// The buffers have their exact sizes, for the sanitizer.
 struct SparseTrip {
-  SparseTrip(Sparsity sparsity, Floats values, Floats carried = {})
+  SparseTrip(Sparsity sparsity, Singles values, Singles carried = {})
       : wire(sparsity.bytes_of(values.size())),
         decoded(values.size(), 7),
         residual(std::move(carried)) {
@@ -34,15 +32,15 @@ struct SparseTrip {
   }
 
   Bytes wire;
-  Floats decoded;
-  Floats residual;
+  Singles decoded;
+  Singles residual;
 };
 
 /// By `seed`, normal numbers, or so few different ones that most tie, or mostly zeros.
-Floats draw_values(std::size_t count, unsigned seed) {
+Singles draw_values(std::size_t count, unsigned seed) {
   std::mt19937 random(seed);
   std::normal_distribution<float> normal;
-  Floats values(count);
+  Singles values(count);
   for (float& value : values) {
     value = normal(random);
     if (seed % 3 == 1) value = std::round(value);
@@ -78,7 +76,7 @@ TEST(SparseCodec, KeepsTheLargestOfEachChunkAndLeavesTheRestInTheResidual) {
     for (const int bits : {2, 4, 8}) {
       for (const std::size_t count : {1, 4095, 4096, 2 * 4096 + 77}) {
         const Sparsity sparsity = Sparsity::of(share, bits);
-        const Floats values = draw_values(count, ++seed);
+        const Singles values = draw_values(count, ++seed);
         SCOPED_TRACE(seed);
         std::optional<Bytes> first;
         on_every_target([&] {
@@ -101,7 +99,7 @@ TEST(SparseCodec, KeepsTheLargestOfEachChunkAndLeavesTheRestInTheResidual) {
 TEST(SparseCodec, HasTheDocumentedLayout) {
   EXPECT_EQ(Sparsity::of(0.03, 2).bytes_of(4096), 148U);
   // Two values are kept, so an index has 11 low bits and an entry 13.
-  Floats values(4096);
+  Singles values(4096);
   values[5] = 1;
   values[2048 + 3] = -2;
   values[9] = 0.5;
@@ -111,8 +109,8 @@ TEST(SparseCodec, HasTheDocumentedLayout) {
 
 TEST(SparseCodec, TheResidualIsAddedBeforeTheChoice) {
   const SparseTrip trip(Sparsity::of(0.25, 8), {3, 1, 0, 2}, {-1, 4, 1, 0});
-  EXPECT_EQ(trip.decoded, (Floats{0, 5, 0, 0}));
-  EXPECT_EQ(trip.residual, (Floats{2, 0, 1, 2}));
+  EXPECT_EQ(trip.decoded, (Singles{0, 5, 0, 0}));
+  EXPECT_EQ(trip.residual, (Singles{2, 0, 1, 2}));
 }
 
 TEST(SparseCodec, WhatIsNotFiniteArrivesAsNaNAndNeverEntersTheResidual) {
@@ -122,9 +120,9 @@ TEST(SparseCodec, WhatIsNotFiniteArrivesAsNaNAndNeverEntersTheResidual) {
       EXPECT_EQ(std::bit_cast<std::uint32_t>(trip.decoded[at]),
                 at == 1 || at == 2 ? 0x7FC00000 : 0);
     }
-    EXPECT_EQ(trip.residual, (Floats{1, 0, 0, 2, 0}));
+    EXPECT_EQ(trip.residual, (Singles{1, 0, 0, 2, 0}));
     for (const int bits : {2, 4, 8}) {
-      const Floats extremes{FLT_MAX, -FLT_TRUE_MIN};
+      const Singles extremes{FLT_MAX, -FLT_TRUE_MIN};
       EXPECT_EQ(SparseTrip(Sparsity::of(1, bits), extremes).decoded, extremes);
     }
   });
@@ -139,9 +137,9 @@ TEST(SparseCodec, CorruptIndicesAreFoundAndNeverFollowed) {
     Bytes wire = sound;
     wire[bit / 8] ^= 1 << bit % 8;
     found += has_valid_indices(sparsity, raw(wire), count) ? 0 : 1;
-    Floats values(chunk_values);
+    Singles values(chunk_values);
     add_chunk(sparsity, raw(values), raw(wire), count);
-    ASSERT_EQ(Floats(values.begin() + count, values.end()), Floats(chunk_values - count));
+    ASSERT_EQ(Singles(values.begin() + count, values.end()), Singles(chunk_values - count));
   }
   // One mark more than the chunk may have is always seen.
   EXPECT_GE(found, 8 * sparsity.map_bytes() - sparsity.kept_of(count));

@@ -20,6 +20,8 @@ using Bytes = std::vector<std::uint8_t>;
 inline constexpr DataType float_types[] = {DataType::float16, DataType::bfloat16, DataType::float32,
                                            DataType::float64};
 
+std::byte* raw(auto& values) { return reinterpret_cast<std::byte*>(values.data()); }
+
 /// Calls `check` once for each target that is compiled in and that this CPU can run.
 void on_every_target(const std::function<void()>& check);
 
