@@ -58,7 +58,9 @@ void expect_largest_of_chunk(Sparsity sparsity, std::span<const float> values,
   });
   const std::size_t kept = (sparsity.kept * values.size() + 4095) / 4096;
   const float range = std::abs(values[order[0]]) - std::abs(values[order[kept - 1]]);
-  const float bound = range / (sparsity.value_bits == 2 ? 1 : sparsity.value_bits == 4 ? 14 : 254);
+  const float bound = range / (sparsity.value_bits == 2   ? 1.0F
+                               : sparsity.value_bits == 4 ? 14.0F
+                                                          : 254.0F);
   for (std::size_t place = 0; place < order.size(); ++place) {
     const float value = values[order[place]];
     if (place < kept && value != 0) {
