@@ -1,7 +1,7 @@
 ferrule_layer(master
   control/codec.cpp control/master_line.cpp control/message_stream.cpp control/messages.cpp
-  core/blame.cpp core/coordinator.cpp core/diagnosis.cpp core/evidence.cpp core/group.cpp
-  core/repair.cpp core/settlement.cpp
+  core/blame.cpp core/coordinator.cpp core/diagnosis.cpp core/directory.cpp core/evidence.cpp
+  core/group.cpp core/repair.cpp core/settlement.cpp core/topic.cpp
   ring/ring_solver.cpp ring/ring_survey.cpp
   relay_service.cpp server.cpp
   status/status.cpp

@@ -108,7 +108,9 @@ class Service final : CoordinatorIo {
     if (solver_.joinable()) solver_.join();
   }
 
-  [[nodiscard]] std::size_t peers() const { return streams_.size() - unattached_.size(); }
+  [[nodiscard]] std::size_t peers() const {
+    return streams_.size() - unattached_.size() - (coordinator_ ? coordinator_->followers() : 0);
+  }
 
  private:
   /// An exception may have left the coordinator half changed. A master stores nothing, so this one

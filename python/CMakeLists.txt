@@ -2,7 +2,8 @@ find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
 find_package(nanobind CONFIG REQUIRED)
 
 nanobind_add_module(_native NB_SUPPRESS_WARNINGS
-  native/interpreter.cpp native/module.cpp native/options.cpp native/records.cpp)
+  native/interpreter.cpp native/module.cpp native/options.cpp native/publishing.cpp
+  native/records.cpp)
 set_target_properties(_native PROPERTIES UNITY_BUILD ON)
 target_include_directories(_native PRIVATE ${PROJECT_SOURCE_DIR})
 target_link_libraries(_native PRIVATE ferrule::ferrule)

@@ -92,6 +92,8 @@ class CommunicatorImpl : public std::enable_shared_from_this<CommunicatorImpl> {
   [[nodiscard]] std::stop_token abort_token() const { return aborted_.get_token(); }
   [[nodiscard]] Census census() const;
   [[nodiscard]] bool lacked_verdict() const;
+  /// Only its functions for any thread may be called.
+  [[nodiscard]] const LocalPeer& local_peer() const { return *local_peer_; }
   [[nodiscard]] Statistics statistics() const;
   [[nodiscard]] std::vector<Flow> flows() const;
   /// Runs the task inside the first reactor, and waits. False if memory ran out, and in a forked

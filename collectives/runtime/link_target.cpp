@@ -44,10 +44,10 @@ Address local_address_of(PeerId peer) {
   return Address::abstract(fmt::format("ferrule-{:016x}", peer));
 }
 
-std::string address_seen_from_here(const Member& member, const Address& master) {
-  const auto announced = Endpoint::parse(member.address, 0);
-  return member.beside_master && announced ? master.with_port(announced->port).text()
-                                           : member.address;
+std::string address_seen_from_here(const std::string& address, bool beside_master,
+                                   const Address& master) {
+  const auto announced = Endpoint::parse(address, 0);
+  return beside_master && announced ? master.with_port(announced->port).text() : address;
 }
 
 EpochPtr as_seen_from_here(const EpochPtr& epoch, const Address& master) {
@@ -56,7 +56,9 @@ EpochPtr as_seen_from_here(const EpochPtr& epoch, const Address& master) {
     return epoch;
   }
   auto seen = std::make_shared<Epoch>(*epoch);
-  for (Member& member : seen->members) member.address = address_seen_from_here(member, master);
+  for (Member& member : seen->members) {
+    member.address = address_seen_from_here(member.address, member.beside_master, master);
+  }
   seen->master_address = master.text();
   return seen;
 }

@@ -12,8 +12,9 @@ using SendKnock = std::function<void(const Knock&)>;
 /// The abstract Unix socket on which a peer takes shared-memory links.
 Address local_address_of(PeerId peer);
 
-/// Where this peer must dial that one, if it reaches its master at `master`.
-std::string address_seen_from_here(const Member& member, const Address& master);
+/// Where this peer must dial one that has announced that, if it reaches its master at `master`.
+std::string address_seen_from_here(const std::string& address, bool beside_master,
+                                   const Address& master);
 
 /// The epoch with the addresses that this peer must dial, which reaches its master at `master`.
 EpochPtr as_seen_from_here(const EpochPtr& epoch, const Address& master);

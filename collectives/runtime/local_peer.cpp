@@ -164,7 +164,9 @@ void LocalPeer::on_master_message(const Message& message) {
   }
   if (const auto* knock = std::get_if<Knock>(&message)) on_knock(*knock);
   if (const auto* trial = std::get_if<TrialDial>(&message)) {
-    trials_.start(*trial, address_seen_from_here(trial->target, master_address_),
+    const Member& target = trial->target;
+    trials_.start(*trial,
+                  address_seen_from_here(target.address, target.beside_master, master_address_),
                   !self_.backup_address.empty());
   }
   if (const auto* signpost = std::get_if<Signpost>(&message);
@@ -175,6 +177,7 @@ void LocalPeer::on_master_message(const Message& message) {
   if (reply != nullptr) surveyor_.on_heartbeat_reply(*reply);
   // A successor that has only just met us knows nothing of the run yet.
   if (reply != nullptr && reply->peers_in_group > 0) {
+    is_sponsor_ = std::ranges::count(reply->sponsors, id_) > 0;
     const std::lock_guard lock(census_mutex_);
     census_ = {reply->peers_in_run, reply->peers_in_group, reply->groups, reply->largest_group};
   }
@@ -197,6 +200,7 @@ void LocalPeer::on_knock(const Knock& knock) {
 }
 
 void LocalPeer::on_link(Greeting greeting) {
+  if (greeting.hello.kind == FrameKind::follower_hello) return;
   if (greeting.hello.kind == FrameKind::trial_hello) {
     return trials_.echo(std::move(greeting.connection));
   }
@@ -294,7 +298,9 @@ void LocalPeer::follow_up() {
   if (leaving_ && !mailbox_.busy()) membership_.leave(Clock::now());
   timer_.fire_by(std::min(membership_.next_tick(), mailbox_.next_tick()));
   if (in_epoch() && busy()) schedule_link_check();
-  if (busy() != load_meter_.in_call()) load_meter_.set_in_call(busy(), reactor_.now());
+  if (busy() == load_meter_.in_call()) return;
+  load_meter_.set_in_call(busy(), reactor_.now());
+  in_call_->store(busy(), std::memory_order_relaxed);
 }
 
 // From the membership.
@@ -345,6 +351,7 @@ void LocalPeer::on_out(const Error& error) {
   link_timer_.cancel();
   trials_.stop();
   listener_.close();
+  *in_call_ = is_sponsor_ = false;
   mailbox_.fail_all(error);
   surveyor_.begin_epoch(nullptr, 0);
   out_.set();
@@ -356,6 +363,7 @@ void LocalPeer::on_out(const Error& error) {
 void LocalPeer::collapse(const char* cause) noexcept {
   if (collapsed_) return;
   collapsed_ = out_of_memory(ErrorCode::outcome_unknown);
+  *in_call_ = is_sponsor_ = false;
   timer_.cancel();
   link_timer_.cancel();
   line_.disconnect();

@@ -49,6 +49,10 @@ class LocalPeer final : MembershipIo {
   [[nodiscard]] std::uint64_t roster() const { return roster_; }
   /// Set before the calls in flight fail for that reason.
   [[nodiscard]] bool lacked_verdict() const { return lacked_verdict_; }
+  /// Whether a joiner has subscribed to this peer's feed.
+  [[nodiscard]] bool is_sponsor() const { return is_sponsor_; }
+  /// True while an operation is in flight. It may outlive this peer.
+  [[nodiscard]] std::shared_ptr<const std::atomic<bool>> in_call() const { return in_call_; }
   /// Set once this peer is out of the group.
   [[nodiscard]] const Latch& out() const { return out_; }
 
@@ -125,6 +129,8 @@ class LocalPeer final : MembershipIo {
   // What other threads read.
   std::atomic<std::uint64_t> roster_{0};
   std::atomic<bool> lacked_verdict_{false};
+  std::atomic<bool> is_sponsor_{false};
+  std::shared_ptr<std::atomic<bool>> in_call_ = std::make_shared<std::atomic<bool>>(false);
   mutable std::mutex census_mutex_;
   Census census_;
   Latch out_;

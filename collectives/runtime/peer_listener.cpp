@@ -139,8 +139,11 @@ void PeerListener::begin_epoch(EpochPtr epoch, std::uint32_t channels) {
 
 void PeerListener::answer(const Knock& knock) {
   const int relay = epoch_->rank_of(knock.relay);
-  Route route = meeting_at(relay < 0 ? epoch_->master_address : epoch_->members[relay].address,
-                           epoch_->id, knock.relay, knock.ticket);
+  answer(meeting_at(relay < 0 ? epoch_->master_address : epoch_->members[relay].address, epoch_->id,
+                    knock.relay, knock.ticket));
+}
+
+void PeerListener::answer(Route route) {
   route.is_summoned = true;
   if (answers_.size() == max_early_greetings) answers_.pop_front();
   const auto dialer = answers_.emplace(answers_.end());
@@ -157,7 +160,9 @@ void PeerListener::on_greeting(Greeting greeting) {
   // Our id is new at each join, so this also turns away those who seek an earlier owner of the
   // port, or a peer that has the same private address in another network.
   if (hello.digest != self_) return;
-  if (hello.kind == FrameKind::trial_hello) return on_link_(std::move(greeting));
+  if (hello.kind == FrameKind::trial_hello || hello.kind == FrameKind::follower_hello) {
+    return on_link_(std::move(greeting));
+  }
   if (hello.kind != FrameKind::peer_hello && hello.kind != FrameKind::relay &&
       hello.kind != FrameKind::relay_hello && hello.kind != FrameKind::check_hello) {
     return;

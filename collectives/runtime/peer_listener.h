@@ -18,7 +18,7 @@ class PeerListener {
  public:
   /// `on_link` gets the hellos of the current epoch, whose `tag` is the rank of another member and
   /// whose terms name one of its channels. They are those of links and of checks. It also
-  /// gets the hellos of trial dials, which belong to no epoch.
+  /// gets the hellos of trial dials and of followers, which belong to no epoch.
   PeerListener(Reactor& reactor, SecretPtr secret, Acceptor::Callback on_link);
 
   /// Listens beside `toward_master`, unless the options say where, and fills in how to reach us.
@@ -33,6 +33,8 @@ class PeerListener {
   void begin_epoch(EpochPtr epoch, std::uint32_t channels);
   /// Goes to the relay that a knock of the current epoch names, and takes a connection there.
   void answer(const Knock& knock);
+  /// Likewise for any meeting.
+  void answer(Route route);
 
  private:
   void on_greeting(Greeting greeting);

@@ -13,7 +13,7 @@ namespace ferrule {
 static_assert(std::endian::native == std::endian::little, "headers and slices are sent as stored");
 
 inline constexpr std::uint16_t wire_magic = 0xE7FE;
-inline constexpr std::uint8_t wire_version = 4;
+inline constexpr std::uint8_t wire_version = 5;
 
 /// The first byte of a TLS alert.
 inline constexpr std::byte tls_alert{21};
@@ -43,6 +43,12 @@ enum class FrameKind : std::uint8_t {
   new_epoch,
   trial_hello,
   relay_hello,
+  follower_hello,
+  wish,
+  manifest,
+  chunk,
+  patch,
+  lack,
 };
 
 struct FrameHeader {

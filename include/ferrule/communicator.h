@@ -226,6 +226,7 @@ class Communicator {
                                                      const CallOptions& options = {});
 
  private:
+  friend detail::Feeds;
   friend detail::Internals;
   explicit Communicator(std::shared_ptr<detail::CommunicatorImpl> impl);
 

@@ -17,7 +17,8 @@ namespace ferrule {
 
 namespace detail {
 class Tensors;
-}
+struct Feeds;
+}  // namespace detail
 
 struct Tensor {
   std::string name;  ///< Up to 1,024 bytes, without control characters.
@@ -47,6 +48,9 @@ class SharedState {
 
  private:
   friend class Communicator;
+  friend class Publisher;
+  friend class Subscriber;
+  friend detail::Feeds;
   explicit SharedState(std::unique_ptr<detail::Tensors> tensors);
 
   std::unique_ptr<detail::Tensors> tensors_;

@@ -1,9 +1,11 @@
 #include "master/control/codec.h"
 
+#include <algorithm>
 #include <protozero/pbf_reader.hpp>
 #include <protozero/pbf_writer.hpp>
 #include <set>
 
+#include "engine/base/clock.h"
 #include "engine/base/diagnostics.h"
 #include "engine/stream/path_meter.h"
 
@@ -125,6 +127,33 @@ void check(const TrialDial& trial) { check(trial.target); }
 
 void check(const Signpost& signpost) {
   require(signpost.addresses.size() <= max_signposted_addresses, "a master has too many addresses");
+}
+
+void check(const Edition& edition) { require(edition.is_valid(), "an edition is not valid"); }
+
+void check(const SnapshotOffer& offer) {
+  require(offer.root != 0 && offer.stamp_us < sequence_limit / 2, "an offer is not valid");
+}
+
+void check(const Contact& contact) {
+  require(is_valid_name(contact.name) && is_valid_name(contact.address),
+          "a follower's name or address is not valid");
+}
+
+void check(const Follow& follow) {
+  const std::chrono::milliseconds timeout(follow.timeout_ms);
+  require(follow.self.id != 0 && is_valid_name(follow.topic) && is_valid_name(follow.site),
+          "a follower's id, topic or site is not valid");
+  require(follow.shards <= max_shards && follow.shard < std::max(follow.shards, 1U) &&
+              follow.offers.size() <= max_offers && timeout >= min_peer_timeout &&
+              timeout <= max_peer_timeout &&
+              follow.age_ms <= static_cast<std::uint64_t>(longest_wait.count()),
+          "a follower's shard, offers, timeout or age are out of range");
+}
+
+void check(const Bulletin& bulletin) {
+  require(bulletin.neighbours.size() <= max_neighbours && bulletin.publishers.size() <= max_shards,
+          "a bulletin names too many followers");
 }
 
 void check(const Verdict& verdict) { require(verdict.epoch != nullptr, "a verdict is empty"); }

@@ -143,6 +143,13 @@ std::vector<int> Epoch::third_parties(std::span<const int> parties, std::size_t 
   return {taken.begin() + std::ssize(parties), taken.end()};
 }
 
+bool Edition::is_valid() const {
+  return sequence < sequence_limit && roots.size() <= max_shards &&
+         roots.empty() == (sequence == 0) && std::ranges::count(roots, Root{0}) == 0;
+}
+
+std::string feed_of(PeerId member) { return fmt::format("feed of {:016x}", member); }
+
 bool is_valid_name(std::string_view name) {
   return name.size() <= max_name_bytes && printable(name) == name;
 }

@@ -13,6 +13,8 @@
 #include <variant>
 #include <vector>
 
+#include "master/control/follower_messages.h"
+
 namespace ferrule {
 
 inline constexpr std::uint16_t default_master_port = 48148;
@@ -439,12 +441,13 @@ struct HeartbeatReply {
   std::uint64_t largest_group = 0;
   EpochId confirmed = 0;
   std::uint64_t solved_survey = 0;  ///< Its ring comes with the next verdict.
+  std::vector<PeerId> sponsors{};   ///< The members whose feeds have subscribers.
 
   bool operator==(const HeartbeatReply&) const = default;
   static void fields(auto& self, auto&& field) {
     field(1, self.waiting), field(2, self.peers_in_run), field(3, self.peers_in_group);
     field(4, self.groups), field(5, self.largest_group), field(6, self.confirmed);
-    field(7, self.solved_survey);
+    field(7, self.solved_survey), field(8, self.sponsors);
   }
 };
 
@@ -514,12 +517,14 @@ struct StatusRow {
   /// Of a member: "open" if all others can dial it, "closed" if some cannot, and "relayed" if it
   /// has a link that needs a relay.
   std::string reach{};
+  Contact contact{};  ///< Of a member, for a joiner that looks for a sponsor.
 
   static void fields(auto& self, auto&& field) {
     field(1, self.group), field(2, self.epoch), field(3, self.rank), field(4, self.name);
     field(5, self.site), field(6, self.state), field(7, self.detail);
     field(8, self.ring_position), field(9, self.in_call_percent), field(10, self.straggler);
     field(11, self.site_number), field(12, self.host_number), field(13, self.reach);
+    field(14, self.contact);
   }
 };
 
@@ -563,7 +568,7 @@ struct Status {
 /// The index is the type on the wire, so new alternatives go last.
 using Message = std::variant<Attach, Heartbeat, EpochReport, Detach, StatusRequest, HeartbeatReply,
                              Freeze, Verdict, Dismissal, Status, Survey, Inquiry, Findings,
-                             TrialDial, TrialResult, Knock, Signpost>;
+                             TrialDial, TrialResult, Knock, Signpost, Follow, Bulletin, Summons>;
 
 /// Whether a name, site or group fits `max_name_bytes` and has no control character.
 bool is_valid_name(std::string_view name);

@@ -18,12 +18,15 @@ Coordinator::Coordinator(CoordinatorIo& io, const MasterOptions& options, std::u
       options_(options),
       random_(seed),
       first_trial_id_(seed),
-      founding_from_(now + options.founding_delay) {}
+      founding_from_(now + options.founding_delay),
+      directory_(io, options.relay ? ~seed | 1 : 0) {}
 
 void Coordinator::on_message(ConnectionId connection, Message message, TimePoint now) {
   const auto found = sessions_.find(connection);
   if (found == sessions_.end()) {
-    if (auto* attach = std::get_if<Attach>(&message)) {
+    if (directory_.has(connection) || std::holds_alternative<Follow>(message)) {
+      directory_.on_message(connection, std::move(message), now);
+    } else if (auto* attach = std::get_if<Attach>(&message)) {
       on_attach(connection, std::move(*attach), now);
     } else if (std::holds_alternative<StatusRequest>(message)) {
       io_.send(connection, status(now));
@@ -54,7 +57,8 @@ void Coordinator::on_message(ConnectionId connection, Message message, TimePoint
 }
 
 void Coordinator::on_closed(ConnectionId connection, TimePoint now) {
-  if (is_attached(connection)) disconnect(connection, false, now);
+  if (sessions_.contains(connection)) disconnect(connection, false, now);
+  directory_.on_closed(connection);
 }
 
 std::optional<RingProblem> Coordinator::take_ring_problem() {
@@ -158,6 +162,7 @@ TimePoint Coordinator::advance(TimePoint now) {
   // Groups first, since an admission seats those who wait.
   TimePoint next = advance_groups(now);
   next = std::min(next, advance_waiting(now));
+  next = std::min(next, directory_.advance(now));
   publish();
   return next;
 }
@@ -260,6 +265,7 @@ void Coordinator::on_trial_result(const Session& session, const TrialResult& res
 std::set<EpochId> Coordinator::epochs() const {
   std::set<EpochId> ids;
   for (const auto& [lineage, group] : groups_) ids.insert(group->epoch().id);
+  if (directory_.size() > 0 && options_.relay) ids.insert(directory_.relay_key());
   return ids;
 }
 
@@ -320,6 +326,12 @@ void Coordinator::publish() {
     run.peers_in_group = group->epoch().members.size();
     run.confirmed = group->confirmed() ? group->epoch().id : 0;
     run.solved_survey = group->survey().solved();
+    run.sponsors.clear();
+    for (const Member& member : group->epoch().members) {
+      if (directory_.size() > 0 && directory_.has_subscribers(feed_of(member.id))) {
+        run.sponsors.push_back(member.id);
+      }
+    }
     group->publish(run);
   }
 }

@@ -1,5 +1,6 @@
 // The master as a state machine: messages and time in, messages out. It keeps the groups of a run
-// and the peers that wait to enter them, and rebuilds both from what peers tell it.
+// and the peers that wait to enter them, and rebuilds both from what peers tell it. Followers go
+// to its directory.
 #pragma once
 
 #include <ferrule/master.h>
@@ -9,19 +10,10 @@
 #include <memory>
 #include <random>
 
+#include "master/core/directory.h"
 #include "master/core/group.h"
 
 namespace ferrule {
-
-/// Neither may call back into the coordinator.
-class CoordinatorIo {
- public:
-  virtual void send(ConnectionId connection, const Message& message) = 0;
-  virtual void close(ConnectionId connection) = 0;
-
- protected:
-  ~CoordinatorIo() = default;
-};
 
 class Coordinator final : GroupIo {
  public:
@@ -37,11 +29,12 @@ class Coordinator final : GroupIo {
   std::optional<RingProblem> take_ring_problem();
   void on_ring_solved(const RingProblem& problem, const std::vector<int>& ring);
 
-  /// The current one of each group.
+  /// What opens the relay: the current epoch of each group, and the key of the followers.
   [[nodiscard]] std::set<EpochId> epochs() const;
   [[nodiscard]] bool is_attached(ConnectionId connection) const {
-    return sessions_.contains(connection);
+    return sessions_.contains(connection) || directory_.has(connection);
   }
+  [[nodiscard]] std::size_t followers() const { return directory_.size(); }
 
  private:
   struct Session {
@@ -84,6 +77,7 @@ class Coordinator final : GroupIo {
   std::mt19937_64 random_;
   std::uint64_t first_trial_id_;
   TimePoint founding_from_;
+  Directory directory_;
   std::map<ConnectionId, Session> sessions_;
   /// By lineage. Two have one name only if a newcomer founded it while its members were away.
   std::map<std::uint64_t, std::unique_ptr<Group>> groups_;

@@ -413,6 +413,7 @@ void Group::describe(Status& status, TimePoint now) const {
     const char* state = !lively(rank, now) ? "silent" : frozen_ ? "recovering" : "member";
     status.peers.push_back({epoch_->group, epoch_->number, rank, member.name, member.site, state,
                             seat.last_call, -1, seat.in_call_percent});
+    status.peers.back().contact = {member.id, {}, member.address, member.beside_master};
     for (const LinkLoad& load : seat.links) {
       if (load.to < seats_.size())
         status.links.push_back({epoch_->group, static_cast<std::uint32_t>(rank), load});

@@ -10,11 +10,14 @@
 namespace ferrule {
 
 Result<Status> fetch_status(std::string_view master, const std::string& secret_file) {
-  constexpr std::chrono::seconds patience{3};
   const auto endpoint = Endpoint::parse(master, default_master_port);
   if (!endpoint) return endpoint.error();
   const auto secret = Secret::load({}, secret_file);
   if (!secret) return secret.error();
+  return fetch_status(*endpoint, *secret, std::chrono::seconds(3));
+}
+
+Result<Status> fetch_status(const Endpoint& master, const SecretPtr& secret, Duration patience) {
   auto reactor = Reactor::start({.engine = Engine::epoll});
   if (!reactor) return reactor.error();
 
@@ -39,15 +42,14 @@ Result<Status> fetch_status(std::string_view master, const std::string& secret_f
                                         },
                                         finish};
   auto outcome = answered.get_future();
-  (*reactor)->call(
-      [&] { line.emplace(**reactor, *endpoint, *secret, patience, callbacks).connect(); });
+  (*reactor)->call([&] { line.emplace(**reactor, master, secret, patience, callbacks).connect(); });
   outcome.wait_for(3 * patience);
   (*reactor)->call([&] {
     if (connecting) answer = line->obstacle();
     line.reset();
   });
   if (answer) return answer;
-  return make_error(answer.error().code, "no status from {}: {}", endpoint->text(),
+  return make_error(answer.error().code, "no status from {}: {}", master.text(),
                     answer.error().message);
 }
 

@@ -6,8 +6,11 @@
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
+#include "collectives/api/feed.h"
 #include "collectives/api/internals.h"
+#include "python/native/member.h"
 #include "python/native/options.h"
+#include "python/native/publishing.h"
 #include "python/native/records.h"
 
 namespace ferrule::python {
@@ -78,18 +81,6 @@ Pending start(Communicator& comm, std::string_view call, BorrowMut read, BorrowM
   return comm.count_waiting();
 }
 
-struct Member {
-  explicit Member(Communicator joined) : comm(std::move(joined)) {}
-  Member(const Member&) = delete;
-  Member& operator=(const Member&) = delete;
-  ~Member() {
-    destroy_unlocked([this] { comm.close(); });
-  }
-
-  Communicator comm;
-  std::shared_ptr<Records> records = std::make_shared<Records>();
-};
-
 void bind_membership(nb::class_<Member>& member) {
   member
       .def_static("join",
@@ -127,6 +118,7 @@ void bind_views(nb::class_<Member>& member) {
       .def("size", [](Member& self) { return self.comm.size(); })
       .def("lacked_verdict",
            [](Member& self) { return detail::Internals::lacked_verdict(self.comm); })
+      .def("wanted_feed", [](Member& self) { return detail::Feeds::wanted_of(self.comm); })
       .def("ring", [](Member& self) { return self.comm.ring(); })
       .def("members", [](Member& self) { return self.records->of(self.comm.members()); })
       .def("topology", [](Member& self) { return self.records->of(self.comm.topology()); })
@@ -213,4 +205,5 @@ NB_MODULE(_native, module) {  // NOLINT(performance-unnecessary-value-param)
   bind_membership(member);
   bind_views(member);
   bind_operations(member);
+  bind_publishing(module);
 }

@@ -84,6 +84,30 @@ JoinOptions to_join_options(const nb::dict& given) {
   });
 }
 
+TopicOptions to_topic_options(const nb::dict& given) {
+  auto options = read<TopicOptions>(given, [](TopicOptions& self, auto field) {
+    field("master", self.master), field("topic", self.topic), field("name", self.name);
+    field("site", self.site), field("shard", self.shard), field("shards", self.shards);
+    field("connect_timeout", self.connect_timeout), field("peer_timeout", self.peer_timeout);
+    field("port", self.port), field("interface", self.interface);
+    field("advertise", self.advertise), field("debug", self.debug), field("stream", self.stream);
+    field("secret", self.secret), field("secret_file", self.secret_file);
+  });
+  options.interrupt = &is_interrupted;
+  return options;
+}
+
+PublishOptions to_publish_options(const nb::dict& given) {
+  return read<PublishOptions>(
+      given, [](PublishOptions& self, auto field) { field("stream", self.stream); });
+}
+
+UpdateOptions to_update_options(const nb::dict& given) {
+  return read<UpdateOptions>(given, [](UpdateOptions& self, auto field) {
+    field("timeout", self.timeout), field("stream", self.stream);
+  });
+}
+
 CallOptions to_call_options(const nb::dict& given) {
   return read<CallOptions>(given, [](CallOptions& self, auto field) {
     field("on_peer_loss", self.on_peer_loss), field("restore", self.restore);
