@@ -28,6 +28,7 @@ class DelayLine {
     std::size_t bytes = 0;
     int destination = -1;
     Time due{};
+    DelayLine* then = nullptr;  ///< A second line on its way.
   };
 
   DelayLine(const Shape& shape, std::uint64_t seed) : shape_(shape), random_(seed) {

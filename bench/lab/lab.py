@@ -205,6 +205,18 @@ class Lab:
         self._route(far, near, network, lines[1])
         return Link(self._ask, lines)
 
+    def star(self, shapes: Mapping[str, Shape]) -> dict[str, Link]:
+        """Gives each of these hosts a link of its own, which all its traffic with the others shares.
+
+        A packet crosses the link of its sender, and then that of its receiver.
+        """
+        lines = {
+            host: (self._add_line(each), self._add_line(each)) for host, each in shapes.items()
+        }
+        for one, other in itertools.permutations(shapes, 2):
+            self._route([one], [other], "primary", f"{lines[one][0]} {lines[other][1]}")
+        return {host: Link(self._ask, pair) for host, pair in lines.items()}
+
     def start(self, host: str, command: Sequence[object], **options: Any) -> subprocess.Popen[str]:
         """Takes the options of Popen. Killing the process that it returns kills the command."""
         held = f"/proc/{self._switch.pid}/ns"

@@ -5,7 +5,7 @@
 //   host                                  a new namespace; answers with its path
 //   port DEVICE IP                        a TUN device in the newest namespace
 //   line DELAY_NS BITS_PER_S LOSS SEED    answers with the new line's number
-//   route FROM_IP TO_IP LINE
+//   route FROM_IP TO_IP LINE [LINE]       the packets pass through one line after the other
 //   move OLD_IP NEW_IP                    the device and its routes get another address
 //   cut LINE, restore LINE
 //   count LINE                            answers with the bytes carried and dropped
@@ -105,7 +105,8 @@ class Switch {
     } else if (verb == "route") {
       const int from = devices_.at(next_address(words));
       const in_addr_t to = next_address(words);
-      routes_[{from, to}] = {&next_line(words), devices_.at(to)};
+      Route& route = routes_[{from, to}] = {&next_line(words), devices_.at(to)};
+      if (!words.eof()) route.then = &next_line(words);
     } else if (verb == "move") {
       const in_addr_t old_address = next_address(words);
       move(old_address, next_address(words));
@@ -149,7 +150,8 @@ class Switch {
       if (header.version != IPVERSION || route == routes_.end()) continue;
 
       DelayLine::Packet packet{.bytes = bytes - offload_header_bytes,
-                               .destination = route->second.device};
+                               .destination = route->second.device,
+                               .then = route->second.then};
       if (packet.bytes <= small_packet_bytes) {
         packet.buffer.assign(buffer.begin(), buffer.begin() + bytes);
       } else {
@@ -164,16 +166,20 @@ class Switch {
   // Returns when the next packet is due.
   Time deliver() {
     const Time now = Time::clock::now();
-    Time next = Time::max();
     for (DelayLine& line : lines_) {
       while (auto packet = line.pop(now)) {
-        // A device that is down refuses it, and then it is lost as on a wire.
-        [[maybe_unused]] const ssize_t written =
-            write(packet->destination, packet->buffer.data(), offload_header_bytes + packet->bytes);
+        if (DelayLine* second = std::exchange(packet->then, nullptr)) {
+          second->push(*packet, packet->due);
+        } else {
+          // A device that is down refuses it, and then it is lost as on a wire.
+          [[maybe_unused]] const ssize_t written = write(packet->destination, packet->buffer.data(),
+                                                         offload_header_bytes + packet->bytes);
+        }
         recycle(*packet);
       }
-      next = std::min(next, line.next_due());
     }
+    Time next = Time::max();
+    for (const DelayLine& line : lines_) next = std::min(next, line.next_due());
     return next;
   }
 
@@ -184,6 +190,7 @@ class Switch {
   struct Route {
     DelayLine* line;
     int device;
+    DelayLine* then = nullptr;
   };
 
   std::vector<pollfd> inputs_{{STDIN_FILENO, POLLIN, 0}};

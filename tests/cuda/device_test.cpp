@@ -318,6 +318,29 @@ TEST_F(Device, StatesHashAsOnTheHostAndMoveBothWays) {
   });
 }
 
+TEST_F(Device, RevisionsArePublishedFromAndIntoDeviceMemory) {
+  Cluster cluster;
+  cluster.spawn([&] {
+    constexpr std::size_t count = 300'001;
+    auto theirs = to_device(ramp(count, 3));
+    auto ours = to_device(ramp(count, 1));
+    std::vector<std::uint32_t> their_bias(5, 7);
+    std::vector<std::uint32_t> our_bias(5);
+    const SharedState published =
+        SharedState::create({{"matrix", borrow_mut(theirs)}, {"bias", borrow_mut(their_bias)}}, 4)
+            .value();
+    SharedState state =
+        SharedState::create({{"matrix", borrow_mut(ours)}, {"bias", borrow_mut(our_bias)}}).value();
+    const TopicOptions options{.master = cluster.options.master};
+    Publisher publisher = Publisher::open(published, options).value();
+    Subscriber subscriber = Subscriber::open(state, options).value();
+    publisher.publish(published).value();
+    ASSERT_TRUE(subscriber.update(state, {.timeout = 60s}).value());
+    EXPECT_TRUE(to_host(ours) == ramp(count, 3) && our_bias == their_bias);
+    EXPECT_EQ(state.revision(), 4U);
+  });
+}
+
 TEST_F(Device, SeveralDevicesWorkAndTheCurrentOneStays) {
   if (devices < 2) GTEST_SKIP() << "there is one CUDA device";
   Cluster cluster;

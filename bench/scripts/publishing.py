@@ -1,0 +1,150 @@
+#!/usr/bin/env python3
+"""Measures publishing in the lab: patches, the trainer's pause, and the time to many subscribers.
+
+It needs the package `ferrule`, since the followers are Python programs.
+"""
+
+import argparse
+import itertools
+import json
+import os
+import signal
+import statistics
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from subprocess import PIPE
+from typing import Any
+
+sys.path.append(str(Path(__file__).resolve().parents[1] / "lab"))
+
+from compare import count, size
+from lab import PROGRAMS, Lab, LabError, Shape
+
+PEER = Path(__file__).resolve().with_name("publishing_peer.py")
+
+
+class Follower:
+    def __init__(self, lab: Lab, host: str, role: str, length: int, **options: object) -> None:
+        command = [sys.executable, PEER, role, length, json.dumps(options)]
+        self.process = lab.start(host, command, stdin=PIPE, stdout=PIPE)
+        self.answer()
+
+    def tell(self, line: object) -> None:
+        print(line, file=self.process.stdin, flush=True)
+
+    def answer(self) -> Any:
+        if not (line := self.process.stdout and self.process.stdout.readline()):
+            raise LabError("a follower has ended")
+        return json.loads(line)
+
+    def signal(self, number: int) -> None:
+        """The lab's process is only the parent of the follower."""
+        pid = self.process.pid
+        os.kill(int(Path(f"/proc/{pid}/task/{pid}/children").read_text()), number)
+
+    def ask(self, line: object) -> Any:
+        self.tell(line)
+        return self.answer()
+
+
+def deliver(publisher: Follower, subscribers: Sequence[Follower], share: float) -> dict[str, Any]:
+    """Publishes one revision, and checks that it has arrived."""
+    before = publisher.ask("0 0")
+    for subscriber in subscribers:
+        subscriber.tell(before["revision"] + 1)
+    published = publisher.ask(f"{share} 1")
+    arrivals = [subscriber.answer() for subscriber in subscribers]
+    if any(each.ask("check")["checksum"] != published["checksum"] for each in subscribers):
+        raise LabError("a subscriber has the wrong values")
+    return {
+        **published,
+        "seconds": max(each["ended"] for each in arrivals) - published["began"],
+        "sent": publisher.ask("0 0")["bytes_sent"] - before["bytes_sent"],
+        "received": arrivals[0]["bytes_received"],
+    }
+
+
+def spread(values: Sequence[float], digits: int = 2) -> str:
+    low, middle, high = min(values), statistics.median(values), max(values)
+    return f"{middle:.{digits}f} ({low:.{digits}f} to {high:.{digits}f})"
+
+
+def patches(options: argparse.Namespace) -> None:
+    """All on one host. The subscriber that is frozen is the first of the chain."""
+    length = options.bytes or 256 << 20
+    with Lab(["host"], options.build / "bin") as lab:
+        master = lab.start_master("host", "--insecure")
+        publisher = Follower(lab, "host", "publish", length, master=master)
+        first, second = (Follower(lab, "host", "subscribe", length, master=master) for _ in "12")
+        received = deliver(publisher, [second, first], 1)["received"]
+        for name, share in ("1%", 0.01), ("10%", 0.1), ("All", 1), ("1%, one frozen", 0.01):
+            if "frozen" in name:
+                first.signal(signal.SIGSTOP)
+            live = [second] if "frozen" in name else [second, first]
+            runs = [deliver(publisher, live, share) for _ in range(2 * options.rounds + 1)]
+            totals = [received, *(run["received"] for run in runs)]
+            savings = [length / (new - old) for old, new in itertools.pairwise(totals)]
+            received = totals[-1]
+            print(
+                f"{name}: {spread(savings, 1)} times fewer bytes; publish takes "
+                f"{spread([run['publish_s'] * 1000 for run in runs], 1)} ms, "
+                f"{spread([run['publish_s'] / run['copy_s'] for run in runs])} times a memcpy; "
+                f"arrives after {spread([run['seconds'] for run in runs])} s",
+                flush=True,
+            )
+        first.signal(signal.SIGCONT)
+
+
+def reach(options: argparse.Namespace, number: int, slow: bool) -> tuple[float, float]:
+    """Returns the seconds until the last has it, and how many states the publisher has sent.
+
+    With `slow`, the first subscriber's link has a tenth of the rate, and nobody waits for it.
+    """
+    length, hosts = options.bytes or 64 << 20, [f"worker{index}" for index in range(number)]
+    with Lab(["trainer", *hosts, "master"], options.build / "bin") as lab:
+        rates = dict.fromkeys(lab.hosts, options.mbit)
+        rates[hosts[0]] /= 10 if slow else 1
+        lab.star({host: Shape(options.round_trip_ms / 4, mbit) for host, mbit in rates.items()})
+        master = lab.start_master("master", "--insecure")
+        publisher = Follower(lab, "trainer", "publish", length, master=master)
+        subscribers = [Follower(lab, host, "subscribe", length, master=master) for host in hosts]
+        run = deliver(publisher, subscribers[slow:], 1)
+        return run["seconds"], run["sent"] / length
+
+
+def fan_out(options: argparse.Namespace) -> None:
+    many = options.subscribers
+    cases = {"1 subscriber": (1, False), f"{many} subscribers": (many, False)}
+    cases[f"{many - 1} subscribers behind a slow one"] = many, True
+    rounds = [[reach(options, *case) for case in cases.values()] for _ in range(options.rounds)]
+    for index, name in enumerate(cases):
+        print(
+            f"{name}: {spread([each[index][0] for each in rounds])} s, "
+            f"{spread([each[index][0] / each[0][0] for each in rounds])} times the time to one; "
+            f"the publisher sends {spread([each[index][1] for each in rounds])} states",
+            flush=True,
+        )
+
+
+SCENARIOS = {"patches": patches, "fan_out": fan_out}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("scenario", choices=SCENARIOS)
+    parser.add_argument("--build", type=Path, default=PROGRAMS.parent)
+    parser.add_argument("--bytes", type=size, help="of the state: 256M, and 64M for fan_out")
+    parser.add_argument("--subscribers", type=count, default=8)
+    parser.add_argument("--mbit", type=count, default=200, help="of each host's link")
+    parser.add_argument("--round-trip-ms", type=count, default=10, help="between two hosts")
+    parser.add_argument("--rounds", type=count, default=3)
+    options = parser.parse_args()
+    SCENARIOS[options.scenario](options)
+
+
+if __name__ == "__main__":
+    try:
+        main()
+    except LabError as error:
+        sys.exit(f"publishing.py: {error}")
