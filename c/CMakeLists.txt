@@ -1,4 +1,5 @@
-ferrule_layer(c boundary.cpp membership.cpp operations.cpp options.cpp state.cpp telemetry.cpp)
+ferrule_layer(c boundary.cpp membership.cpp operations.cpp options.cpp publishing.cpp state.cpp
+  telemetry.cpp)
 set_target_properties(ferrule_c PROPERTIES UNITY_BUILD ON)
 
 # For programs in other languages. It holds the whole library, and exports the C functions alone.

@@ -91,5 +91,8 @@ MasterOptions convert(const ferrule_master_options* options);
 JoinOptions convert(const ferrule_join_options* options);
 CallOptions convert(const ferrule_call_options* options);
 SyncOptions convert(const ferrule_sync_options* options);
+TopicOptions convert(const ferrule_topic_options* options);
+PublishOptions convert(const ferrule_publish_options* options);
+UpdateOptions convert(const ferrule_update_options* options);
 
 }  // namespace ferrule::c

@@ -24,6 +24,14 @@ ferrule_join_options default_join_options() {
           .encrypt = defaults.encrypt};
 }
 
+ferrule_topic_options default_topic_options() {
+  const TopicOptions defaults;
+  return {.shards = defaults.shards,
+          .connect_timeout = defaults.connect_timeout.count(),
+          .peer_timeout = defaults.peer_timeout.count(),
+          .port = defaults.port};
+}
+
 constexpr ferrule_call_options default_call_options{
     .scale = 1, .restore = true, .value_bits = Quantization().value_bits};
 
@@ -127,6 +135,38 @@ SyncOptions convert(const ferrule_sync_options* options) {
           static_cast<CudaStream>(given.stream)};
 }
 
+TopicOptions convert(const ferrule_topic_options* options) {
+  const ferrule_topic_options given = completed(options, default_topic_options());
+  TopicOptions result{.master = text_or(given.master),
+                      .topic = text_or(given.topic, TopicOptions().topic),
+                      .name = text_or(given.name),
+                      .site = text_or(given.site),
+                      .shard = given.shard,
+                      .shards = given.shards,
+                      .connect_timeout = milliseconds(given.connect_timeout),
+                      .peer_timeout = milliseconds(given.peer_timeout),
+                      .port = given.port,
+                      .interface = text_or(given.interface),
+                      .advertise = text_or(given.advertise),
+                      .secret = text_or(given.secret),
+                      .secret_file = text_or(given.secret_file),
+                      .debug = given.debug,
+                      .stream = static_cast<CudaStream>(given.stream)};
+  if (given.interrupt != nullptr) {
+    result.interrupt = std::bind_front(given.interrupt, given.interrupt_context);
+  }
+  return result;
+}
+
+PublishOptions convert(const ferrule_publish_options* options) {
+  return {.stream = static_cast<CudaStream>(completed(options, {}).stream)};
+}
+
+UpdateOptions convert(const ferrule_update_options* options) {
+  const ferrule_update_options given = completed(options, {});
+  return {.timeout = milliseconds(given.timeout), .stream = static_cast<CudaStream>(given.stream)};
+}
+
 }  // namespace ferrule::c
 
 using namespace ferrule::c;
@@ -144,5 +184,17 @@ void ferrule_call_options_init(ferrule_call_options* options, size_t struct_size
 }
 
 void ferrule_sync_options_init(ferrule_sync_options* options, size_t struct_size) {
+  initialize(options, struct_size, {});
+}
+
+void ferrule_topic_options_init(ferrule_topic_options* options, size_t struct_size) {
+  initialize(options, struct_size, default_topic_options());
+}
+
+void ferrule_publish_options_init(ferrule_publish_options* options, size_t struct_size) {
+  initialize(options, struct_size, {});
+}
+
+void ferrule_update_options_init(ferrule_update_options* options, size_t struct_size) {
   initialize(options, struct_size, {});
 }

@@ -366,6 +366,73 @@ void ferrule_sync_options_init(ferrule_sync_options* options, size_t struct_size
 ferrule_status ferrule_sync(ferrule_communicator* comm, ferrule_state* state,
                             const ferrule_sync_options* options, const ferrule_sync_report** out);
 
+/* ---- Publishing ---- */
+
+typedef struct ferrule_publisher ferrule_publisher;
+typedef struct ferrule_subscriber ferrule_subscriber;
+
+/* A null text is the default. */
+typedef struct ferrule_topic_options {
+  size_t struct_size;
+  const char* master;
+  const char* topic;
+  const char* name;
+  const char* site;
+  size_t shard;
+  size_t shards;
+  int64_t connect_timeout;
+  int64_t peer_timeout;
+  bool (*interrupt)(void* context);
+  void* interrupt_context;
+  const char* interface;
+  const char* advertise;
+  const char* secret;
+  const char* secret_file;
+  void* stream;
+  uint16_t port;
+  bool debug;
+  uint8_t unused[5]; /* Padding, so that a later field makes the struct longer. */
+} ferrule_topic_options;
+
+typedef struct ferrule_publish_options {
+  size_t struct_size;
+  void* stream;
+} ferrule_publish_options;
+
+typedef struct ferrule_update_options {
+  size_t struct_size;
+  int64_t timeout; /* 0 does not wait. */
+  void* stream;
+} ferrule_update_options;
+
+void ferrule_topic_options_init(ferrule_topic_options* options, size_t struct_size);
+void ferrule_publish_options_init(ferrule_publish_options* options, size_t struct_size);
+void ferrule_update_options_init(ferrule_update_options* options, size_t struct_size);
+
+ferrule_status ferrule_publisher_open(const ferrule_state* state,
+                                      const ferrule_topic_options* options,
+                                      ferrule_publisher** out);
+ferrule_status ferrule_publish(ferrule_publisher* publisher, const ferrule_state* state,
+                               const ferrule_publish_options* options);
+size_t ferrule_publisher_subscribers(const ferrule_publisher* publisher);
+uint64_t ferrule_publisher_bytes_sent(const ferrule_publisher* publisher);
+void ferrule_publisher_close(ferrule_publisher* publisher);
+void ferrule_publisher_abort(ferrule_publisher* publisher);
+/* Aborts it unless it was closed, and releases the handle. */
+void ferrule_publisher_destroy(ferrule_publisher* publisher);
+
+ferrule_status ferrule_subscriber_open(const ferrule_state* state,
+                                       const ferrule_topic_options* options,
+                                       ferrule_subscriber** out);
+/* `updated` is null, or learns whether a revision was written. To have none is no failure. */
+ferrule_status ferrule_update(ferrule_subscriber* subscriber, ferrule_state* state,
+                              const ferrule_update_options* options, bool* updated);
+uint64_t ferrule_subscriber_bytes_received(const ferrule_subscriber* subscriber);
+uint64_t ferrule_subscriber_bytes_sent(const ferrule_subscriber* subscriber);
+void ferrule_subscriber_close(ferrule_subscriber* subscriber);
+/* Closes it, and releases the handle. */
+void ferrule_subscriber_destroy(ferrule_subscriber* subscriber);
+
 /* ---- Telemetry ---- */
 
 typedef struct ferrule_statistics {
