@@ -18,8 +18,9 @@ from ferrule._errors import (
 )
 from ferrule._master import Master
 from ferrule._operations import ANY_RANK
-from ferrule._options import CallOptions, JoinOptions, MasterOptions
+from ferrule._options import CallOptions, JoinOptions, MasterOptions, TopicOptions
 from ferrule._pending import Pending
+from ferrule._publishing import Publisher, Subscriber
 from ferrule._records import (
     Census,
     Flow,
@@ -57,14 +58,17 @@ __all__ = [
     "PeerLost",
     "Pending",
     "ProtocolError",
+    "Publisher",
     "ReducedRange",
     "Report",
     "ResourceError",
     "RingReport",
     "SharedState",
     "Statistics",
+    "Subscriber",
     "SyncReport",
     "Timeout",
+    "TopicOptions",
     "Topology",
     "TopologyLevel",
     "Unreachable",

@@ -55,6 +55,22 @@ class JoinOptions(TypedDict, total=False):
     topology: str
 
 
+class TopicOptions(TypedDict, total=False):
+    topic: str
+    name: str
+    site: str
+    shard: int
+    shards: int
+    connect_timeout: Seconds
+    peer_timeout: Seconds
+    port: int
+    interface: str
+    advertise: str
+    secret: str | None
+    secret_file: str | os.PathLike[str] | None
+    debug: bool
+
+
 class CallOptions(TypedDict, total=False):
     on_peer_loss: str
     restore: bool

@@ -17,7 +17,7 @@ def _plain_name(name: str) -> str:
     return name.replace("_orig_mod.", "")
 
 
-def _check(name: str, parameter: Tensor) -> None:
+def check_dense(name: str, parameter: Tensor) -> None:
     if torch.nn.parameter.is_lazy(parameter):
         raise ferrule.InvalidArgument(f'"{name}" has no shape yet; run the model once first')
     if not is_dense(parameter):
@@ -34,7 +34,7 @@ class ModelState:
             _plain_name(name): each for name, each in model.named_parameters()
         }
         for name, parameter in self.parameters.items():
-            _check(name, parameter)
+            check_dense(name, parameter)
         fsdp = sys.modules.get("torch.distributed.fsdp")  # It is slow to import.
         self.is_under_first_fsdp = bool(fsdp and fsdp.FullyShardedDataParallel.fsdp_modules(model))
         for path, value in Packed({"the model's": self.rest()}).left_behind.items():

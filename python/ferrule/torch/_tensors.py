@@ -28,7 +28,7 @@ def is_dense(tensor: Tensor) -> bool:
     return part.layout == torch.strided and not is_special
 
 
-def _usable_in_place(tensors: dict[str, Tensor]) -> set[str]:
+def usable_in_place(tensors: dict[str, Tensor]) -> set[str]:
     """Those that are contiguous and aligned, and overlap no earlier one."""
     usable, device, end = set(), None, 0
     by_address = sorted(
@@ -52,7 +52,7 @@ class Transit:
 
     def __init__(self, tensors: dict[str, Tensor], aside: Container[str] = ()) -> None:
         self._tensors = {name: local(tensor) for name, tensor in tensors.items()}
-        usable = _usable_in_place(self._tensors)
+        usable = usable_in_place(self._tensors)
         self._copies = {
             name: torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu").copy_(tensor)
             for name, tensor in self._tensors.items()
