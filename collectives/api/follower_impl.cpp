@@ -118,7 +118,11 @@ Result<void> FollowerImpl::check(const Tensors* tensors, const publishing::Layou
            tensor.data.type == field.type;
   };
   if (layout != nullptr && !std::ranges::equal(tensors->list, layout->fields, is_same)) {
-    return invalid("the state has other tensors than the one that `open` got");
+    const auto [ours, opened] = std::ranges::mismatch(tensors->list, layout->fields, is_same);
+    const bool is_ours = opened == layout->fields.end() ||
+                         (ours != tensors->list.end() && ours->name < opened->name);
+    return invalid("the state has other tensors than the one that `open` got, from \"{}\" on",
+                   is_ours ? ours->name : opened->name);
   }
   const std::lock_guard lock(mutex_);
   return failure_ ? Result<void>(*failure_) : Result<void>();

@@ -36,7 +36,7 @@ struct TopicOptions {
 
   std::chrono::milliseconds connect_timeout = std::chrono::seconds(3);
   std::chrono::milliseconds peer_timeout = std::chrono::seconds(10);
-  /// A thread that waits asks it every 50 ms, and stops waiting if it returns true.
+  /// A thread that waits asks it every 50 ms. If it returns true, the wait ends as by its timeout.
   std::function<bool()> interrupt{};
 
   /// 0 takes any free port.

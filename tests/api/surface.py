@@ -113,6 +113,8 @@ def python():
                 if not dataclasses.is_dataclass(item) and item not in (
                     ferrule.Communicator,
                     ferrule.Pending,
+                    module.Publisher,
+                    module.Subscriber,
                 ):
                     yield from parameters(name, item)
                 for member in own_members(item):

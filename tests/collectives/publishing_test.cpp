@@ -284,7 +284,7 @@ TEST(Publishing, BadInputIsRefusedWithItsCause) {
 
     Publisher publisher = with([](auto&) {}).value();
     Subscriber subscriber = Subscriber::open(weights.state, topic_of(cluster)).value();
-    EXPECT_TRUE(fails(publisher.publish(other.state), invalid, {"other tensors"}));
+    EXPECT_TRUE(fails(publisher.publish(other.state), invalid, {"other tensors", "matrix"}));
     EXPECT_TRUE(fails(subscriber.update(other.state), invalid, {"other tensors"}));
     EXPECT_TRUE(fails(subscriber.update(weights.state, {.timeout = -1ms}), invalid, {"negative"}));
   });

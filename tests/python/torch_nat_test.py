@@ -9,12 +9,10 @@ from pathlib import Path
 
 import pytest
 import torch
-from lab import Lab, Unavailable, checked_unshare, wait_until
+from lab import Lab, wait_until
+from support import PROGRAMS
 
 from ferrule.torch import GradientAveraging
-
-# ./dev makes its virtual environments in the build folder.
-PROGRAMS = Path(sys.prefix).resolve().parent / "bin"
 
 
 def build():
@@ -45,16 +43,6 @@ def train(folder, name, min_peers):
             draft.write_text(json.dumps([optimizer.steps, len(optimizer.contributors)]))
             draft.replace(folder / name)
     print(json.dumps([last, model.weight.tolist()]))
-
-
-@pytest.fixture
-def can_make_a_lab():
-    if not (PROGRAMS / "ferrule-lab-switch").exists():
-        pytest.skip("needs ./dev build")
-    try:
-        checked_unshare()
-    except Unavailable as error:
-        pytest.skip(str(error))
 
 
 @pytest.mark.parametrize("closed", ["bc", "abc"])
