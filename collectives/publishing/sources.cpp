@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <tuple>
 
+#include "engine/base/diagnostics.h"
+
 namespace ferrule::publishing {
 namespace {
 
@@ -11,7 +13,7 @@ using namespace std::chrono_literals;
 /// A trial takes a part of the rival's link from the chain, so trials that are lost grow rare.
 constexpr Duration first_pause = 2s;
 constexpr Duration longest_pause = 64s;
-constexpr Duration trial_time = 500ms;
+constexpr Duration shortest_trial = 500ms;
 constexpr double winning_margin = 1.5;
 /// Then the chain is tried again, since its slow member may have recovered.
 constexpr Duration beaten_time = 60s;
@@ -38,6 +40,14 @@ void Sources::begin(TimePoint now) {
 
 void Sources::on_progress(bool from_rival, std::size_t bytes) {
   (from_rival ? rival_bytes_ : source_bytes_) += static_cast<double>(bytes);
+  chunk_bytes_ = std::max(chunk_bytes_, static_cast<double>(bytes));
+}
+
+/// Long enough for a few chunks. Where nothing comes there is nothing to lose.
+Duration Sources::trial_time() const {
+  if (bytes_per_second_ == 0) return pause_ / 2;
+  const std::chrono::duration<double> time(2 * chunk_bytes_ / bytes_per_second_);
+  return std::clamp(std::chrono::ceil<Duration>(time), shortest_trial, pause_ / 2);
 }
 
 TimePoint Sources::advance(std::size_t missing_bytes, TimePoint now) {
@@ -49,8 +59,7 @@ TimePoint Sources::advance(std::size_t missing_bytes, TimePoint now) {
   } else {
     bytes_per_second_ = source_bytes_ / seconds;
     in_trial_ = static_cast<double>(missing_bytes) > bytes_per_second_ * to_seconds(first_pause);
-    // Where nothing comes there is nothing to lose, and the rival may be far away.
-    ends_ = now + (!in_trial_ ? pause_ : source_bytes_ > 0 ? trial_time : pause_ / 2);
+    ends_ = now + (in_trial_ ? trial_time() : pause_);
     challenged_.clear();
   }
   began_ = now;
@@ -59,7 +68,11 @@ TimePoint Sources::advance(std::size_t missing_bytes, TimePoint now) {
 }
 
 void Sources::end_trial(double seconds, TimePoint now) {
-  if (rival_bytes_ > winning_margin * std::max(bytes_per_second_ * seconds, source_bytes_)) {
+  // Only whole chunks count, so the source may have been about to deliver one more.
+  const double to_beat = std::max(bytes_per_second_ * seconds, source_bytes_) + chunk_bytes_;
+  if (rival_bytes_ > winning_margin * to_beat) {
+    log_debug("a subscriber goes over to a rival with {:.0f} B/s, from a source with {:.0f} B/s",
+              rival_bytes_ / seconds, bytes_per_second_);
     for (const std::uint64_t source : challenged_) beaten_until_[source] = now + beaten_time;
     return begin(now);
   }
@@ -78,10 +91,7 @@ Sources::Choice Sources::choose(std::uint32_t shard, const std::set<WireId>& lac
   if (shard < publishers_.size()) consider(publishers_[shard]);
 
   Choice choice;
-  const auto is_open = [](const auto& entry) { return entry.second.wire != 0; };
-  if (!ranked.empty() && std::ranges::none_of(ranked, is_open)) {
-    choice.out_of_reach = ranked.back().first;
-  }
+  if (!ranked.empty() && ranked.back().second.wire == 0) choice.out_of_reach = ranked.back().first;
   std::erase_if(ranked, [&](const auto& entry) {
     const SourceState& state = entry.second;
     return state.wire == 0 ? !state.is_new : state.is_quiet || lacking.contains(state.wire);

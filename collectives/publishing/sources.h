@@ -19,7 +19,7 @@ class Sources {
     WireId source = 0;
     WireId rival = 0;
     bool is_exhausted = false;  ///< None is left to ask, or to wait for.
-    /// Set if the master lists some, and no wire to any of them is open.
+    /// The last resort of the master's list, while no wire to it is open.
     const Contact* out_of_reach = nullptr;
   };
 
@@ -35,6 +35,7 @@ class Sources {
   Choice choose(std::uint32_t shard, const std::set<WireId>& lacking);
 
  private:
+  [[nodiscard]] Duration trial_time() const;
   void end_trial(double seconds, TimePoint now);
 
   FollowerIo& io_;
@@ -50,6 +51,7 @@ class Sources {
   std::size_t lost_trials_ = 0;
   double source_bytes_ = 0;
   double rival_bytes_ = 0;
+  double chunk_bytes_ = 0;       // The most that has come at once.
   double bytes_per_second_ = 0;  // In the period before the trial.
   std::set<std::uint64_t> challenged_;
 };

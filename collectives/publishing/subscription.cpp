@@ -32,7 +32,7 @@ void Subscription::on_bulletin(const Bulletin& bulletin) {
   announced_ = bulletin.edition;
   has_publisher_ = !bulletin.publishers.empty();
   sources_.list(bulletin);
-  // A new master may have given another number to what we have.
+  // What we have may have been published again.
   for (Edition* own : {&held_, &refused_, download_ ? &download_->edition : nullptr}) {
     if (own != nullptr && own->has_content_of(announced_) && own->sequence < announced_.sequence) {
       own->sequence = announced_.sequence;
@@ -52,7 +52,6 @@ void Subscription::turn_to(const Edition& edition, TimePoint now) {
   } else {
     sources_.begin(now);
     stall_time_ = first_stall_time;
-    cut_off_since_ = never;
   }
   download_.reset();
   if (is_wanted(edition)) download_.emplace(edition);
@@ -72,7 +71,9 @@ void Subscription::restock() {
     snapshots.insert(snapshots.end(), holding_->snapshots.begin(), holding_->snapshots.end());
   }
   const Edition& latest = download_ ? download_->edition : held_;
-  server_.stock(std::move(snapshots), latest, std::max(latest.sequence, refused_.sequence));
+  // While it is cut off, nobody should wait for it.
+  server_.stock(std::move(snapshots), latest,
+                is_cut_off() ? sequence_limit : std::max(latest.sequence, refused_.sequence));
 }
 
 bool Subscription::on_answer(WireId wire, const Frame& frame, TimePoint now) {
@@ -88,6 +89,7 @@ bool Subscription::on_answer(WireId wire, const Frame& frame, TimePoint now) {
   if (outcome == Outcome::corrupt && frame.kind == FrameKind::patch) download_->forget_bases();
   if (outcome != Outcome::taken) return outcome == Outcome::needless;
   progressed_ = now;
+  forget_being_cut_off();
   if (is_manifest) {
     if (download_->has_manifests()) on_manifests();
   } else {
@@ -130,8 +132,16 @@ void Subscription::on_manifests() {
   restock();
 }
 
+void Subscription::forget_being_cut_off() {
+  cut_off_since_ = never;
+  if (!is_cut_off()) return;
+  obstacle_.reset();
+  restock();
+}
+
 void Subscription::finish() {
   held_ = download_->edition;
+  log_debug("a subscriber has revision {} whole", held_.revision);
   bases_ = download_->snapshots();
   holding_ = std::make_shared<const Holding>(Holding{held_, bases_});
   download_.reset();
@@ -173,12 +183,17 @@ bool Subscription::choose_askings(Askings& askings, TimePoint now) {
     has_hope = has_hope && !choice.is_exhausted;
     if (choice.out_of_reach != nullptr) out_of_reach = choice.out_of_reach;
   }
-  cut_off_since_ = out_of_reach != nullptr ? std::min(cut_off_since_, now) : never;
-  if (out_of_reach != nullptr && now >= cut_off_since_ + settings_.patience) {
+  if (out_of_reach == nullptr) {
+    forget_being_cut_off();
+    return has_hope;
+  }
+  cut_off_since_ = std::min(cut_off_since_, now);
+  if (!has_hope && !is_cut_off() && now >= cut_off_since_ + settings_.patience) {
     obstacle_ = make_error(ErrorCode::unreachable,
                            "revision {} is out of reach: neither this subscriber nor {} at {} can "
                            "dial the other; open a port, or start the master with --relay",
                            edition.revision, out_of_reach->name, out_of_reach->address);
+    restock();
   }
   return has_hope;
 }
@@ -203,7 +218,6 @@ void Subscription::ask(Askings askings) {
 }
 
 TimePoint Subscription::advance(TimePoint now) {
-  if (obstacle_ && obstacle_->code == ErrorCode::unreachable) obstacle_.reset();
   TimePoint next = reconsider(now);
   Askings askings;
   if (download_ && !choose_askings(askings, now)) {
@@ -213,7 +227,8 @@ TimePoint Subscription::advance(TimePoint now) {
       choose_askings(askings, now);
     }
   }
-  if (download_ && cut_off_since_ != never && now < cut_off_since_ + settings_.patience) {
+  if (!download_) forget_being_cut_off();
+  if (cut_off_since_ != never && now < cut_off_since_ + settings_.patience) {
     next = std::min(next, cut_off_since_ + settings_.patience);
   }
   ask(std::move(askings));

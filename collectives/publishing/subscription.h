@@ -56,6 +56,10 @@ class Subscription final : public Follower {
   void turn_to(const Edition& edition, TimePoint now);
   bool on_lack(WireId wire, const Frame& frame);
   void on_manifests();
+  [[nodiscard]] bool is_cut_off() const {
+    return obstacle_ && obstacle_->code == ErrorCode::unreachable;
+  }
+  void forget_being_cut_off();
   void finish();
   void restock();
   TimePoint reconsider(TimePoint now);
@@ -81,6 +85,7 @@ class Subscription final : public Follower {
   bool has_chunks_ = false;
   TimePoint progressed_;
   Duration stall_time_{};
+  // Since then nothing has come, and no wire to a shard's last resort has been open.
   TimePoint cut_off_since_ = never;
 };
 

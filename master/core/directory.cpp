@@ -64,6 +64,15 @@ void Directory::enter(ConnectionId connection, Follow follow, TimePoint now) {
                                            max_followers));
   }
   Listing& listing = listings_[follow.topic];
+  // The other shards may have died with this one's predecessor, and its successor may use their
+  // revision numbers again. So their offers count only once they have made them again.
+  if (follow.shards > 1) {
+    for (const ConnectionId other : listing.connections) {
+      Follow& known = entries_.at(other).follow;
+      known.offers.clear();
+      known.serial = 0;
+    }
+  }
   listing.connections.insert(connection);
   listing.has_changed = true;
   entries_[connection] = {std::move(follow), born, now};
@@ -118,7 +127,7 @@ void Directory::tell(Listing& listing) {
   for (const ConnectionId each : listing.connections)
     followers.push_back(&entries_.at(each).follow);
   auto connection = listing.connections.begin();
-  for (Bulletin& bulletin : listing.topic.advance(followers)) {
+  for (Bulletin& bulletin : bulletins_for(followers)) {
     bulletin.relay_key = relay_key_;
     if (std::optional<Bulletin>& told = entries_.at(*connection).told; told != bulletin) {
       io_.send(*connection, bulletin);

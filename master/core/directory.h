@@ -45,7 +45,6 @@ class Directory {
   };
 
   struct Listing {
-    Topic topic;
     std::set<ConnectionId> connections;
     bool has_changed = false;
   };

@@ -13,18 +13,8 @@
 
 namespace ferrule {
 
-class Topic {
- public:
-  /// Takes the followers in the order of their arrival, with at most one publisher for each shard,
-  /// and returns a bulletin for each.
-  std::vector<Bulletin> advance(std::span<const Follow* const> followers);
-
- private:
-  void choose_edition(std::span<const Follow* const> publishers,
-                      std::span<const Follow* const> followers);
-
-  Edition edition_;
-  std::uint64_t highest_sequence_ = 0;
-};
+/// Takes the followers in the order of their arrival, with at most one publisher for each shard,
+/// and returns a bulletin for each.
+std::vector<Bulletin> bulletins_for(std::span<const Follow* const> followers);
 
 }  // namespace ferrule
