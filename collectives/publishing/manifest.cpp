@@ -36,6 +36,7 @@ Result<Manifest> parse(std::span<const std::byte> bytes) {
     } else if (found == tag_and_type(name_tag, pbf_wire_type::length_delimited)) {
       if (fields.size() == max_chunks) return malformed();
       fields.push_back({reader.get_string()});
+      if (printable(fields.back().name) != fields.back().name) return malformed();
     } else if (found == tag_and_type(count_tag, pbf_wire_type::varint) && !fields.empty()) {
       fields.back().count = reader.get_uint64();
     } else if (found == tag_and_type(type_tag, pbf_wire_type::varint) && !fields.empty()) {
@@ -64,7 +65,7 @@ std::string describe(std::span<const Layout* const> shards) {
   }
   std::string text;
   for (const auto& [key, count] : counts) {
-    text += fmt::format("{}\t{} x {}\n", printable(key.first), count, name_of(key.second));
+    text += fmt::format("{}\t{} x {}\n", key.first, count, name_of(key.second));
   }
   return text;
 }

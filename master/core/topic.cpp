@@ -63,8 +63,8 @@ std::vector<Contact> look_back(Followers before) {
   return contacts;
 }
 
-/// What a subscriber holds wins over an earlier offer. Otherwise a publisher that was replaced
-/// while it was away would take everybody back to its last revision.
+/// What a subscriber holds wins over an earlier offer, such as that of a publisher that was
+/// replaced while it was away.
 Edition choose_edition(Edition offered, Followers followers) {
   for (const Follow* each : followers) {
     if (each->shards == 0 && each->held.sequence > offered.sequence) offered = each->held;
