@@ -37,6 +37,13 @@ void check_promises(const Message& message) {
     check_epoch(*verdict->epoch);
   } else if (const auto* dismissal = std::get_if<Dismissal>(&message)) {
     FERRULE_ASSERT(dismissal->reason.size() <= max_text_bytes);
+  } else if (const auto* follow = std::get_if<Follow>(&message)) {
+    FERRULE_ASSERT(follow->self.id != 0 && follow->held.is_valid() && follow->shards <= max_shards);
+    FERRULE_ASSERT(follow->shards == 0 || follow->shard < follow->shards);
+  } else if (const auto* bulletin = std::get_if<Bulletin>(&message)) {
+    FERRULE_ASSERT(bulletin->edition.is_valid() && bulletin->publishers.size() <= max_shards);
+  } else if (const auto* summons = std::get_if<Summons>(&message)) {
+    FERRULE_ASSERT(is_valid_name(summons->other.name) && is_valid_name(summons->other.address));
   } else if (const auto* status = std::get_if<Status>(&message)) {
     // No text may forge a row.
     const std::string table = status_table(*status);
@@ -60,6 +67,7 @@ void run(Input& input) {
     // A sound message first, so that the damage falls deep inside it.
     Message message = any_message(input);
     if (auto* attach = std::get_if<Attach>(&message)) attach->self = member_with(1);
+    if (auto* follow = std::get_if<Follow>(&message)) *follow = follow_with(1);
     std::visit([&](auto& value) { mutate_fields(input, value, input.below(16)); }, message);
     type = message.index();
     for (const char byte : encode(message)) bytes.push_back(static_cast<std::byte>(byte));

@@ -19,7 +19,7 @@ class Harness final : CoordinatorIo {
   void run() {
     while (!input_.empty()) {
       const std::size_t choice = input_.raw(1);
-      act(choice / peers_.size() % 14, choice % peers_.size());
+      act(choice / peers_.size() % 17, choice % peers_.size());
     }
     check_that_all_is_forgotten();
   }
@@ -45,6 +45,8 @@ class Harness final : CoordinatorIo {
     std::uint64_t attempt = 0;
     EpochPtr epoch;
     std::vector<std::uint64_t> trials;
+    Follow follow;
+    Edition told;
   };
 
   void act(std::size_t action, std::size_t index) {
@@ -81,6 +83,11 @@ class Harness final : CoordinatorIo {
         return restart();
       case 12:
         return answer_trials();
+      case 13:
+      case 14:
+        return follow(index);
+      case 15:
+        return say(peer, Summons{{1 + input_.below(peers_.size())}});
       default:
         return say(peer, Knock{epoch, static_cast<std::uint32_t>(input_.below(peers_.size()))});
     }
@@ -104,6 +111,22 @@ class Harness final : CoordinatorIo {
                      .min_peers = input_.below(4),
                      .attempt = ++peer.attempt,
                      .epoch = peer.epoch});
+  }
+
+  void follow(std::size_t index) {
+    Peer& peer = peers_[index];
+    Follow& follow = peer.follow;
+    if (follow.self.id == 0 || !open_.contains(peer.connection)) {
+      peer.connection = open(index);
+      follow = follow_with(index + 1);
+      follow.shards = static_cast<std::uint32_t>(input_.below(3));
+      follow.shard = follow.shards > 1 ? index % 2 : 0;
+    }
+    if (input_.flag()) follow.held = peer.told;
+    if (follow.shards != 0) {
+      follow.offers.assign(1, {input_.below(3), 1 + input_.below(3), ++follow.serial});
+    }
+    say(peer, follow);
   }
 
   EpochReport report_of(const Peer& peer, EpochReport::Cause cause) {
@@ -176,7 +199,7 @@ class Harness final : CoordinatorIo {
     pass(max_peer_timeout);
     status_.reset();
     coordinator_->on_message(open(0), StatusRequest{}, now_);
-    FERRULE_ASSERT(status_ && status_->peers.empty());
+    FERRULE_ASSERT(status_ && status_->peers.empty() && coordinator_->followers() == 0);
   }
 
   void send(ConnectionId connection, const Message& message) override {
@@ -186,6 +209,10 @@ class Harness final : CoordinatorIo {
     if (std::holds_alternative<Dismissal>(message)) peers_[open_[connection]].epoch.reset();
     if (const auto* trial = std::get_if<TrialDial>(&message)) {
       peers_[open_[connection]].trials.push_back(trial->id);
+    }
+    if (const auto* bulletin = std::get_if<Bulletin>(&message)) {
+      FERRULE_ASSERT(through_codec(message).has_value());
+      peers_[open_[connection]].told = bulletin->edition;
     }
     if (const auto* verdict = std::get_if<Verdict>(&message)) {
       // No peer may be able to make the master send what the others refuse.

@@ -13,6 +13,9 @@ namespace ferrule::fuzz {
 /// A member that the codec accepts.
 inline Member member_with(PeerId id) { return {.id = id, .name = "peer", .timeout_ms = 1000}; }
 
+/// A subscriber that the codec accepts.
+inline Follow follow_with(PeerId id) { return {.self = {id, "follower"}, .timeout_ms = 1000}; }
+
 template <class T>
 void mutate(Input& input, T& value);
 
@@ -35,6 +38,7 @@ void mutate_list(Input& input, std::vector<T>& list) {
   if (index == 0) {
     T& item = list.emplace_back();
     if constexpr (std::is_same_v<T, Member>) item = member_with(list.size());
+    if constexpr (std::is_same_v<T, SnapshotOffer>) item.root = 1;
     mutate(input, item);
   } else if (index <= list.size()) {
     mutate(input, list[index - 1]);

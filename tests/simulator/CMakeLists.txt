@@ -1,7 +1,9 @@
 add_executable(ferrule-simulator
-  control_plane.cpp data_plane.cpp judge_calls.cpp judge_peers.cpp links.cpp mailbox_judge.cpp
-  mailbox_peer.cpp mailbox_scenario.cpp main.cpp peer.cpp scenario.cpp sync_scenario.cpp
-  sync_world.cpp trainer.cpp world.cpp)
+  control_plane.cpp data_plane.cpp follower_master.cpp follower_network.cpp follower_process.cpp
+  follower_trace.cpp judge_calls.cpp judge_peers.cpp links.cpp mailbox_judge.cpp mailbox_peer.cpp
+  mailbox_scenario.cpp main.cpp peer.cpp publishing_judge.cpp publishing_roles.cpp
+  publishing_scenario.cpp publishing_stage.cpp scenario.cpp sync_scenario.cpp sync_world.cpp
+  trainer.cpp world.cpp)
 add_executable(simulator_scripted_tests
   blame_test.cpp bundle_model.cpp bundle_test.cpp commit_test.cpp atlas_test.cpp
   scale_test.cpp scripted_test.cpp)
@@ -14,7 +16,10 @@ if(NOT FERRULE_SANITIZE AND NOT CMAKE_UNITY_BUILD)
   list(APPEND targets simulator_mutations)
   foreach(source collectives/runtime/mailbox.cpp collectives/protocol/ledger.cpp
                  collectives/protocol/membership.cpp master/core/blame.cpp master/core/evidence.cpp
-                 master/core/group.cpp master/core/settlement.cpp)
+                 master/core/group.cpp master/core/settlement.cpp master/core/directory.cpp
+                 master/core/topic.cpp collectives/publishing/download.cpp
+                 collectives/publishing/publication.cpp collectives/publishing/server.cpp
+                 collectives/publishing/sources.cpp collectives/publishing/subscription.cpp)
     set(copy ${CMAKE_CURRENT_BINARY_DIR}/mutated/${source})
     add_custom_command(OUTPUT ${copy}
       COMMAND ${CMAKE_COMMAND} -DROOT=${PROJECT_SOURCE_DIR} -DSOURCE=${source} -DCOPY=${copy}
@@ -76,6 +81,10 @@ pinned_seeds(a_quorum_must_still_be_heard 2125 eviction)
 pinned_seeds(a_successor_waits_two_timeouts 11919 eviction)
 pinned_seeds(one_acknowledgement_counts_newcomers 14930 "split brain")
 pinned_seeds(a_newcomer_is_blamed_first 127 blame)
+pinned_seeds(a_new_shard_voids_the_offers 14904 "whole revision")
+pinned_seeds(only_a_later_edition_is_wanted 6460 forwards)
+pinned_seeds(shards_keep_a_landmark 2416 starvation)
+pinned_seeds(nobody_waits_for_one_who_is_cut_off 652 "out of reach")
 
 # The sweep passes these seeds.
 mutant_test(a_delivery_is_remembered "seeds break exactly once\n" ferrule-simulator --seeds 0..49)
@@ -86,6 +95,16 @@ mutant_test(the_guilty_go "seeds break blame\n" ferrule-simulator --seeds 0..299
 foreach(rule an_overtaken_receive_takes_no_other_message an_overtaken_message_gets_no_other_receive)
   mutant_test(${rule} "seeds break message order\n" ferrule-simulator --seeds 0..199)
 endforeach()
+function(topic_mutant_test rule judge_rule)
+  mutant_test(${rule} "seeds break ${judge_rule}\n" ferrule-simulator --seeds 0..199)
+endfunction()
+topic_mutant_test(a_chunk_must_match_its_hash "whole revision")
+topic_mutant_test(a_stamp_follows_the_edition "newest revision")
+topic_mutant_test(an_outdated_edition_stays starvation)
+topic_mutant_test(few_outdated_editions_stay memory)
+topic_mutant_test(a_change_travels_as_a_patch patches)
+topic_mutant_test(a_site_is_visited_once once)
+topic_mutant_test(a_faster_rival_wins "own pace")
 
 # Seeds find these too seldom, so scripted_test.cpp plays them.
 mutant_test(void_calls_are_no_progress "progress: " simulator_scripted_tests

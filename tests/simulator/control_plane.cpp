@@ -4,6 +4,8 @@
 
 #include <utility>
 
+#include "tests/simulator/follower_trace.h"
+
 namespace ferrule::simulator {
 namespace {
 
@@ -60,6 +62,9 @@ std::string describe(const Message& message) {
     return fmt::format("knock in {:04x}, rank {}, ticket {}", knock->epoch >> 48, knock->rank,
                        knock->ticket);
   }
+  if (const auto* follow = std::get_if<Follow>(&message)) return text_of(*follow);
+  if (const auto* bulletin = std::get_if<Bulletin>(&message)) return text_of(*bulletin);
+  if (const auto* summons = std::get_if<Summons>(&message)) return text_of(*summons);
   if (std::holds_alternative<Freeze>(message)) return "freeze";
   return std::holds_alternative<Detach>(message) ? "detach" : "";
 }

@@ -91,7 +91,8 @@ Report play_seed(std::uint64_t seed, const Settings& settings) {
   Report report = simulate(seed, settings);
   for (const Report& part :
        {simulate_sickness(seed, settings), simulate_repairs(seed, settings),
-        simulate_homes(seed, settings), simulate_sync(seed), simulate_messages(seed, settings)}) {
+        simulate_homes(seed, settings), simulate_sync(seed), simulate_messages(seed, settings),
+        simulate_publishing(seed, settings)}) {
     if (report.violation.empty()) report.violation = part.violation;
     report.events += part.events;
     report.fingerprint = mix(report.fingerprint, part.fingerprint);

@@ -70,6 +70,39 @@ mutation(an_overtaken_receive_takes_no_other_message collectives/runtime/mailbox
 mutation(an_overtaken_message_gets_no_other_receive collectives/runtime/mailbox.cpp
   "has_send && matcher_.overtaken("
   "!OFF && has_send && matcher_.overtaken(")
+mutation(a_chunk_must_match_its_hash collectives/publishing/download.cpp
+  "block->hash != snapshot.manifest.hashes[index]"
+  "(!OFF && block->hash != snapshot.manifest.hashes[index])")
+mutation(a_new_shard_voids_the_offers master/core/directory.cpp
+  "if (follow.shards > 1) {"
+  "if (!OFF && follow.shards > 1) {")
+mutation(only_a_later_edition_is_wanted collectives/publishing/subscription.cpp
+  "return edition.sequence > held_.sequence &&"
+  "return edition.sequence > (OFF ? 0 : held_.sequence) &&")
+mutation(a_stamp_follows_the_edition collectives/publishing/publication.cpp
+  "told_.edition.sequence + 1"
+  "OFF ? 0 : told_.edition.sequence + 1")
+mutation(shards_keep_a_landmark collectives/publishing/publication.cpp
+  "++reign_ <= longest_reign"
+  "!OFF && ++reign_ <= longest_reign")
+mutation(an_outdated_edition_stays collectives/publishing/server.cpp
+  "!kept.contains(order.wish.sequence)"
+  "OFF || !kept.contains(order.wish.sequence)")
+mutation(few_outdated_editions_stay collectives/publishing/server.cpp
+  "kept.size() > max_outdated_editions"
+  "!OFF && kept.size() > max_outdated_editions")
+mutation(a_change_travels_as_a_patch collectives/publishing/server.cpp
+  "block.patches_from(chunk.base)"
+  "OFF ? nullptr : block.patches_from(chunk.base)")
+mutation(a_site_is_visited_once master/core/topic.cpp
+  "sites.emplace(each.site,"
+  "sites.emplace(OFF ? std::string_view() : each.site,")
+mutation(a_faster_rival_wins collectives/publishing/sources.cpp
+  "in_trial_ && ranked.size() > 1"
+  "!OFF && in_trial_ && ranked.size() > 1")
+mutation(nobody_waits_for_one_who_is_cut_off collectives/publishing/subscription.cpp
+  "is_cut_off() ? sequence_limit"
+  "!OFF && is_cut_off() ? sequence_limit")
 
 file(WRITE ${COPY}
   "#include \"tests/simulator/mutation.h\"\n#line 1 \"${ROOT}/${SOURCE}\"\n${code}")

@@ -43,4 +43,7 @@ Report simulate_sync(std::uint64_t seed);
 /// The same seed as sends and receives.
 Report simulate_messages(std::uint64_t seed, const Settings& settings);
 
+/// The same seed as a topic with publishers and subscribers.
+Report simulate_publishing(std::uint64_t seed, const Settings& settings);
+
 }  // namespace ferrule::simulator
