@@ -50,9 +50,13 @@ Result<void> FollowerImpl::start(const publishing::FollowerNode::MakeFollower& m
   reactor_ = std::move(*reactor);
   reactor_->call([&] {
     // An exception may have left the state machine half changed, so that is not used again.
-    reactor_->on_failure([this](const char*) {
+    reactor_->on_failure([this](const char* cause) {
       node_.reset();
-      fail(out_of_memory(ErrorCode::system));
+      try {
+        fail({ErrorCode::system, cause});
+      } catch (const std::bad_alloc&) {
+        fail(out_of_memory(ErrorCode::system));
+      }
     });
     node_ = std::make_unique<publishing::FollowerNode>(*reactor_, options_, *secret, traffic, make,
                                                        [this] { on_change(); });
@@ -71,7 +75,11 @@ Result<void> FollowerImpl::start(const publishing::FollowerNode::MakeFollower& m
 void FollowerImpl::stop() noexcept {
   fail({ErrorCode::closed, "it is closed"});
   stopped_.request_stop();
-  if (reactor_) reactor_->call([this] { node_.reset(); });
+  std::call_once(stopping_, [this] {
+    if (!reactor_) return;
+    reactor_->call([this] { node_.reset(); });
+    reactor_->stop();
+  });
 }
 
 void FollowerImpl::fail(Error error) noexcept {
@@ -90,7 +98,7 @@ void FollowerImpl::on_change() {
   if (node_->failure()) fail(*node_->failure());
   const std::lock_guard lock(mutex_);
   const bool was_listed = std::exchange(is_listed_, node_->is_listed());
-  if (take_news() || was_listed != is_listed_) changed_.notify_all();
+  if (take_news(*node_) || was_listed != is_listed_) changed_.notify_all();
 }
 
 bool FollowerImpl::await(std::unique_lock<std::mutex>& lock, TimePoint deadline,

@@ -36,7 +36,7 @@ class FollowerImpl {
   FollowerImpl& operator=(const FollowerImpl&) = delete;
   virtual ~FollowerImpl() = default;
 
-  /// Closes all connections, and ends every wait.
+  /// Closes all connections, and ends the reactor and every wait.
   void stop() noexcept;
   /// Whether this is the copy in a forked child, which must be neither used nor destroyed.
   [[nodiscard]] bool inherited() const { return birthplace_.is_in_forked_child(); }
@@ -52,7 +52,7 @@ class FollowerImpl {
   void in_node(const std::function<void(publishing::FollowerNode&)>& task);
   /// Inside the reactor and under the lock: copies what callers need of the state machine, and says
   /// whether any of it is new.
-  virtual bool take_news() = 0;
+  virtual bool take_news(const publishing::FollowerNode& node) = 0;
 
   /// False at the deadline, after a failure and after an interrupt, unless `is_done`.
   bool await(std::unique_lock<std::mutex>& lock, TimePoint deadline,
@@ -75,6 +75,7 @@ class FollowerImpl {
   void on_change();
 
   bool is_listed_ = false;
+  std::once_flag stopping_;
   Birthplace birthplace_;
   std::unique_ptr<Reactor> reactor_;
   std::unique_ptr<publishing::FollowerNode> node_;  // The reactor's.

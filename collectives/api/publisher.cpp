@@ -1,3 +1,5 @@
+#include <sys/mman.h>
+
 #include <algorithm>
 
 #include "collectives/api/publisher_impl.h"
@@ -8,6 +10,17 @@ namespace detail {
 using publishing::BlockPtr;
 using publishing::FollowerNode;
 using publishing::Snapshot;
+
+namespace {
+
+Memory allocate_draft(std::size_t size) {
+  Memory draft = publishing::allocate_or_throw(size);
+  // After a fork, as by a data loader, the next `publish` would have to copy every page twice.
+  if (size >= huge_page_bytes) ::madvise(draft.data(), size, MADV_DONTFORK);
+  return draft;
+}
+
+}  // namespace
 
 Result<std::unique_ptr<PublisherImpl>> PublisherImpl::open(const Tensors* tensors,
                                                            const TopicOptions& options) {
@@ -21,11 +34,9 @@ Result<std::unique_ptr<PublisherImpl>> PublisherImpl::open(const Tensors* tensor
   for (const publishing::Field& field : impl->layout_->fields) impl->draft_bytes_ += field.bytes();
 
   // Fresh pages would cost the first `publish` more than the copy does.
-  auto draft = Memory::allocate(impl->draft_bytes_);
-  if (!draft) return draft.error();
-  std::ranges::fill(draft->bytes(), std::byte{0});
   impl->spares_.reserve(2);
-  impl->spares_.push_back(std::move(*draft));
+  std::ranges::fill(impl->spares_.emplace_back(allocate_draft(impl->draft_bytes_)).bytes(),
+                    std::byte{0});
   auto sealer = start_thread([raw = impl.get()] { raw->seal_drafts(); });
   if (!sealer) return sealer.error();
   impl->sealer_ = std::move(*sealer);
@@ -43,28 +54,28 @@ Result<void> PublisherImpl::publish(const Tensors* tensors, CudaStream stream) {
   const std::lock_guard copying(copying_);
   if (auto valid = check(tensors, layout_.get()); !valid) return valid;
   if (!tensors->valid) return invalid("the state is not valid, but a mixture of two");
-  Draft draft{{}, tensors->revision};
-  std::unique_lock lock(mutex_);
-  if (!spares_.empty()) {
-    draft.memory = std::move(spares_.back());
-    spares_.pop_back();
-  } else if (next_) {
-    draft.memory = std::move(next_->memory);
-    next_.reset();
-  }
-  lock.unlock();
-  if (draft.memory.size() != draft_bytes_) {
-    draft.memory = publishing::allocate_or_throw(draft_bytes_);
-  }
-  auto copied = copier_.read(*tensors, stream, draft.memory.data());
-  lock.lock();
+  std::optional<Memory> memory;
+  auto copied = copier_.read(*tensors, stream, [&] { return memory.emplace(take_draft()).data(); });
+  const std::lock_guard lock(mutex_);
   if (!copied) {
-    spares_.push_back(std::move(draft.memory));
+    if (memory) spares_.push_back(std::move(*memory));
     return copied;
   }
-  (sealing_ ? next_ : sealing_) = std::move(draft);
+  (sealing_ ? next_ : sealing_) = Draft{std::move(*memory), tensors->revision};
   changed_.notify_all();
   return {};
+}
+
+Memory PublisherImpl::take_draft() {
+  std::unique_lock lock(mutex_);
+  if (!spares_.empty()) {
+    Memory spare = std::move(spares_.back());
+    spares_.pop_back();
+    return spare;
+  }
+  if (next_) return std::move(std::exchange(next_, std::nullopt)->memory);
+  lock.unlock();
+  return allocate_draft(draft_bytes_);
 }
 
 void PublisherImpl::seal_drafts() {
@@ -137,19 +148,26 @@ void PublisherImpl::give_way_to(const std::shared_ptr<const std::atomic<bool>>& 
   in_node([&](FollowerNode& node) { node.wires().give_way_to(flag); });
 }
 
-bool PublisherImpl::take_news() {
-  subscribers_ = publication_->subscribers();
-  return std::exchange(is_handed_over_, publication_->is_handed_over()) != is_handed_over_;
+bool PublisherImpl::take_news(const FollowerNode& node) {
+  subscribers_ = node.failure() ? 0 : publication_->subscribers();
+  const bool is_done = publication_->is_handed_over() || (!node.has_master() && subscribers_ == 0);
+  return std::exchange(is_handed_over_, is_done) != is_done;
 }
 
 void PublisherImpl::await_hand_over() {
+  std::unique_lock copying(copying_);  // A `publish` on another thread may hold the last draft.
   std::unique_lock lock(mutex_);
+  copying.unlock();
   if (!await(lock, never, [this] { return !sealing_; })) return;
-  while (true) {
-    const std::uint64_t sent = traffic.sent.get();
-    const TimePoint deadline = Clock::now() + options_.peer_timeout;
-    if (await(lock, deadline, [this] { return is_handed_over_; })) return;
-    if (Clock::now() < deadline || traffic.sent.get() == sent) return;
+  const Duration step = Duration(options_.peer_timeout) / 16;
+  std::uint64_t sent = traffic.sent.get();
+  for (TimePoint progressed = Clock::now(); Clock::now() < progressed + options_.peer_timeout;) {
+    const TimePoint deadline = Clock::now() + step;
+    if (await(lock, deadline, [this] { return is_handed_over_; }) || Clock::now() < deadline)
+      return;
+    if (traffic.sent.get() == sent) continue;
+    sent = traffic.sent.get();
+    progressed = deadline;
   }
 }
 

@@ -33,7 +33,8 @@ class PublisherImpl final : public FollowerImpl {
   };
 
   using FollowerImpl::FollowerImpl;
-  bool take_news() override;
+  bool take_news(const publishing::FollowerNode& node) override;
+  Memory take_draft();
   void seal_drafts();
   void seal(const Draft& draft);
   void release(publishing::SnapshotPtr snapshot, std::uint64_t revision);

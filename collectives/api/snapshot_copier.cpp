@@ -53,8 +53,10 @@ Result<void> SnapshotCopier::run(const Tensors& tensors, CudaStream stream, cons
   return access.finish();
 }
 
-Result<void> SnapshotCopier::read(const Tensors& tensors, CudaStream stream, std::byte* target) {
+Result<void> SnapshotCopier::read(const Tensors& tensors, CudaStream stream,
+                                  const std::function<std::byte*()>& place) {
   return run(tensors, stream, [&](const ChunkAccess& access) {
+    std::byte* target = place();
     for (const Tensor& tensor : tensors.list) {
       const std::size_t size = bytes_of(tensor.data).size();
       if (size > 0) access.read(part_of(tensor, 0, size), std::exchange(target, target + size));

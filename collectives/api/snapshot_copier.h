@@ -17,8 +17,9 @@ class SnapshotCopier {
   /// A request to stop ends the wait for a stream.
   explicit SnapshotCopier(std::stop_token stop) : stop_(std::move(stop)) {}
 
-  /// Lays the tensors end to end.
-  Result<void> read(const Tensors& tensors, CudaStream stream, std::byte* target);
+  /// Lays the tensors end to end. It asks for the place only once they have passed all checks.
+  Result<void> read(const Tensors& tensors, CudaStream stream,
+                    const std::function<std::byte*()>& place);
   /// The blocks of `layout`, which is that of the tensors.
   Result<std::vector<BlockPtr>> read(const Tensors& tensors, CudaStream stream,
                                      const Layout& layout);

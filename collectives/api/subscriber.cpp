@@ -29,7 +29,7 @@ Result<std::unique_ptr<SubscriberImpl>> SubscriberImpl::open(const Tensors* tens
   return impl;
 }
 
-bool SubscriberImpl::take_news() {
+bool SubscriberImpl::take_news(const publishing::FollowerNode& /*node*/) {
   const bool is_new = newest_ != subscription_->holding() ||
                       obstacle_.has_value() != subscription_->obstacle().has_value();
   newest_ = subscription_->holding();

@@ -26,7 +26,7 @@ class SubscriberImpl final : public FollowerImpl {
   using HoldingPtr = std::shared_ptr<const publishing::Holding>;
 
   using FollowerImpl::FollowerImpl;
-  bool take_news() override;
+  bool take_news(const publishing::FollowerNode& node) override;
   [[nodiscard]] bool has_new() const { return newest_ && newest_ != taken_.lock(); }
   /// False if none has come in time.
   Result<bool> await_new(std::chrono::milliseconds timeout);

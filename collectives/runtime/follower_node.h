@@ -30,6 +30,7 @@ class FollowerNode final : FollowerIo {
 
   /// Whether a master has ever taken it in.
   [[nodiscard]] bool is_listed() const { return is_listed_; }
+  [[nodiscard]] bool has_master() const { return line_state_ == Line::open; }
   [[nodiscard]] Error obstacle() const { return line_.obstacle(); }
   /// Set once it is out for good.
   [[nodiscard]] const std::optional<Error>& failure() const { return failure_; }

@@ -22,7 +22,9 @@ constexpr std::size_t relay_tick = 7;
 constexpr std::size_t redial_tick = 20;
 
 constexpr std::size_t max_wires = 2 * max_followers + max_shards;
-constexpr Duration room_interval = 1ms;
+/// No event says when small frames have left, or when a call has ended, so it looks again.
+constexpr Duration first_room_pause = 1ms;
+constexpr Duration longest_room_pause = 20ms;
 /// One chunk goes in this time while it gives way, so that a download ends in any case.
 constexpr Duration trickle_interval = 1s;
 
@@ -115,7 +117,7 @@ void Wires::add(Connection connection, PeerId source, bool is_relayed) {
   auto wire = std::make_unique<Wire>(
       reactor_, std::move(connection),
       Wire::Callbacks{[this, id](const Frame& frame) { on_frame(id, frame); },
-                      [this] { callbacks_.on_change(); }, [this, id] { close(id); }});
+                      [this] { on_sent(); }, [this, id] { close(id); }});
   if (source == 0) wire->send({});
   ends_.emplace(id, End{std::move(wire), source, is_relayed});
 }
@@ -135,6 +137,9 @@ void Wires::on_frame(WireId wire, const Frame& frame) {
   }
   if (frame.kind != FrameKind::ping && !callbacks_.on_frame(wire, frame, from != 0)) close(wire);
 }
+
+/// Through the timer, or a sender that is slower than its socket would never leave this wire.
+void Wires::on_sent() { room_timer_.fire_by(Clock::now()); }
 
 void Wires::close(WireId wire) {
   const auto source = sources_.find(ends_.at(wire).source);
@@ -173,12 +178,15 @@ bool Wires::has_room(WireId id) {
   const Wire& wire = *ends_.at(id).wire;
   const TimePoint now = Clock::now();
   const bool is_full = wire.backlog_bytes() >= usual_chunk_bytes;
-  const bool gives_way = busy_ && busy_->load(std::memory_order_relaxed) && now < next_trickle_;
+  const bool gives_way =
+      busy_ && busy_->load(std::memory_order_relaxed) && now < last_room_ + trickle_interval;
   if (!is_full && !gives_way) {
-    next_trickle_ = now + trickle_interval;
+    last_room_ = now;
     return true;
   }
-  if (!wire.is_sending()) room_timer_.fire_by(now + room_interval);
+  if (!wire.is_sending()) {
+    room_timer_.fire_by(now + std::clamp(now - last_room_, first_room_pause, longest_room_pause));
+  }
   return false;
 }
 

@@ -60,6 +60,7 @@ class Wires {
   void on_greeting(Greeting greeting);
   void add(Connection connection, PeerId source, bool is_relayed);
   void on_frame(WireId wire, const Frame& frame);
+  void on_sent();
   void close(WireId wire);
   void tick();
   void reach_for(Source& source);
@@ -77,7 +78,7 @@ class Wires {
   Address master_;
   std::uint64_t relay_key_ = 0;
   std::shared_ptr<const std::atomic<bool>> busy_;
-  TimePoint next_trickle_;
+  TimePoint last_room_;
   WireId last_wire_ = 0;
   std::map<WireId, End> ends_;
   std::map<PeerId, Source> sources_;

@@ -3,6 +3,7 @@
 import atexit
 import contextlib
 import os
+import sys
 import threading
 import time
 import weakref
@@ -170,6 +171,8 @@ def _close_all() -> None:
     _exiting.set()
     # Publishers go first, since their subscribers may be in this process.
     for each in sorted(_open, key=lambda each: isinstance(each, Subscriber)):
+        if isinstance(each, Publisher) and hasattr(sys, "last_value"):  # An exception ends it.
+            each.abort()
         each.close()
     deadline = time.monotonic() + _THREADS_END_WITHIN_S
     for thread in callers:

@@ -3,6 +3,7 @@
 #include <thread>
 
 #include "collectives/api/feed.h"
+#include "collectives/calls/loan.h"
 #include "collectives/publishing/snapshot.h"
 #include "tests/support/weights.h"
 
@@ -290,18 +291,35 @@ TEST(Publishing, BadInputIsRefusedWithItsCause) {
   });
 }
 
+TEST(Publishing, ARefusedPublishLosesNoEarlierRevision) {
+  Cluster cluster;
+  cluster.spawn([&] {
+    Weights theirs(1, 4'000'000);
+    Weights ours(0, 4'000'000);
+    Subscriber subscriber = Subscriber::open(ours.state, topic_of(cluster)).value();
+    Publisher publisher = Publisher::open(theirs.state, topic_of(cluster)).value();
+    for (int revision = 1; revision <= 4; ++revision) {
+      theirs.state.set_revision(revision);
+      publisher.publish(theirs.state).value();
+    }
+    const auto loan = Loan::take(std::as_bytes(std::span(theirs.bias)), Loan::Access::write);
+    EXPECT_TRUE(fails(publisher.publish(theirs.state), ErrorCode::invalid_argument, {"lent"}));
+    publisher.close();
+    EXPECT_TRUE(subscriber.update(ours.state).value());
+    EXPECT_EQ(ours.state.revision(), 4U);
+  });
+}
+
 TEST(Publishing, ClosingEndsAWaitAndGivesEverythingBack) {
   Cluster cluster;
   cluster.spawn([&] {
     Weights weights(1, 10);
     std::thread([] {}).join();  // A sanitizer starts a thread of its own with the first.
     const Resources before = Resources::now();
-    {
-      const Publisher publisher = Publisher::open(weights.state, topic_of(cluster)).value();
-      Subscriber subscriber = Subscriber::open(weights.state, topic_of(cluster)).value();
-      const std::jthread closer([&] { subscriber.close(); });
-      EXPECT_TRUE(fails(subscriber.update(weights.state, patiently), ErrorCode::closed));
-    }
+    Publisher publisher = Publisher::open(weights.state, topic_of(cluster)).value();
+    Subscriber subscriber = Subscriber::open(weights.state, topic_of(cluster)).value();
+    const std::jthread closer([&] { subscriber.close(), publisher.close(); });
+    EXPECT_TRUE(fails(subscriber.update(weights.state, patiently), ErrorCode::closed));
     eventually([&] { return Resources::now() == before; });
   });
 }

@@ -1,6 +1,7 @@
 import pytest
 from lab import Unavailable, checked_unshare
-from support import HAS_TORCH, PROGRAMS, Cluster
+from lab_support import PROGRAMS
+from support import HAS_TORCH, Cluster
 
 collect_ignore_glob = [] if HAS_TORCH else ["torch_*", "quality_test.py", "frameworks_test.py"]
 pytest.register_assert_rewrite("user_programs")

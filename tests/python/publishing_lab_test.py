@@ -8,7 +8,7 @@ from subprocess import PIPE
 import numpy as np
 import pytest
 from lab import Lab, Shape
-from support import PROGRAMS
+from lab_support import PROGRAMS
 
 import ferrule
 

@@ -4,15 +4,11 @@ import importlib.util
 import multiprocessing
 import os
 import signal
-import sys
 import time
 import traceback
-from pathlib import Path
 
 import ferrule
 
-# ./dev makes its virtual environments in the build folder.
-PROGRAMS = Path(sys.prefix).resolve().parent / "bin"
 HAS_TORCH = importlib.util.find_spec("torch") is not None
 PATIENCE_S = 120
 

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 import torch
 from lab import Lab, wait_until
-from support import PROGRAMS
+from lab_support import PROGRAMS
 
 from ferrule.torch import GradientAveraging
 

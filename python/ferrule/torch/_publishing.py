@@ -8,6 +8,8 @@ import ferrule
 from ferrule._options import Seconds, TopicOptions
 from ferrule.torch._weights import Weights
 
+_NO_REVISION = 2**64 - 1
+
 
 class Publisher:
     """Serves a model's parameters and persistent buffers. One thread at a time may `publish`."""
@@ -110,16 +112,19 @@ class Subscriber:
         It waits that long for one, and for ever with `math.inf`.
         """
         self._weights.follow(read=False)
-        updated = False
+        self._weights.state.revision = _NO_REVISION
         try:
             updated = self._subscriber.update(timeout)
-        finally:
-            # Ctrl-C can come while the state is written, and must not leave half a model behind.
-            updated = updated or self._weights.state.revision != self._revision
-            if updated:
-                self._weights.land()
-                self._revision = self._weights.state.revision
+            self._land()
+        except BaseException:
+            self._land()  # Ctrl-C can come at any point, and must not leave half a model behind.
+            raise
         return updated
+
+    def _land(self) -> None:
+        if self._weights.state.revision != _NO_REVISION:
+            self._weights.land()
+            self._revision = self._weights.state.revision
 
     @property
     def revision(self) -> int:
