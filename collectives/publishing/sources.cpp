@@ -61,6 +61,7 @@ TimePoint Sources::advance(std::size_t missing_bytes, TimePoint now) {
     in_trial_ = static_cast<double>(missing_bytes) > bytes_per_second_ * to_seconds(first_pause);
     ends_ = now + (in_trial_ ? trial_time() : pause_);
     challenged_.clear();
+    rivals_.clear();
   }
   began_ = now;
   source_bytes_ = rival_bytes_ = 0;
@@ -74,6 +75,8 @@ void Sources::end_trial(double seconds, TimePoint now) {
     log_debug("a subscriber goes over to a rival with {:.0f} B/s, from a source with {:.0f} B/s",
               rival_bytes_ / seconds, bytes_per_second_);
     for (const std::uint64_t source : challenged_) beaten_until_[source] = now + beaten_time;
+    for (const std::uint64_t rival : rivals_) beaten_until_.erase(rival);
+    forget_choices();
     return begin(now);
   }
   in_trial_ = false;
@@ -96,16 +99,19 @@ Sources::Choice Sources::choose(std::uint32_t shard, const std::set<WireId>& lac
     const SourceState& state = entry.second;
     return state.wire == 0 ? !state.is_new : state.is_quiet || lacking.contains(state.wire);
   });
+  WireId& chosen = chosen_[shard];
   std::ranges::stable_sort(ranked, {}, [&](const auto& entry) {
-    return std::tuple(beaten_until_.contains(entry.first->id), entry.second.is_relayed);
+    return std::tuple(chosen == 0 || entry.second.wire != chosen,
+                      beaten_until_.contains(entry.first->id), entry.second.is_relayed);
   });
   choice.is_exhausted = ranked.empty();
   if (ranked.empty()) return choice;
   // It waits for one that is new, or the publisher would serve all who join at once.
-  choice.source = ranked.front().second.wire;
+  choice.source = chosen = ranked.front().second.wire;
   if (in_trial_ && ranked.size() > 1) {
     const std::size_t rival = 1 + lost_trials_ % (ranked.size() - 1);
     choice.rival = ranked[rival].second.wire;
+    rivals_.insert(ranked[rival].first->id);
     for (const auto& entry : std::span(ranked).first(rival)) challenged_.insert(entry.first->id);
   }
   return choice;

@@ -1,5 +1,6 @@
 // Whom a subscriber asks. It takes the first of the master's list that answers, which keeps it in
-// the chain.
+// the chain. Within one edition it stays with that source, since leaving may cost the last copy of
+// an edition that is outdated.
 //
 // A slow subscriber would hold up all that follow it, and nobody can tell from a distance which end
 // of a link is the slow one. So during a long download the subscriber now and then asks a *rival*
@@ -28,6 +29,8 @@ class Sources {
   void list(const Bulletin& bulletin);
   /// A download begins, where there was none.
   void begin(TimePoint now);
+  /// The next choices go by the list alone.
+  void forget_choices() { chosen_.clear(); }
   void on_progress(bool from_rival, std::size_t bytes);
   /// Begins and ends trials, and returns when it must be called again.
   TimePoint advance(std::size_t missing_bytes, TimePoint now);
@@ -42,6 +45,7 @@ class Sources {
   std::vector<Contact> neighbours_;
   std::vector<Contact> publishers_;
   std::map<std::uint64_t, TimePoint> beaten_until_;
+  std::map<std::uint32_t, WireId> chosen_;  // By shard.
 
   // Periods without a rival, and trials, take turns.
   bool in_trial_ = false;
@@ -54,6 +58,7 @@ class Sources {
   double chunk_bytes_ = 0;       // The most that has come at once.
   double bytes_per_second_ = 0;  // In the period before the trial.
   std::set<std::uint64_t> challenged_;
+  std::set<std::uint64_t> rivals_;
 };
 
 }  // namespace ferrule::publishing

@@ -56,6 +56,7 @@ void Subscription::turn_to(const Edition& edition, TimePoint now) {
   download_.reset();
   if (is_wanted(edition)) download_.emplace(edition);
   lacking_.assign(edition.roots.size(), {});
+  sources_.forget_choices();
   suggested_.reset();
   has_chunks_ = false;
   progressed_ = now;
@@ -66,12 +67,12 @@ void Subscription::turn_to(const Edition& edition, TimePoint now) {
 
 void Subscription::restock() {
   std::vector<SnapshotPtr> snapshots;
-  if (download_ && download_->has_begun()) snapshots = download_->snapshots();
+  // While it is cut off, nobody should wait for its download.
+  if (download_ && download_->has_begun() && !is_cut_off()) snapshots = download_->snapshots();
   if (holding_) {
     snapshots.insert(snapshots.end(), holding_->snapshots.begin(), holding_->snapshots.end());
   }
   const Edition& latest = download_ ? download_->edition : held_;
-  // While it is cut off, nobody should wait for it.
   server_.stock(std::move(snapshots), latest,
                 is_cut_off() ? sequence_limit : std::max(latest.sequence, refused_.sequence));
 }
