@@ -8,8 +8,8 @@ ferrule_layer(collectives
   executor/staging.cpp executor/undo_log.cpp executor/wave.cpp
   protocol/ledger.cpp protocol/membership.cpp protocol/resumption.cpp protocol/retry_policy.cpp
   protocol/voting.cpp
-  publishing/download.cpp publishing/manifest.cpp publishing/publication.cpp publishing/server.cpp
-  publishing/snapshot.cpp publishing/sources.cpp publishing/subscription.cpp
+  publishing/bytes.cpp publishing/download.cpp publishing/manifest.cpp publishing/publication.cpp
+  publishing/server.cpp publishing/snapshot.cpp publishing/sources.cpp publishing/subscription.cpp
   ring/probe.cpp ring/surveyor.cpp
   runtime/call_runner.cpp runtime/channel.cpp runtime/channel_memory.cpp runtime/channel_set.cpp
   runtime/device_copies.cpp runtime/executors.cpp runtime/follower_node.cpp

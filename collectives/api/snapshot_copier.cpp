@@ -66,19 +66,17 @@ Result<void> SnapshotCopier::read(const Tensors& tensors, CudaStream stream,
 
 Result<std::vector<BlockPtr>> SnapshotCopier::read(const Tensors& tensors, CudaStream stream,
                                                    const Layout& layout) {
-  std::vector<Memory> copies;
+  std::vector<Bytes> copies;
   const auto done = run(tensors, stream, [&](const ChunkAccess& access) {
     for (const auto& [field, offset, size] : layout.chunks) {
       access.read(part_of(tensors.list[field], offset, size),
-                  copies.emplace_back(allocate_or_throw(size)).data());
+                  copies.emplace_back(allocate_bytes(size))->data());
     }
   });
   if (!done) return done.error();
   std::vector<BlockPtr> blocks;
   blocks.reserve(copies.size());
-  for (Memory& copy : copies) {
-    blocks.push_back(Block::of(std::make_shared<const Memory>(std::move(copy))));
-  }
+  for (Bytes& copy : copies) blocks.push_back(Block::of(std::move(copy)));
   return blocks;
 }
 

@@ -72,18 +72,6 @@ std::string describe(std::span<const Layout* const> shards) {
 
 }  // namespace
 
-Memory allocate_or_throw(std::size_t size) {
-  auto memory = Memory::allocate(size);
-  if (!memory) throw std::bad_alloc();
-  return std::move(*memory);
-}
-
-Bytes copy_of(std::span<const std::byte> bytes) {
-  Memory memory = allocate_or_throw(bytes.size());
-  std::ranges::copy(bytes, memory.data());
-  return std::make_shared<const Memory>(std::move(memory));
-}
-
 Result<LayoutPtr> Layout::create(std::vector<Field> fields, std::size_t chunk_bytes) {
   std::size_t chunks = 0;
   std::size_t encoded_bytes = field_overhead;

@@ -9,7 +9,7 @@
 #include <string>
 #include <vector>
 
-#include "engine/base/memory.h"
+#include "collectives/publishing/bytes.h"
 #include "master/control/follower_messages.h"
 #include "simd/hash.h"
 
@@ -17,19 +17,10 @@ namespace ferrule::publishing {
 
 using simd::Hash;
 
-/// A subscriber passes a chunk on once it has all of it, so each hop costs one chunk's time.
-inline constexpr std::size_t usual_chunk_bytes = 256 * kib;
 /// With chunks of the usual size, a shard has up to 512 GiB.
 inline constexpr std::size_t max_chunks = std::size_t{1} << 21;
 /// Of a manifest, and of any other frame between followers.
 inline constexpr std::size_t max_payload_bytes = 64 * mib;
-
-/// Immutable, so that any number of wires can send it while its owner moves on.
-using Bytes = std::shared_ptr<const Memory>;
-
-/// These two throw `std::bad_alloc`.
-Memory allocate_or_throw(std::size_t size);
-Bytes copy_of(std::span<const std::byte> bytes);
 
 struct Field {
   std::string name;

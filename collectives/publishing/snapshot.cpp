@@ -63,8 +63,7 @@ BlockPtr Block::after(const BlockPtr& previous, std::span<const std::byte> bytes
 }
 
 BlockPtr Block::patched(const Block& base, std::span<const std::byte> patches) {
-  Memory values = allocate_or_throw(base.bytes->size());
-  std::ranges::copy(base.bytes->bytes(), values.data());
+  Bytes values = copy_of(base.bytes->bytes());
   std::vector<Bytes> history = base.history;
   for (std::size_t count = 0; !patches.empty(); ++count) {
     if (count == max_history || patches.size() < sizeof(PatchHeader)) return nullptr;
@@ -72,14 +71,14 @@ BlockPtr Block::patched(const Block& base, std::span<const std::byte> patches) {
     const auto body = patches.subspan(sizeof(header));
     if ((count == 0 && header.base != base.hash) || header.size > body.size() ||
         !std::has_single_bit(header.width) || header.width > 8 ||
-        !simd::apply_patch(values.bytes(), header.width, body.first(header.size))) {
+        !simd::apply_patch(values->bytes(), header.width, body.first(header.size))) {
       return nullptr;
     }
     history.push_back(copy_of(patches.first(sizeof(header) + header.size)));
     patches = body.subspan(header.size);
   }
-  const Hash hash = simd::hash_of(values.bytes());
-  Block block{hash, std::make_shared<const Memory>(std::move(values)), std::move(history)};
+  const Hash hash = simd::hash_of(values->bytes());
+  Block block{hash, std::move(values), std::move(history)};
   trim(block);
   return std::make_shared<const Block>(std::move(block));
 }

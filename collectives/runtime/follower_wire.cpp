@@ -50,13 +50,11 @@ void Wire::on_frame(const FrameHeader& header, std::span<const std::byte> payloa
 
 std::byte* Wire::place(const FrameHeader& header) {
   if (header.length > max_payload_bytes) return nullptr;
-  incoming_ = allocate_or_throw(header.length);
-  return incoming_.data();
+  incoming_ = allocate_bytes(header.length);
+  return incoming_->data();
 }
 
-void Wire::on_placed(const FrameHeader& header) {
-  deliver(header, std::make_shared<const Memory>(std::move(incoming_)));
-}
+void Wire::on_placed(const FrameHeader& header) { deliver(header, std::move(incoming_)); }
 
 void Wire::on_sent(std::uint64_t /*token*/) {
   outgoing_.pop_front();

@@ -43,7 +43,7 @@ class Wire final : StreamHandler {
   Callbacks callbacks_;
   std::uint64_t arrivals_ = 0;
   std::size_t silent_ticks_ = 0;
-  Memory incoming_;
+  Bytes incoming_;
   std::deque<Bytes> outgoing_;
   StreamPtr stream_;  // Last, so that it lets go of the two above before they are freed.
 };
