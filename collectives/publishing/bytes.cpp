@@ -7,10 +7,13 @@
 namespace ferrule::publishing {
 namespace {
 
-/// A huge page, from which one thread cuts chunks. A heap would keep what other threads free, which
+/// Large enough that no state runs into the kernel's limit on the number of mappings.
+constexpr std::size_t slab_bytes = 32 * mib;
+
+/// Huge pages, from which one thread cuts chunks. A heap would keep what other threads free, which
 /// comes to twice the state.
 struct Slab {
-  Memory memory = allocate_or_throw(huge_page_bytes);
+  Memory memory = allocate_or_throw(slab_bytes);
   std::size_t used = 0;
 };
 
@@ -42,7 +45,7 @@ Bytes allocate_bytes(std::size_t size) {
   }
   thread_local std::weak_ptr<Slab> current;
   std::shared_ptr<Slab> slab = current.lock();
-  if (!slab || slab->used == huge_page_bytes) current = slab = std::make_shared<Slab>();
+  if (!slab || slab->used == slab_bytes) current = slab = std::make_shared<Slab>();
   const auto cut = std::make_shared<const Cut>(std::move(slab), size);
   return {cut, &cut->part};
 }
