@@ -131,8 +131,14 @@ CallOptions convert(const ferrule_call_options* options) {
 
 SyncOptions convert(const ferrule_sync_options* options) {
   const ferrule_sync_options given = completed(options, {});
-  return {SyncStrategy{given.strategy}, timeout_of(given.timeout),
-          static_cast<CudaStream>(given.stream)};
+  SyncOptions converted{SyncStrategy{given.strategy}, timeout_of(given.timeout),
+                        static_cast<CudaStream>(given.stream)};
+  if (given.progress != nullptr) {
+    converted.progress = [given](std::uint64_t done_bytes, std::uint64_t total_bytes) {
+      given.progress(done_bytes, total_bytes, given.progress_context);
+    };
+  }
+  return converted;
 }
 
 TopicOptions convert(const ferrule_topic_options* options) {

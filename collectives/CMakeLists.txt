@@ -19,7 +19,7 @@ ferrule_layer(collectives
   schedules/all_reduce.cpp schedules/cost_model.cpp schedules/doubling.cpp schedules/exchange.cpp
   schedules/hierarchy.cpp schedules/prices.cpp schedules/routing.cpp schedules/scan.cpp
   schedules/schedule.cpp schedules/sparse.cpp schedules/trees.cpp
-  state/chunk_access.cpp state/download_plan.cpp state/election.cpp state/replica.cpp
+  state/chunk_access.cpp state/chunk_hashes.cpp state/download_plan.cpp state/election.cpp state/replica.cpp
   state/sync.cpp state/tensors.cpp
   telemetry/flow_log.cpp telemetry/flow_sampler.cpp telemetry/load_meter.cpp telemetry/trace.cpp)
 target_link_libraries(ferrule_collectives PUBLIC fmt::fmt PRIVATE PkgConfig::xxhash nlohmann_json::nlohmann_json)

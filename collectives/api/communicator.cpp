@@ -114,6 +114,7 @@ Result<std::size_t> Communicator::admit_peers() {
   auto before = impl_->start(poll(Purpose::poll_newcomers)).wait();
   if (!before) return std::move(before.error());
   if (before->waiting == 0) return std::size_t{0};
+  ++impl_->admissions;
   auto admitted = impl_->start(meeting(Purpose::admit)).wait();
   if (!admitted) return std::move(admitted.error());
   // A newcomer that fails or cannot be reached is evicted in here, and this call is retried.

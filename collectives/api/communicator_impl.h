@@ -101,6 +101,7 @@ class CommunicatorImpl : public std::enable_shared_from_this<CommunicatorImpl> {
   bool in_local_peer(const std::function<void(LocalPeer&)>& task);
 
   SyncHistory sync_history;
+  std::uint64_t admissions = 0;             ///< See `SyncSettings`.
   bool resumes_among_same_members = false;  ///< See `Internals`.
   bool passes_state_on = false;             ///< Likewise.
 

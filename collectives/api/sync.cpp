@@ -1,5 +1,6 @@
 // `Communicator::sync`: puts a sync on the communicator's own collectives and messages.
 #include <deque>
+#include <exception>
 
 #include "collectives/api/communicator_impl.h"
 #include "collectives/state/sync.h"
@@ -131,8 +132,21 @@ Result<std::shared_ptr<cuda::Lease>> reach(CommunicatorImpl& impl, const Tensors
   return ready ? lease : ready.error();
 }
 
+/// Keeps an exception of the user's callback in `thrown`, and calls it no more after that. The sync
+/// must go on, or the other members would wait for this peer.
+SyncProgress without_exceptions(const SyncProgress& progress, std::exception_ptr& thrown) {
+  if (!progress) return {};
+  return [&progress, &thrown](std::uint64_t done_bytes, std::uint64_t total_bytes) {
+    try {
+      if (!thrown) progress(done_bytes, total_bytes);
+    } catch (...) {
+      thrown = std::current_exception();
+    }
+  };
+}
+
 Result<SyncReport> sync_tensors(CommunicatorImpl& impl, Tensors* tensors,
-                                const SyncOptions& options) {
+                                const SyncOptions& options, std::exception_ptr& thrown) {
   if (const auto valid = check(tensors, options); !valid) {
     return impl.wait(*impl.submit(claims_request(), valid.error())).error();
   }
@@ -140,9 +154,13 @@ Result<SyncReport> sync_tensors(CommunicatorImpl& impl, Tensors* tensors,
   const Duration timeout = std::min(options.timeout.value_or(joined.call_timeout), longest_wait);
   const auto lease = reach(impl, *tensors, options.stream, timeout);
   if (!lease) return impl.drop_out("sync", lease.error());
-  const SyncSettings settings{options.strategy, timeout,
-                              2 * joined.peer_timeout + std::chrono::seconds(2), lease->get(),
-                              impl.passes_state_on};
+  const SyncSettings settings{options.strategy,
+                              timeout,
+                              2 * joined.peer_timeout + std::chrono::seconds(2),
+                              lease->get(),
+                              impl.passes_state_on,
+                              impl.admissions,
+                              without_exceptions(options.progress, thrown)};
   CommunicatorSyncIo io(impl);
   auto report = sync_state(io, *tensors, impl.sync_history, settings);
   if (report) report->members = io.members();
@@ -154,7 +172,11 @@ Result<SyncReport> sync_tensors(CommunicatorImpl& impl, Tensors* tensors,
 Result<SyncReport> Communicator::sync(SharedState& state, const SyncOptions& options) {
   // The communicator may be closed while the sync still copies with a device.
   const CommunicatorImpl::DeviceUse use(*impl_);
-  return impl_->guarded([&] { return sync_tensors(*impl_, state.tensors_.get(), options); });
+  std::exception_ptr thrown;
+  auto report =
+      impl_->guarded([&] { return sync_tensors(*impl_, state.tensors_.get(), options, thrown); });
+  if (thrown) std::rethrow_exception(thrown);
+  return report;
 }
 
 }  // namespace ferrule

@@ -95,12 +95,14 @@ class DownloadPlanner {
 
   [[nodiscard]] Download download_for(int rank) const {
     const Claim& claim = claims_[rank];
+    const bool staged = hangs_on_one_peer() && electable_needy_ == 1 && claim.electable() &&
+                        !is_new_to(claim, winner_);
     return {.receiver = rank,
             .with_own_tensors = claim.standing == Standing::joiner ||
                                 claim.standing < winner_.effective_standing() ||
                                 (claim.valid == 0 && claim.standing != Standing::synced),
-            .staged = hangs_on_one_peer() && electable_needy_ == 1 && claim.electable() &&
-                      !is_new_to(claim, winner_)};
+            .staged = staged,
+            .head_start = !staged && (claim.unhashed != 0 || winner_.unhashed != 0)};
   }
 
   /// False if no donor at that distance is free.

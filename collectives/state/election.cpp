@@ -11,7 +11,8 @@ namespace {
 
 /// Peers whose claims have the same key vote for one another.
 auto key_of(const Claim& claim) {
-  return std::tuple(claim.effective_standing(), claim.revision, claim.layout_digest, claim.hash);
+  return std::tuple(claim.effective_standing(), claim.revision, claim.layout_digest, claim.sample,
+                    claim.hash);
 }
 
 /// The members are compared in the order in which they stand here, and the first that differs
@@ -27,6 +28,38 @@ struct Strength {
   // NOLINTNEXTLINE(modernize-use-nullptr): a false alarm
   auto operator<=>(const Strength&) const = default;
 };
+
+/// The peers that have put off hashing, and whose hashes can change the decision. A hash only ever
+/// matters for whether a state equals that of a favourite, which is a peer that nobody beats before
+/// the votes are counted. So without these peers, the samples decide exactly as the hashes would.
+std::vector<int> find_missing_hashes(std::span<const Claim> claims) {
+  const auto before_votes = [](const Claim& claim) {
+    return Strength{claim.electable(), claim.effective_standing(), claim.revision, 0};
+  };
+  Strength best{};
+  for (const Claim& claim : claims) best = std::max(best, before_votes(claim));
+  if (!best.electable) return {};
+
+  struct Lookalikes {
+    int count = 0;
+    bool has_favourite = false;
+  };
+  std::map<std::pair<std::uint64_t, std::uint64_t>, Lookalikes> by_sample;
+  for (const Claim& claim : claims) {
+    if (claim.valid == 0) continue;
+    Lookalikes& alike = by_sample[{claim.layout_digest, claim.sample}];
+    ++alike.count;
+    alike.has_favourite = alike.has_favourite || before_votes(claim) == best;
+  }
+  std::vector<int> ranks;
+  for (int rank = 0; rank < std::ssize(claims); ++rank) {
+    const Claim& claim = claims[rank];
+    if (claim.valid == 0 || claim.unhashed == 0) continue;
+    const Lookalikes& alike = by_sample[{claim.layout_digest, claim.sample}];
+    if (alike.count > 1 && alike.has_favourite) ranks.push_back(rank);
+  }
+  return ranks;
+}
 
 /// The rank of the winner, or -1. It may read nothing but the claims, or peers would elect
 /// different winners.
@@ -86,7 +119,7 @@ Refusal find_refusal(std::span<const Claim> claims, const Claim& winner) {
 
 bool is_current(const Claim& claim, const Claim& winner) {
   return claim.valid != 0 && claim.layout_digest == winner.layout_digest &&
-         claim.hash == winner.hash &&
+         claim.sample == winner.sample && claim.hash == winner.hash &&
          (claim.has_own_tensors == 0 || claim.effective_standing() >= winner.effective_standing());
 }
 
@@ -95,6 +128,9 @@ bool is_new_to(const Claim& claim, const Claim& winner) {
 }
 
 Decision decide(std::span<const Claim> claims, const SyncNetwork& network) {
+  if (auto ranks = find_missing_hashes(claims); !ranks.empty()) {
+    return {.must_hash = std::move(ranks)};
+  }
   Decision decision{elect(claims)};
   if (decision.winner < 0) return decision;
   decision.refusal = find_refusal(claims, claims[decision.winner]);

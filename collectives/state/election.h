@@ -21,7 +21,9 @@ enum class Standing : std::uint8_t {
 
 /// What one peer says of its state. It crosses the wire as it is stored.
 struct Claim {
-  simd::Hash hash;  ///< Of the tensors that may not differ.
+  simd::Hash hash;  ///< Of the tensors that may not differ. Zero if `unhashed`.
+  /// The hash of a few of their chunks. States whose samples differ are not the same.
+  std::uint64_t sample = 0;
   std::uint64_t revision = 0;
   std::uint64_t newest_seen = 0;  ///< The revision that last won, as far as this peer knows.
   std::uint64_t layout_digest = 0;
@@ -34,7 +36,7 @@ struct Claim {
   std::uint8_t out_of_time = 0;
   std::uint8_t gave_up = 0;    ///< Its downloads fail although its donors live.
   std::uint8_t passes_on = 0;  ///< See `SyncSettings`.
-  std::uint8_t reserved = 0;
+  std::uint8_t unhashed = 0;   ///< It has put off hashing, so only `sample` describes its bytes.
 
   /// The standing with which it enters the election. A send-only peer counts as one that has
   /// synced.
@@ -69,6 +71,8 @@ struct Download {
   bool with_own_tensors = false;
   /// The receiver has the run's only other valid state, so it overwrites nothing until it has all.
   bool staged = false;
+  /// One of the ends has yet to hash its state, so the chunks that plainly differ move first.
+  bool head_start = false;
 };
 
 /// Peers that cannot be given the state.
@@ -83,9 +87,12 @@ struct Refusal {
 
 /// With a winner, and neither downloads nor a refusal, the sync is done.
 struct Decision {
-  int winner = -1;  ///< The lowest rank with the winning claim, or -1 if nobody can win.
+  int winner = -1;  ///< The lowest rank with the winning claim, or -1 if there is none.
   std::vector<Download> downloads{};
   Refusal refusal{};
+  /// The peers whose samples leave the outcome open. If there are any, this round has no winner:
+  /// they hash their states, and all gather again.
+  std::vector<int> must_hash{};
 };
 
 /// Whether that peer has all that it needs of the winner's.

@@ -12,6 +12,8 @@ using std::chrono::milliseconds;
 
 /// Downloads that may fail for another reason than the loss of a donor.
 constexpr int max_failed_downloads = 2;
+/// Up to this size, hashing a state takes about as long as the round that putting it off may cost.
+constexpr std::size_t max_eagerly_hashed_chunks = 8;
 
 class Sync {
  public:
@@ -21,13 +23,22 @@ class Sync {
         history_(history),
         settings_(settings),
         began_(io.now()),
-        replica_(io, tensors, ChunkAccess(settings.lease)),
-        hashing_time_(io.now() - began_) {
+        replica_(io, tensors, ChunkAccess(settings.lease), settings.progress),
+        hashing_time_(scaled_to_state(io.now() - began_)) {
     const bool has_synced = std::any_of(history.begin(), history.end(), [](const auto& entry) {
       return entry.second.standing == Standing::synced;
     });
     const SyncRecord& record = history[tensors.layout_digest];
     newest_seen_ = record.newest_seen;
+    const bool expects_download = !tensors.valid || record.standing != Standing::synced ||
+                                  record.admissions != settings.admissions;
+    if (!expects_download ||
+        replica_.hashes().state_bytes() <= max_eagerly_hashed_chunks * tensors.chunk_bytes) {
+      replica_.hashes().of_state();
+      hashing_time_ = io.now() - began_;
+    } else {
+      waits_for_hashing_ = true;
+    }
     // Another `SharedState` on the torn memory must not pass for the run's.
     if (record.torn && tensors.valid) return;
     standing_ = std::max(record.standing, has_synced ? Standing::synced_other : Standing::joiner);
@@ -38,8 +49,9 @@ class Sync {
     while (done ? !*done : done.error().code == ErrorCode::peer_lost) done = round();
     history_[tensors_.layout_digest] = done ? SyncRecord{Standing::synced, tensors_.revision}
                                             : SyncRecord{standing_, newest_seen_, !tensors_.valid};
+    history_[tensors_.layout_digest].admissions = settings_.admissions;
     if (!done) return done.error();
-    const Hash hash = replica_.hash();
+    const Hash hash = replica_.hashes().of_state();
     SyncReport report{.revision = tensors_.revision,
                       .hash = hash.low + hash.high,
                       .duration = io_.now() - began_};
@@ -49,9 +61,19 @@ class Sync {
   }
 
  private:
-  [[nodiscard]] Claim claim() const {
+  /// From the time that the sample took, an estimate of the time to hash everything.
+  [[nodiscard]] Duration scaled_to_state(Duration sample_time) {
+    const ChunkHashes& hashes = replica_.hashes();
+    const std::uint64_t samples = hashes.state_bytes() / (hashes.sample_bytes() + 1) + 1;
+    return sample_time * static_cast<Duration::rep>(samples);
+  }
+
+  [[nodiscard]] Claim claim() {
+    ChunkHashes& hashes = replica_.hashes();
+    const bool hashed = hashes.knows_state();
     const auto timeout = std::chrono::ceil<milliseconds>(settings_.timeout).count();
-    return {.hash = replica_.hash(),
+    return {.hash = hashed ? hashes.of_state() : Hash(),
+            .sample = hashes.sample(),
             .revision = tensors_.revision,
             .newest_seen = newest_seen_,
             .layout_digest = tensors_.layout_digest,
@@ -63,12 +85,15 @@ class Sync {
             .has_own_tensors = tensors_.shared_chunks < tensors_.chunks.size(),
             .out_of_time = io_.now() >= deadline_,
             .gave_up = failed_downloads_ >= max_failed_downloads,
-            .passes_on = settings_.passes_on};
+            .passes_on = settings_.passes_on,
+            .unhashed = !hashed};
   }
 
   /// How long a collective waits for the others, who may be downloading or hashing.
   [[nodiscard]] Duration patience() const {
-    if (deadline_ == never) return settings_.timeout;
+    if (deadline_ == never) {
+      return settings_.timeout + (waits_for_hashing_ ? hashing_time_ : Duration());
+    }
     return std::max(deadline_ - io_.now(), Duration()) + settings_.grace + hashing_time_;
   }
 
@@ -76,14 +101,23 @@ class Sync {
   Result<bool> round() {
     const auto claims = io_.gather(claim(), patience());
     if (!claims) return claims.error();
-    const bool first_round = deadline_ == never;
+    const Decision decision = decide(*claims, io_);
+    // The time for the downloads starts with the first round that can have any.
+    const bool sets_deadline = deadline_ == never && decision.must_hash.empty();
     for (const Claim& other : *claims) {
       if (other.layout_digest == tensors_.layout_digest) {
         newest_seen_ = std::max(newest_seen_, other.newest_seen);
       }
-      if (first_round) deadline_ = std::min(deadline_, io_.now() + milliseconds(other.timeout_ms));
+      if (sets_deadline) {
+        deadline_ = std::min(deadline_, io_.now() + milliseconds(other.timeout_ms));
+      }
     }
-    const Decision decision = decide(*claims, io_);
+    if (!decision.must_hash.empty()) {
+      const std::vector<int>& ranks = decision.must_hash;
+      if (std::count(ranks.begin(), ranks.end(), io_.rank()) > 0) replica_.hashes().of_state();
+      waits_for_hashing_ = true;
+      return false;
+    }
     if (decision.winner < 0) {
       return Error{ErrorCode::no_state, "sync: no member has a valid state that it may send"};
     }
@@ -109,7 +143,7 @@ class Sync {
   }
 
   void fetch(const Download& download, const Claim& winner) {
-    const auto fetched = replica_.fetch(download, winner.hash, deadline_);
+    const auto fetched = replica_.fetch(download, winner, deadline_);
     if (fetched) return adopt(winner);
     const ErrorCode code = fetched.error().code;
     if (code == ErrorCode::peer_lost || code == ErrorCode::timeout) return;
@@ -162,7 +196,8 @@ class Sync {
   TimePoint began_;
   Replica replica_;
   Duration hashing_time_;
-  TimePoint deadline_ = never;  // Of the downloads, once the first round has set it.
+  bool waits_for_hashing_ = false;  // Others may hash their states while this peer does not.
+  TimePoint deadline_ = never;      // Of the downloads, once a round has set it.
   Standing standing_ = Standing::joiner;
   std::uint64_t newest_seen_ = 0;
   int failed_downloads_ = 0;

@@ -342,6 +342,8 @@ typedef struct ferrule_sync_options {
   int64_t timeout; /* 0 takes the communicator's. */
   void* stream;
   uint8_t strategy;
+  void (*progress)(uint64_t done_bytes, uint64_t total_bytes, void* context); /* Or null. */
+  void* progress_context;
 } ferrule_sync_options;
 
 typedef struct ferrule_sync_report {

@@ -8,6 +8,7 @@
 
 #include <chrono>
 #include <cstdint>
+#include <functional>
 #include <memory>
 #include <optional>
 #include <string>
@@ -62,6 +63,10 @@ enum class SyncStrategy : std::uint8_t {
   send_only,     ///< Never be overwritten: losing is an error. A joiner ranks with the members.
 };
 
+/// `done_bytes` is what this peer has received in this sync. `total_bytes` adds the most that may
+/// still be missing, so the two are equal only once the download has succeeded.
+using SyncProgress = std::function<void(std::uint64_t done_bytes, std::uint64_t total_bytes)>;
+
 /// Peers may differ in these.
 struct SyncOptions {
   SyncStrategy strategy = SyncStrategy::popular;
@@ -70,6 +75,10 @@ struct SyncOptions {
   std::optional<std::chrono::milliseconds> timeout{};
   /// Tensors on a device are read behind the work that is queued on this stream.
   CudaStream stream = nullptr;
+  /// Called on the caller's thread when a download of this peer starts and ends, and every 16 MiB
+  /// or 100 ms while data arrives. It must not use the communicator, the state or its tensors. If
+  /// it throws, the sync runs to its end without it, and then `sync` throws that exception.
+  SyncProgress progress{};
 };
 
 struct SyncReport {
