@@ -118,6 +118,18 @@ static void check_options_and_errors(ferrule_communicator* comm, int rank) {
   DONE(ferrule_barrier(comm, &options));
 }
 
+typedef struct progress_log {
+  int calls;
+  uint64_t done_bytes;
+  uint64_t total_bytes;
+} progress_log;
+
+static void log_progress(uint64_t done_bytes, uint64_t total_bytes, void* context) {
+  progress_log* log = context;
+  CHECK(log->calls > 0 || done_bytes == 0);
+  *log = (progress_log){log->calls + 1, done_bytes, total_bytes};
+}
+
 static void check_state(ferrule_communicator* comm, int rank) {
   int32_t weight = rank;
   const ferrule_tensor tensor = {"weight", ints(&weight, 1), false};
@@ -126,12 +138,24 @@ static void check_state(ferrule_communicator* comm, int rank) {
   if (rank == 1) ferrule_state_set_revision(state, 9);
   ferrule_sync_options options;
   ferrule_sync_options_init(&options, sizeof options);
+  progress_log log = {0, 0, 0};
+  options.progress = log_progress;
+  options.progress_context = &log;
   const ferrule_sync_report* report = NULL;
   OK(ferrule_sync(comm, state, &options, &report));
+  CHECK(log.calls == (rank == 1 ? 0 : 2));
+  CHECK(log.done_bytes == report->bytes_received && log.total_bytes == log.done_bytes);
   CHECK(weight == 1 && ferrule_state_revision(state) == 9 && ferrule_state_valid(state));
   CHECK(report->members->count == peers && report->lost_revision == NULL);
   CHECK(rank == 1 ? report->diverged_count == 0 : strcmp(report->diverged[0], "weight") == 0);
   ferrule_free(report);
+
+  /* A program that was built before there was a callback has other bytes in its place. */
+  memset(&options, 0xff, sizeof options);
+  ferrule_sync_options_init(&options, offsetof(ferrule_sync_options, progress));
+  weight = rank;
+  OK(ferrule_sync(comm, state, &options, NULL));
+  CHECK(weight == 0);
   ferrule_state_destroy(state);
 }
 

@@ -1,6 +1,7 @@
 // Shared state between real processes. The simulator covers the election's many cases.
 #include <csignal>
 #include <numeric>
+#include <stdexcept>
 #include <thread>
 
 #include "collectives/state/election.h"
@@ -405,6 +406,125 @@ TEST(Sync, ASlowJoinerGetsInOrHoldsTheMembersUpNoLongerThanTheTimeout) {
       EXPECT_EQ(model.state.valid(), patient);
     });
   }
+}
+
+/// So many that a peer which expects a download puts off hashing them.
+constexpr std::size_t lazily_hashed_chunks = 40;
+constexpr std::uint64_t chunk_of_words_bytes = words_per_chunk * sizeof(std::uint32_t);
+
+TEST(Sync, AnUnhashedStateStillMovesOnlyTheChunksThatDiffer) {
+  // The first word of a chunk is in its probe, and the last is not.
+  const auto first_of = [](std::size_t chunk) { return chunk * words_per_chunk; };
+  const auto last_of = [](std::size_t chunk) { return (chunk + 1) * words_per_chunk - 1; };
+  std::vector<std::size_t> most;
+  for (std::size_t chunk = 1; chunk < lazily_hashed_chunks; ++chunk) {
+    most.push_back(chunk % 3 == 0 ? last_of(chunk) : first_of(chunk));
+  }
+  // Chunk 20 is in the sample, and chunk 1 is not.
+  for (const auto& flips : {{}, {last_of(1)}, {last_of(20)}, {first_of(20)}, most}) {
+    Cluster cluster;
+    cluster.spawn_group(2, [&](Communicator& comm) {
+      const bool behind = comm.rank() == 1;
+      Model model(1, behind ? 1 : 2, lazily_hashed_chunks);
+      for (const std::size_t word : flips) model.weights[word] ^= behind ? 1 : 0;
+      const SyncReport report = comm.sync(model.state).value();
+      EXPECT_TRUE(model.is(1));
+      EXPECT_TRUE(model.state.valid());
+      EXPECT_EQ(report.revision, 2U);
+      EXPECT_EQ(report.bytes_received, behind ? flips.size() * chunk_of_words_bytes : 0);
+      EXPECT_EQ(report.diverged, std::vector<std::string>(behind && !flips.empty(), "weights"));
+      EXPECT_EQ(comm.sync(model.state).value().hash, report.hash);
+    });
+  }
+}
+
+TEST(Sync, OnlyPeersThatLookLikeAFavouriteMustHash) {
+  const Claim member{
+      .sample = 1, .revision = 2, .standing = Standing::synced, .valid = 1, .unhashed = 1};
+  const Claim joiner{.sample = 2, .revision = 9, .valid = 1, .unhashed = 1};
+  const Claim restored{.sample = 1, .valid = 1, .unhashed = 1};
+  const Claim torn{.sample = 1, .unhashed = 1};
+  const auto decided = [](const std::vector<Claim>& claims) {
+    return decide(claims, LetteredSites("aaaa"));
+  };
+  const Decision alone = decided({joiner, member, joiner, torn});
+  EXPECT_EQ(alone.winner, 1);
+  EXPECT_TRUE(alone.downloads.at(0).head_start);
+  EXPECT_EQ(decided({member, member, joiner}).must_hash, (std::vector{0, 1}));
+  EXPECT_EQ(decided({member, joiner, restored}).must_hash, (std::vector{0, 2}));
+}
+
+TEST(Sync, AJoinerKeepsItsStateIfItsDonorDiesBeforeAnythingArrives) {
+  Cluster cluster;
+  const auto members = cluster.spawn_group(2, [&](Communicator& comm) {
+    Model model(comm.rank() + 1, 2 - comm.rank(), lazily_hashed_chunks);
+    const auto await_death = [&](std::uint64_t /*done_bytes*/, std::uint64_t /*total_bytes*/) {
+      cluster.flags[sync_stalled] = 1;
+      cluster.await_flag(sync_ended);
+    };
+    const SyncReport report = comm.sync(model.state, {.progress = await_death}).value();
+    EXPECT_TRUE(model.is(2));
+    EXPECT_TRUE(report.diverged.empty());
+  });
+  cluster.await_flag(sync_stalled);
+  cluster.kill(members[0]);
+  cluster.flags[sync_ended] = 1;
+}
+
+TEST(Sync, ProgressIsReportedOnTheCallersThread) {
+  Cluster cluster;
+  cluster.spawn_group(2, [](Communicator& comm) {
+    using Call = std::pair<std::uint64_t, std::uint64_t>;
+    std::vector<Call> calls;
+    const auto note = [&, caller = std::this_thread::get_id()](auto done_bytes, auto total_bytes) {
+      EXPECT_EQ(std::this_thread::get_id(), caller);
+      calls.emplace_back(done_bytes, total_bytes);
+    };
+    const bool behind = comm.rank() == 1;
+    Model model(behind ? 2 : 1, behind ? 1 : 2, lazily_hashed_chunks);
+    const std::uint64_t total = comm.sync(model.state, {.progress = note}).value().bytes_received;
+    if (behind) {
+      ASSERT_GE(calls.size(), 4U);
+      EXPECT_EQ(calls.front().first, 0U);
+      EXPECT_EQ(calls.back(), Call(total, total));
+      for (std::size_t index = 0; index + 1 < calls.size(); ++index) {
+        EXPECT_LT(calls[index].first, calls[index].second);
+        EXPECT_LE(calls[index + 1].first - calls[index].first, 17 * chunk_of_words_bytes);
+      }
+      calls.clear();
+    }
+    comm.sync(model.state, {.progress = note}).value();
+    EXPECT_TRUE(calls.empty());
+
+    model.weights[9] ^= behind ? 1 : 0;
+    comm.sync(model.state, {.progress = note}).value();
+    const std::vector<Call> one_chunk{{0, chunk_of_words_bytes},
+                                      {chunk_of_words_bytes, chunk_of_words_bytes}};
+    EXPECT_EQ(calls, behind ? one_chunk : std::vector<Call>());
+  });
+}
+
+TEST(Sync, AnExceptionFromTheProgressCallbackComesOutOnceTheSyncHasEnded) {
+  Cluster cluster;
+  cluster.spawn_group(2, [](Communicator& comm) {
+    const bool behind = comm.rank() == 1;
+    Model model(behind ? 2 : 1, behind ? 1 : 2, lazily_hashed_chunks);
+    int throws = 0;
+    const auto fail = [&](std::uint64_t done_bytes, std::uint64_t /*total_bytes*/) {
+      if (done_bytes == 0) return;
+      ++throws;
+      throw std::domain_error("from the callback");
+    };
+    if (behind) {
+      EXPECT_THROW(std::ignore = comm.sync(model.state, {.progress = fail}), std::domain_error);
+      EXPECT_EQ(throws, 1);
+    } else {
+      EXPECT_EQ(comm.sync(model.state, {.progress = fail}).value().members->size(), 2U);
+    }
+    EXPECT_TRUE(model.is(1));
+    EXPECT_TRUE(model.state.valid());
+    expect_working(comm);
+  });
 }
 
 TEST(Sync, GoesOnWhileTheMasterIsAway) {

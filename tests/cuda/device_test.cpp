@@ -341,6 +341,25 @@ TEST_F(Device, RevisionsArePublishedFromAndIntoDeviceMemory) {
   });
 }
 
+TEST_F(Device, AStateIsHashedWhileItMoves) {
+  constexpr std::size_t words = 3 << 20;
+  for (const int winner : {0, 1}) {
+    Cluster cluster;
+    cluster.spawn_group(2, [winner](Communicator& comm) {
+      const bool on_device = comm.rank() == 0;
+      const bool wins = comm.rank() == winner;
+      auto weights = ramp(words, wins ? 5 : 6);
+      auto device_weights = to_device(weights);
+      const Tensor tensor{"weights", on_device ? borrow_mut(device_weights) : borrow_mut(weights)};
+      auto state = SharedState::create({tensor}, wins ? 9 : 1).value();
+      const SyncReport report = comm.sync(state).value();
+      EXPECT_EQ(report.bytes_received, wins ? 0 : words * 4);
+      EXPECT_TRUE((on_device ? to_host(device_weights) : weights) == ramp(words, 5));
+      EXPECT_EQ(comm.sync(state).value().hash, report.hash);
+    });
+  }
+}
+
 TEST_F(Device, SeveralDevicesWorkAndTheCurrentOneStays) {
   if (devices < 2) GTEST_SKIP() << "there is one CUDA device";
   Cluster cluster;

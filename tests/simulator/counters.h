@@ -87,6 +87,7 @@ namespace ferrule::simulator {
   X(sync_from_older_revision)             \
   X(sync_joiner_left)                     \
   X(sync_passed_on_in_site)               \
+  X(sync_moved_while_hashing)             \
   X(sync_left_invalid)                    \
   X(sync_failed_no_state)                 \
   X(sync_failed_mismatch)                 \

@@ -30,11 +30,12 @@ class SyncScenario {
   explicit SyncScenario(std::uint64_t seed) : random_(seed) {
     const std::size_t peers = 1 + random_() % 9;
     for (std::size_t tensor = random_() % 6; tensor > 0; --tensor) {
-      sizes_.push_back(random_() % (one_in(2) ? 100 : one_in(8) ? 40'000 : 4000));
+      sizes_.push_back(random_() % (one_in(2) ? 100 : one_in(3) ? 40'000 : 4000));
     }
     own_bytes_ = one_in(2) ? 0 : 1 + random_() % 2000;
     sites_ = 1 + random_() % 3;
     has_closed_peers_ = one_in(2);
+    is_sparse_ = one_in(3);
     for (std::size_t id = 0; id < peers; ++id) add_peer();
     if (one_in(2)) faults_.kills = one_in(2) ? 1 : 3;
     if (one_in(8)) faults_.corruptions = 1 + static_cast<int>(random_() % 4);
@@ -46,6 +47,7 @@ class SyncScenario {
     for (const SyncWorld::Peer& peer : world_.peers) judge_memory(peer, holders_[peer.id]);
     judge_outcomes();
     judge_ways();
+    for (const SyncWorld::Peer& peer : world_.peers) judge_report(peer, holders_[peer.id]);
     report_.events = world_.events;
     return report_;
   }
@@ -61,10 +63,12 @@ class SyncScenario {
     SyncWorld::Peer& peer = world_.peers.emplace_back(world_, static_cast<int>(holders_.size()));
     Holder& holder = holders_.emplace_back();
     holder.misshapen = one_in(40);
-    // Versions differ in some bytes, so that they share some chunks.
+    // Versions differ in some bytes, so that they share some chunks. A sparse one often has the
+    // sample of another.
     const std::size_t version = random_() % 3;
+    const std::size_t stride = (is_sparse_ ? 4900 : 700) * version;
     for (const std::size_t size : sizes_) holder.shared.append(size, 'a');
-    for (std::size_t at = version; version > 0 && at < holder.shared.size(); at += 700 * version) {
+    for (std::size_t at = version; version > 0 && at < holder.shared.size(); at += stride) {
       holder.shared[at] = static_cast<char>('a' + version);
     }
     holder.own.assign(own_bytes_, static_cast<char>('A' + peer.id));
@@ -78,6 +82,7 @@ class SyncScenario {
     peer.tensors->valid = !one_in(12);
     if (one_in(8)) peer.strategy = one_in(3) ? SyncStrategy::send_only : SyncStrategy::receive_only;
     peer.passes_on = peer.strategy == SyncStrategy::receive_only && one_in(2);
+    peer.admissions = one_in(3) ? 1 : 0;
     peer.site = random_() % sites_;
     peer.closed = has_closed_peers_ && one_in(2);
     holder.synced = one_in(2);
@@ -121,6 +126,46 @@ class SyncScenario {
             "standing: a copy of the live model ranks as a joiner's");
     require(holders([&](const Holder& other) { return other.own_before == holder.own; }) > 0,
             "own tensors: they are a mixture");
+  }
+
+  /// Putting off the hashes must not show in a report, nor cost a round where nothing is new.
+  void judge_report(const SyncWorld::Peer& peer, const Holder& holder) {
+    if (peer.fetched_unhashed) count(Counter::sync_moved_while_hashing);
+    if (peer.killed || !peer.outcome || !*peer.outcome) return;
+    const SyncReport& report = **peer.outcome;
+    std::vector<Hash> hashes;
+    std::set<std::string> changed;
+    std::uint64_t changed_bytes = 0;
+    for (std::size_t index = 0; const Chunk& chunk : peer.tensors->chunks) {
+      const bool is_shared = index++ < peer.tensors->shared_chunks;
+      if (is_shared) hashes.push_back(simd::hash_of(chunk.bytes));
+      const std::string_view now(reinterpret_cast<char*>(chunk.bytes.data()), chunk.bytes.size());
+      const std::string_view before = is_shared ? holder.shared_before : holder.own_before;
+      const auto offset = now.data() - (is_shared ? holder.shared : holder.own).data();
+      if (now == before.substr(offset, now.size())) continue;
+      changed.insert(peer.tensors->list[chunk.tensor].name);
+      changed_bytes += now.size();
+    }
+    const Hash hash = simd::hash_of(std::as_bytes(std::span(hashes)));
+    require(report.hash == hash.low + hash.high, "report: the hash is not that of the bytes");
+    require(std::ranges::includes(report.diverged, changed), "report: it hides a tensor");
+    require(std::ranges::is_sorted(peer.progress, {}, [](auto call) { return call.first; }),
+            "progress: it went back");
+    require(report.bytes_received == (peer.progress.empty() ? 0 : peer.progress.back().first),
+            "progress: it missed the end");
+    if (faults_.kills > 0 || faults_.corruptions > 0 || faults_.deadline_passes) return;
+    require(peer.progress.empty() || peer.progress.back().second == report.bytes_received,
+            "progress: the total is wrong");
+    // Tensors that may differ move again if a senior peer takes over as the winner.
+    require(own_bytes_ > 0 || (report.diverged.size() == changed.size() &&
+                               report.bytes_received == changed_bytes),
+            "economy: a chunk moved that did not differ");
+    const bool is_routine = std::ranges::all_of(world_.peers, [&](const SyncWorld::Peer& other) {
+      const Holder& theirs = holders_[other.id];
+      return theirs.synced && other.admissions == 0 && was_valid_[other.id] &&
+             theirs.misshapen == holder.misshapen && theirs.shared_before == holder.shared;
+    });
+    require(!is_routine || peer.gathers == 1, "economy: a routine sync took a second round");
   }
 
   /// The rule of docs/state.md, as a search.
@@ -247,6 +292,7 @@ class SyncScenario {
   std::mt19937_64 random_;
   std::size_t sites_ = 1;
   bool has_closed_peers_ = false;
+  bool is_sparse_ = false;
   std::vector<std::size_t> sizes_;
   std::size_t own_bytes_ = 0;
   std::deque<Holder> holders_;

@@ -19,8 +19,10 @@ void SyncWorld::Peer::live() {
     std::unique_lock lock(world_.mutex_);
     turn_.wait(lock, [this] { return world_.running_ == this; });
   }
-  outcome = sync_state(*this, *tensors, history,
-                       {strategy, sync_timeout, sync_timeout, nullptr, passes_on});
+  const auto note = [this](auto done, auto total) { progress.emplace_back(done, total); };
+  outcome =
+      sync_state(*this, *tensors, history,
+                 {strategy, sync_timeout, sync_timeout, nullptr, passes_on, admissions, note});
   const std::lock_guard lock(world_.mutex_);
   world_.running_ = nullptr;
   world_.returned_.notify_one();
@@ -45,6 +47,8 @@ int SyncWorld::Peer::rank() const {
 }
 
 Result<std::vector<Claim>> SyncWorld::Peer::gather(const Claim& own, Duration /*timeout*/) {
+  ++gathers;
+  unhashed_ = own.unhashed != 0;
   meeting_ = Meeting{own};
   yield();
   return std::exchange(meeting_, {})->outcome.value_or(failure(ErrorCode::outcome_unknown));
@@ -182,8 +186,12 @@ bool SyncWorld::move_message(Peer& peer, Faults& faults) {
     }
     std::copy(from.begin(), from.end(), to.begin());
     const bool is_chunk = to.size() == peer.tensors->chunk_bytes;
-    if (is_chunk && message.sending) partner.sources.insert(peer.id);
-    if (is_chunk && !message.sending) peer.sources.insert(partner.id);
+    if (is_chunk) {
+      const Peer& sender = message.sending ? peer : partner;
+      Peer& receiver = message.sending ? partner : peer;
+      receiver.sources.insert(sender.id);
+      receiver.fetched_unhashed = receiver.fetched_unhashed || sender.unhashed_;
+    }
     // As if the donor's memory had changed since it was hashed.
     if (faults.corruptions > 0 && is_chunk && random_() % 4 == 0) {
       --faults.corruptions;

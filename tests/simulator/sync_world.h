@@ -34,13 +34,17 @@ class SyncWorld {
     SyncHistory history;
     SyncStrategy strategy = SyncStrategy::popular;
     bool passes_on = false;
+    std::uint64_t admissions = 0;
     std::uint32_t site = 0;
     bool closed = false;  ///< The link between two closed peers is relayed.
 
     std::optional<Result<SyncReport>> outcome;
     bool killed = false;
     bool left = false;
-    std::set<int> sources;  ///< The peers from which it has received a whole chunk.
+    std::set<int> sources;          ///< The peers from which it has received a whole chunk.
+    bool fetched_unhashed = false;  ///< One of those had claimed no hash in that round.
+    int gathers = 0;
+    std::vector<std::pair<std::uint64_t, std::uint64_t>> progress;  ///< Done and total.
 
    private:
     friend SyncWorld;
@@ -87,6 +91,7 @@ class SyncWorld {
     std::condition_variable turn_;
     std::vector<int> view_;
     std::uint64_t round_ = 0;
+    bool unhashed_ = false;
     std::deque<Message> messages_;
     std::optional<Meeting> meeting_;
   };
