@@ -6,7 +6,7 @@ import sys
 import threading
 import weakref
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Self, Unpack
 
 from ferrule import _native
@@ -106,13 +106,25 @@ class Communicator(Operations[Report]):
         return self._member.admit_peers()
 
     def sync(
-        self, state: SharedState, *, strategy: str = "popular", timeout: Seconds | None = None
+        self,
+        state: SharedState,
+        *,
+        strategy: str = "popular",
+        timeout: Seconds | None = None,
+        progress: Callable[[int, int], object] | None = None,
     ) -> SyncReport:
-        """Collective. Elects the winning state, and brings every member to it."""
+        """Collective. Elects the winning state, and brings every member to it.
+
+        If this peer downloads, `progress(done_bytes, total_bytes)` is called on this thread at the
+        start, now and then, and at the end. It must not use the communicator or the state. If it
+        raises an `Exception`, the sync runs to its end without it, and then raises that.
+        """
         try:
             if not isinstance(state, SharedState):
                 raise InvalidArgument(f"the state is a {type(state).__name__}, not a SharedState")
-            options = for_native({"strategy": strategy, "timeout": timeout})
+            if progress is not None and not callable(progress):
+                raise InvalidArgument(f"`progress` is a {type(progress).__name__}, not a callable")
+            options = for_native({"strategy": strategy, "timeout": timeout, "progress": progress})
             lent = state._follow()
             add_stream(options, *lent)
         except Exception as error:

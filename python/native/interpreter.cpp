@@ -52,6 +52,27 @@ void run_unlocked(const std::function<void()>& body, nb::handle stop) {
   if (failure) std::rethrow_exception(failure);
 }
 
+void run_locked(const std::function<void()>& body) {
+  take_gil(blocked.state);
+  std::exception_ptr failure;
+  try {
+    if (PyErr_Occurred() == nullptr) body();
+  } catch (nb::python_error& error) {
+    if (error.matches(PyExc_Exception)) {
+      failure = std::current_exception();
+    } else {
+      error.restore();
+    }
+  } catch (const std::exception&) {
+    failure = std::current_exception();
+  } catch (const abi::__forced_unwind&) {
+    // Python code gives the GIL up now and then, and asks for it again. See `take_gil`.
+    while (true) ::pause();
+  }
+  PyEval_SaveThread();
+  if (failure) std::rethrow_exception(failure);
+}
+
 void destroy_unlocked(const std::function<void()>& body) noexcept {
   const nb::error_scope unwinding;
   try {

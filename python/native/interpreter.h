@@ -18,7 +18,11 @@ bool is_interrupted();
 /// or a callable that can end the wait as well.
 void run_unlocked(const std::function<void()>& body, nb::handle stop = {});
 
-/// Likewise for a destructor, which cannot raise.
+/// Inside `run_unlocked`: runs `body` with the GIL, unless a signal handler has raised. What is not
+/// an `Exception`, such as `KeyboardInterrupt`, ends the wait as it does from a signal handler.
+void run_locked(const std::function<void()>& body);
+
+/// As `run_unlocked`, for a destructor, which cannot raise.
 void destroy_unlocked(const std::function<void()>& body) noexcept;
 
 [[noreturn]] void raise(const Error& error);

@@ -17,6 +17,11 @@ void assign(T& field, nb::handle value) {
     field = milliseconds(nb::cast<std::int64_t>(value));
   } else if constexpr (std::is_pointer_v<T>) {
     field = static_cast<T>(PyLong_AsVoidPtr(value.ptr()));
+  } else if constexpr (std::is_same_v<T, SyncProgress>) {
+    // The options' dictionary keeps the callable alive, so copies of this need no GIL.
+    field = [value](std::uint64_t done_bytes, std::uint64_t total_bytes) {
+      run_locked([&] { value(done_bytes, total_bytes); });
+    };
   } else if constexpr (std::is_same_v<T, BorrowMut>) {
     field = to_borrow(value);
   } else {
@@ -121,6 +126,7 @@ CallOptions to_call_options(const nb::dict& given) {
 SyncOptions to_sync_options(const nb::dict& given) {
   return read<SyncOptions>(given, [](SyncOptions& self, auto field) {
     field("strategy", self.strategy), field("timeout", self.timeout), field("stream", self.stream);
+    field("progress", self.progress);
   });
 }
 

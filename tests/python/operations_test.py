@@ -4,6 +4,7 @@ import array
 import gc
 import json
 import pickle
+import threading
 import weakref
 from datetime import timedelta
 
@@ -208,6 +209,61 @@ def test_a_joiner_gets_the_state(cluster, tmp_path):
     second = cluster.spawn(joiner, cluster.address, tmp_path / "trace.json").result()
     assert first.result().hash == second.hash and "w" in second.diverged
     assert "traceEvents" in json.loads((tmp_path / "trace.json").read_text())
+
+
+def syncing_with_progress(comm):
+    weights = np.full(40 << 20, comm.rank, np.uint8)
+    state = ferrule.SharedState({"w": weights}, revision=1 - comm.rank)
+    calls = []
+
+    def note(done_bytes, total_bytes):
+        calls.append((done_bytes, total_bytes, threading.get_ident()))
+
+    comm.sync(state, progress=note)
+    steps = [0, 16 << 20, 32 << 20, 40 << 20] if comm.rank == 1 else []
+    assert len(calls) >= len(steps) and calls == sorted(calls)
+    assert calls[:1] + calls[-1:] == [
+        (done, weights.size, threading.get_ident()) for done in steps[:1] + steps[-1:]
+    ]
+
+    def fail(done_bytes, total_bytes):
+        calls.append(done_bytes)
+        raise ZeroDivisionError("from the callback")
+
+    calls.clear()
+    weights[:] = 5 + comm.rank
+    state.revision = 3 - comm.rank
+    if comm.rank == 1:
+        with pytest.raises(ZeroDivisionError, match="from the callback"):
+            comm.sync(state, progress=fail)
+        assert calls == [0]
+    else:
+        assert len(comm.sync(state, progress=fail).members) == 2
+    assert state.valid and state.revision == 3 and (weights == 5).all()
+
+    with pytest.raises(ferrule.Mismatch if comm.rank == 0 else ferrule.InvalidArgument):
+        comm.sync(state, progress=None if comm.rank == 0 else "a bar")
+    comm.barrier()
+
+
+def test_a_sync_reports_progress_and_outlives_a_callback_that_raises(cluster):
+    cluster.run(2, syncing_with_progress)
+
+
+def interrupted_in_progress(comm):
+    def interrupt(done_bytes, total_bytes):
+        raise KeyboardInterrupt
+
+    state = ferrule.SharedState({"w": np.full(9, comm.rank)}, revision=1 - comm.rank)
+    if comm.rank == 1:
+        with pytest.raises(KeyboardInterrupt):
+            comm.sync(state, progress=interrupt)
+    else:
+        assert comm.sync(state).revision == 1
+
+
+def test_an_interrupt_in_the_progress_callback_holds_nobody_up(cluster):
+    cluster.run(2, interrupted_in_progress)
 
 
 @pytest.mark.parametrize(
