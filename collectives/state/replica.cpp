@@ -14,6 +14,15 @@ constexpr std::size_t parcels_in_flight = 32;
 /// While a peer's state is still whole, it must hash a chunk before a receive may overwrite it.
 constexpr std::size_t unhashed_parcels_in_flight = 4;
 
+/// The bytes that a receiver lets one donor have on their way. Few enough that a chunk is still in
+/// the cache when it is hashed, unless a link of 200 Gbit/s would carry more in that round trip.
+std::size_t window_for(Duration round_trip, const Tensors& tensors) {
+  constexpr std::size_t min_chunks = 4;
+  constexpr std::chrono::microseconds time_per_chunk{40};
+  const auto chunks = static_cast<std::size_t>(round_trip / time_per_chunk);
+  return std::clamp(chunks, min_chunks, parcels_in_flight) * tensors.chunk_bytes;
+}
+
 /// Which of the entries differ, as wishes.
 template <class Entry>
 std::vector<std::byte> differences(std::span<const Entry> own, std::span<const Entry> theirs) {
@@ -254,15 +263,19 @@ std::vector<Replica::Parcel> Replica::send_wishes(const Wishes& wanted, const Do
                                                   TimePoint deadline) {
   const std::vector<Wishes> wishes = share_out(wanted, download.donors.size());
   std::vector<Parcel> parcels;
-  const BorrowGuard guard(io_, access_);
   for (std::size_t index = 0; index < wishes.size(); ++index) {
-    io_.send(wishes[index], download.donors[index], deadline);
     for (Parcel& parcel : pack(wishes[index], download.donors[index])) {
       parcels.push_back(std::move(parcel));
     }
   }
+  const BorrowGuard guard(io_, access_);
+  const TimePoint asked = io_.now();
+  for (std::size_t index = 0; index < wishes.size(); ++index) {
+    io_.send(wishes[index], download.donors[index], deadline);
+  }
   // A donor that did not get its wishes is gone or out of time, which its parcels will show.
   for (std::size_t index = 0; index < wishes.size(); ++index) std::ignore = io_.finish_oldest();
+  window_bytes_ = wishes.size() * window_for(io_.now() - asked, tensors_);
   std::sort(parcels.begin(), parcels.end(),
             [](const Parcel& one, const Parcel& other) { return one.chunks[0] < other.chunks[0]; });
   return parcels;
@@ -275,10 +288,12 @@ Result<void> Replica::receive_all(std::vector<Parcel>& parcels, std::span<const 
   Result<void> outcome;
   std::vector<int> failed_donors;
   std::deque<Parcel*> in_flight;
+  std::size_t bytes_in_flight = 0;
   const BorrowGuard guard(io_, access_, staged ? nullptr : &tensors_.valid);
   for (auto next = parcels.begin();;) {
     for (; next != parcels.end() && in_flight.size() < parcels_in_flight; ++next) {
       if (std::count(failed_donors.begin(), failed_donors.end(), next->partner) > 0) continue;
+      if (bytes_in_flight >= window_bytes_) break;
       // The old hash shows whether a receive that fails has left the state whole.
       const bool needs_old_hash = tensors_.valid && !hashes_.knows(next->chunks[0]);
       if (needs_old_hash && in_flight.size() >= unhashed_parcels_in_flight) break;
@@ -287,10 +302,12 @@ Result<void> Replica::receive_all(std::vector<Parcel>& parcels, std::span<const 
       if (needs_old_hash && next->in_place) hashes_.of(next->chunks[0]);
       io_.receive(room.value_or(std::span<std::byte>()), next->partner, deadline);
       in_flight.push_back(&*next);
+      bytes_in_flight += next->size;
     }
     if (in_flight.empty()) return outcome;
     Parcel& parcel = *in_flight.front();
     in_flight.pop_front();
+    bytes_in_flight -= parcel.size;
 
     Result<void> arrival = take_arrival(parcel, manifest, io_.finish_oldest());
     if (!arrival && arrival.error().code != ErrorCode::mismatch) {

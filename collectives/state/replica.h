@@ -77,6 +77,7 @@ class Replica {
   DownloadProgress progress_;
   std::vector<bool> overwritten_;  // By tensor.
   std::uint64_t bytes_sent_ = 0;
+  std::size_t window_bytes_ = 0;  // Set by `send_wishes`, from the time that those took.
 };
 
 }  // namespace ferrule
