@@ -87,6 +87,7 @@ class Harness final : CoordinatorIo {
       case 14:
         return follow(index);
       case 15:
+        follow(index);
         return say(peer, Summons{{1 + input_.below(peers_.size())}});
       default:
         return say(peer, Knock{epoch, static_cast<std::uint32_t>(input_.below(peers_.size()))});

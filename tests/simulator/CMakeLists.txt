@@ -59,6 +59,7 @@ simulator_test(a_host_that_cannot_dial --seeds 94302)
 simulator_test(a_sick_relay_costs_no_healthy_member --seeds 9305 --seeds 9740 --seeds 10988)
 simulator_test(a_relay_with_a_bad_link_is_passed_over --seeds 21218)
 simulator_test(two_broken_hosts_cost_no_healthy_member --seeds 7796 --seeds 24175)
+simulator_test(a_source_is_cut_off_midway --seeds 156520)
 simulator_test(determinism --seeds 0..29 --twice)
 
 # With that rule of mutations.cmake taken out, the program's output must match `complaint`.
@@ -84,6 +85,7 @@ pinned_seeds(a_newcomer_is_blamed_first 127 blame)
 pinned_seeds(a_new_shard_voids_the_offers 14904 "whole revision")
 pinned_seeds(only_a_later_edition_is_wanted 6460 forwards)
 pinned_seeds(shards_keep_a_landmark 2416 starvation)
+pinned_seeds(a_download_stays_with_its_source 199596 starvation)
 pinned_seeds(nobody_waits_for_one_who_is_cut_off 652 "out of reach")
 
 # The sweep passes these seeds.

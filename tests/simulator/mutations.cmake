@@ -100,6 +100,9 @@ mutation(a_site_is_visited_once master/core/topic.cpp
 mutation(a_faster_rival_wins collectives/publishing/sources.cpp
   "in_trial_ && ranked.size() > 1"
   "!OFF && in_trial_ && ranked.size() > 1")
+mutation(a_download_stays_with_its_source collectives/publishing/sources.cpp
+  "chosen == 0 ||"
+  "OFF || chosen == 0 ||")
 mutation(nobody_waits_for_one_who_is_cut_off collectives/publishing/subscription.cpp
   "is_cut_off() ? sequence_limit"
   "!OFF && is_cut_off() ? sequence_limit")

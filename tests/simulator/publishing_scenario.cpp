@@ -74,7 +74,7 @@ void play_topic_with_a_laggard(World& world) {
   const std::size_t laggard = random.below(count - 1);
   const bool freezes = random.percent(40);
   for (std::size_t index = 0; index < count; ++index) {
-    stage.add_subscriber({}, index == laggard && !freezes ? 100s / crossing : 1);
+    stage.add_subscriber({}, index == laggard && !freezes ? 100 / to_seconds(crossing) : 1);
     stage.pass(4 * world.latency);
   }
   open_topic(stage);
