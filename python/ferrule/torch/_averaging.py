@@ -21,6 +21,7 @@ class GradientAveraging(Elastic):
     clips the mean, and a mean that is not finite is skipped. `quantize` names a codec for the
     gradients, which `between_sites` limits to their way from one site to another. With `overlap`
     they are sent during the backward pass, if the loop allows that. `scaler` is a `GradScaler`.
+    With `background_join`, this peer fetches frozen parameters while the members train on.
     """
 
     def __init__(
@@ -39,6 +40,7 @@ class GradientAveraging(Elastic):
         site_group: dist.ProcessGroup | None = None,
         resume: dict[str, Any] | None = None,
         may_found: bool | None = None,
+        background_join: bool = True,
         **options: Unpack[ferrule.JoinOptions],
     ) -> None:
         check_count("sync_every", sync_every)
@@ -55,4 +57,6 @@ class GradientAveraging(Elastic):
             may_overlap=bool(overlap),
         )
         training = TrainingState(model, optimizer, scheduler, scaler, method)
-        super().__init__(training, make, master, site_group, resume, may_found, options)
+        super().__init__(
+            training, make, master, site_group, resume, may_found, background_join, options
+        )

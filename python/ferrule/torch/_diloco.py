@@ -94,6 +94,9 @@ class DiLoCo(Elastic):
     step. `fragments` and `delay` stream the changes while the peers train, and `overlap` sends them
     during the next round. `round_seconds` ends rounds by the clock. `scaler` is a `GradScaler`.
     docs/methods.md compares these, and says which go together.
+
+    With `background_join`, this peer fetches the run's state while the members train on. Without
+    `fetch_inner_state` it keeps its own inner optimiser's state, and downloads none.
     """
 
     def __init__(
@@ -120,6 +123,8 @@ class DiLoCo(Elastic):
         site_group: dist.ProcessGroup | None = None,
         resume: dict[str, Any] | None = None,
         may_found: bool | None = None,
+        background_join: bool = True,
+        fetch_inner_state: bool = True,
         **options: Unpack[ferrule.JoinOptions],
     ) -> None:
         check_count("inner_steps", inner_steps)
@@ -168,11 +173,14 @@ class DiLoCo(Elastic):
         listed = (timing | rates | settings | dict(encoding)).items()
         method = f"DiLoCo({', '.join(f'{key}={value!r}' for key, value in listed)})"
         training = TrainingState(model, optimizer, scheduler, scaler, method)
+        training.takes_inner_state = bool(fetch_inner_state)
         self._outer = training.outer = Outer(
             training.trained, float(outer_lr), float(outer_momentum), needs
         )
         make = functools.partial(kind, outer=training.outer, encoding=encoding, **timing)
-        super().__init__(training, make, master, site_group, resume, may_found, options)
+        super().__init__(
+            training, make, master, site_group, resume, may_found, background_join, options
+        )
 
     def close(self, timeout: Seconds | None = None, *, hand_in: bool = False) -> None:
         """Leaves the run, and ends with the outer weights in the model. All shards call it.

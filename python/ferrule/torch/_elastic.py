@@ -78,6 +78,7 @@ class Elastic(torch.optim.Optimizer):
         site_group: dist.ProcessGroup | None,
         resume: dict[str, Any] | None,
         may_found: bool | None,
+        background_join: bool,
         options: ferrule.JoinOptions,
     ) -> None:
         self._training, self._is_open = training, True
@@ -85,7 +86,7 @@ class Elastic(torch.optim.Optimizer):
         site = _site_of(training, site_group)
         training.method += f", in sites of {site.shards}"
         self._membership = SiteMembership(master, site, dict(options))
-        self._run = run = Run(training, self._membership, may_found)
+        self._run = run = Run(training, self._membership, may_found, bool(background_join))
         run.method = make_method(run)
         if resume is not None:
             with torch.no_grad():
@@ -221,6 +222,7 @@ class Elastic(torch.optim.Optimizer):
             with self._at_work():
                 self._run.method.release()
                 self._membership.close()
+                self._run.background.close()
             self._on_drop.detach()
         self._is_open = False
 

@@ -3,7 +3,7 @@
 import contextlib
 import threading
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, Self
 
 import torch
 
@@ -76,6 +76,7 @@ class _Gated(Operations[Outcome]):
 
 class LoopCommunicator(_Gated[ferrule.Report], ferrule.Communicator):
     start: _Gated[ferrule.Pending]
+    _before_other_call: Callable[[], None] | None = None
 
     def __init__(self, member: _native.Member) -> None:
         ferrule.Communicator.__init__(self, member)
@@ -84,8 +85,28 @@ class LoopCommunicator(_Gated[ferrule.Report], ferrule.Communicator):
     def _finished(self, report: ferrule.Report) -> Any:
         return report
 
-    def tell_of_loop_calls(self, before: Callable[[], None]) -> None:
+    def tell_of_loop_calls(
+        self, before: Callable[[], None], before_other: Callable[[], None]
+    ) -> None:
+        """`before_other` is for the collectives below, which are no operations on arrays."""
         self.before_loop_call = self.start.before_loop_call = before
+        self._before_other_call = before_other
+
+    def _tell_of_other_call(self) -> None:
+        if self._before_other_call is not None and not getattr(_thread, "is_wrappers", False):
+            self._before_other_call()
+
+    def sync(self, state: ferrule.SharedState, **options: Any) -> ferrule.SyncReport:
+        self._tell_of_other_call()
+        return super().sync(state, **options)
+
+    def optimize_ring(self, *given: Any, **named: Any) -> ferrule.RingReport:
+        self._tell_of_other_call()
+        return super().optimize_ring(*given, **named)
+
+    def split(self, color: int, key: int = 0) -> Self:
+        self._tell_of_other_call()
+        return super().split(color, key)
 
     def set_alone(self, is_alone: bool) -> None:
         self.is_alone = self.start.is_alone = is_alone

@@ -17,6 +17,8 @@ from typing import Any
 
 import ferrule
 from ferrule._options import milliseconds
+from ferrule.torch._feeds import Feeds
+from ferrule.torch._follower import Follower
 from ferrule.torch._loop_communicator import LoopCommunicator
 from ferrule.torch._site import Site, Tether
 
@@ -25,6 +27,7 @@ _log = logging.getLogger("ferrule")
 # or two, and more than this are a fault of the program or the network that a retry will not mend.
 _MAX_FAULTS = 5
 _PAUSE_S = 0.02
+_VOTE_EVERY_S = 0.2
 
 # Returns the peers that took part, and a number for the other shards.
 Attempt = Callable[[ferrule.Communicator], tuple[tuple[ferrule.Peer, ...], int]]
@@ -70,21 +73,47 @@ class SiteMembership:
     def __init__(self, master: str | None, site: Site, options: dict[str, Any]) -> None:
         self.site = site
         self._master, self._options = master, options
-        self._patience_s = milliseconds("peer_timeout", options.get("peer_timeout", 10)) / 1000
+        self.patience_s = milliseconds("peer_timeout", options.get("peer_timeout", 10)) / 1000
         self._timeout_s = milliseconds("call_timeout", options.get("call_timeout", 1800)) / 1000
         self._tether: Tether | None = None
+        self.feeds = Feeds(master, self._group(), options)
         self._broken = threading.Event()
         self._joins_in_vain = 0
         self._has_been_in = False
 
-    def join(self) -> None:
+    def _group(self) -> str:
+        name, shard = self._options.get("group"), self.site.shard
+        if self.site.shards == 1:
+            return "0" if name is None else str(name)
+        return f"{name}/{shard}" if "group" in self._options else str(shard)
+
+    def join_after(self, follower: Follower) -> None:
+        """Waits until every shard has fetched what it can. `join_timeout` covers that too."""
+        given = self._options.get("join_timeout")
+        timeout_s = milliseconds("join_timeout", 1800 if given is None else given) / 1000
+        deadline = time.monotonic() + timeout_s
+        while True:
+            is_ready, error = follower.is_ready(_VOTE_EVERY_S), follower.failure
+            left_s = deadline - time.monotonic()
+            if not is_ready and left_s <= 0:
+                error = ferrule.Timeout(
+                    f"join: this peer has not caught up with the run within {timeout_s:g} s; "
+                    "raise `join_timeout`"
+                )
+            votes = self.site.vote(error is not None, is_ready)
+            if any(has_failed for has_failed, _ in votes):
+                raise error or _failure_of_site(None, votes)
+            if all(is_ready for _, is_ready in votes):
+                return self.join(join_timeout=max(left_s, min(timeout_s, _VOTE_EVERY_S)))
+
+    def join(self, **overrides: Any) -> None:
         while True:
             self.abort()
             self._joins_in_vain += 1
             nonce = self.site.vote(secrets.randbits(62))[0][0]
             status, error = _Status.DONE, None
             try:
-                self._join_as(nonce)
+                self._join_as(nonce, self._options | overrides)
             except ferrule.Error as failure:
                 is_out = isinstance(failure, ferrule.OutcomeUnknown | ferrule.PeerLost)
                 status, error = _Status.OUT if is_out else _Status.FATAL, failure
@@ -93,7 +122,7 @@ class SiteMembership:
                 self.abort()
             # The members wait for this shard now. If its siblings were not admitted with it, all of
             # them start over.
-            impatience = threading.Timer(self._patience_s, self._cut_tether)
+            impatience = threading.Timer(self.patience_s, self._cut_tether)
             impatience.start()
             try:
                 votes = self.site.vote(
@@ -120,14 +149,13 @@ class SiteMembership:
             self._has_been_in or is_own_doing
         )
 
-    def _join_as(self, nonce: int) -> None:
-        options, shard = dict(self._options), self.site.shard
+    def _join_as(self, nonce: int, options: dict[str, Any]) -> None:
         self._broken.clear()
         if self.site.shards > 1:
             self._tether = Tether(self._master, f"site {nonce:x}", self.site, options, self._break)
             # The tag tells the same site in all groups. The topology goes by the label before it.
             options["site"] = f"{str(options.get('site') or '').strip()}#{nonce:016x}"
-            options["group"] = f"{options['group']}/{shard}" if "group" in options else str(shard)
+            options["group"] = self._group()
             options.setdefault("rank_key", nonce)
         self.communicator = LoopCommunicator.join(self._master, stop=self._broken, **options)
 

@@ -1,5 +1,6 @@
 """DiLoCo's outer optimiser, whose state is in host memory."""
 
+import copy
 import dataclasses
 import itertools
 from collections.abc import Iterator
@@ -60,6 +61,14 @@ class Outer:
         self.is_pending, self.pending_work = False, 1.0
         self.arrival: Arrival | None = None  # It waits for the step at which it is due.
         self.take_from_model()
+
+    def twin(self) -> "Outer":
+        """A copy on which to take outer steps, with no change and no residual."""
+        twin = copy.copy(self)
+        twin.weights, twin.change = self.weights.clone(), torch.zeros_like(self.change)
+        twin.momentum = self.momentum.clone() if self.needs.momentum else self.momentum
+        twin.residual, twin.own_steps = None, 0
+        return twin
 
     def shared(self) -> dict[str, Tensor]:
         momentum = {"outer momentum": self.momentum} if self.needs.momentum else {}

@@ -49,9 +49,13 @@ class Overlapped(Rounds):
         outer = self._outer
         return Mean(outer, outer.layout.whole, outer.pending_work, 0, self._options, out=self._sum)
 
+    def _empty_mean(self, outer: Outer, steps: int) -> Mean:
+        return Mean(outer, outer.layout.whole, 0, 0, self._options, out=self._sum)
+
     def _end_round(self) -> None:
         run, outer = self._run, self._outer
         run.sync()
+        has_had_a_round = run.follower_waits  # To fetch the last mean, and none is owed since.
         owed, self._in_flight = self._in_flight, None
         if outer.is_pending:
             owed = owed or self._pending_mean()
@@ -61,8 +65,10 @@ class Overlapped(Rounds):
             self._apply(owed)
         outer.begin_round(is_pending=True)
         outer.pending_work = work
+        if has_had_a_round:
+            run.admit_guests()
         # A newcomer starts from the outer weights, so none may be owed when it comes in.
-        if run.someone_waits:
+        if run.someone_waits or run.follower_waits or run.has_guests:
             self._step_together(self._pending_mean())
             outer.begin_round()
         else:

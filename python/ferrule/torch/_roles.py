@@ -16,12 +16,28 @@ need not be the describer, whose tensors may have drifted. If all candidates die
 nobody, and the survivors start again from new positions.
 """
 
+import enum
 import itertools
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import ferrule
 from ferrule.torch._lifecycle import Phase
+
+
+class Cue(enum.IntEnum):
+    """What the members do after they have gathered the positions. See `Run` for the guests."""
+
+    SYNC = 0
+    MEAN = 1  # They take a mean, in which the guests have a part with no work.
+    LOOP_CALL = 2  # Their loop makes a call of its own, so the guests must leave.
+
+
+class Mark(NamedTuple):
+    """How far a sponsor, or one of its followers, is in a log of means."""
+
+    log: int = 0  # Its key, or 0 for none.
+    means: int = 0
 
 
 class Position(NamedTuple):
@@ -32,6 +48,11 @@ class Position(NamedTuple):
     may_found: int
     is_in_step: int
     site: int = 0  # Its number in the topology.
+    wants_inner_state: int = 1  # If it takes another's own state.
+    cue: int = Cue.SYNC
+    # The fields of its `Mark`.
+    log: int = 0
+    means: int = 0
 
     @property
     def is_of_run(self) -> bool:
@@ -52,6 +73,14 @@ class Roles(NamedTuple):
     # For each peer that takes another's own state, whose it takes. That may be a taker itself,
     # which passes on what it has got from another site.
     donor_of: dict[int, int]
+    hands_over_inner_state: bool  # As a part of that.
+    cue: Cue
+
+
+def someone_replays(positions: Sequence[Position]) -> bool:
+    """Whether a follower is about to get the last means of its log."""
+    marks = {Mark(each.log, each.means) for each in positions if each.log}
+    return len(marks) > len({mark.log for mark in marks})
 
 
 def _choose_donors(sites: Sequence[int], takers: list[int], donors: list[int]) -> dict[int, int]:
@@ -94,4 +123,6 @@ def assign_roles(positions: Sequence[Position]) -> Roles:
         newcomers=set() if is_founding else new,
         candidates={rank for rank in donors if positions[rank].phase == best.phase},
         donor_of=_choose_donors([each.site for each in positions], sorted(takers), donors),
+        hands_over_inner_state=any(positions[rank].wants_inner_state for rank in takers),
+        cue=Cue(max(each.cue for each in positions)),
     )

@@ -7,7 +7,7 @@ import ferrule
 from ferrule.torch._gradients import Gradients
 from ferrule.torch._layout import Fragment
 from ferrule.torch._mean import Mean
-from ferrule.torch._outer import Outer
+from ferrule.torch._outer import Arrival, Outer
 from ferrule.torch._run import Method, Run
 from ferrule.torch._sync import wait_for_all
 
@@ -19,6 +19,8 @@ _SPARSE_RESIDUAL_DECAY = 0.95
 
 class Rounds(Method):
     """The peers stop after every `inner_steps` steps, and wait for the mean of their changes."""
+
+    has_guests_in_mean = True
 
     def __init__(
         self, run: Run, outer: Outer, encoding: ferrule.CallOptions, inner_steps: int
@@ -51,19 +53,23 @@ class Rounds(Method):
         self._has_loop_calls = True
 
     def update(self, gradients: Gradients) -> None:
-        self._run.admit()
+        self._admit()
         self._step_alone(gradients)
         self._add_work(gradients)
         self._after_step()
+
+    def _admit(self) -> None:
+        self._run.admit()
 
     def _step_alone(self, gradients: Gradients) -> None:
         inner = self._training.inner.optimizer
         if not gradients.are_applied:
             gradients.are_applied = True
-            if gradients.closure is not None:
-                inner.step(gradients.evaluate)
-            elif not gradients.are_stale and not gradients.have_overflowed:
-                inner.step()
+            with self._run.background.sponsor.inner_lock:
+                if gradients.closure is not None:
+                    inner.step(gradients.evaluate)
+                elif not gradients.are_stale and not gradients.have_overflowed:
+                    inner.step()
 
     def _add_work(self, gradients: Gradients) -> None:
         if not gradients.are_counted:
@@ -78,8 +84,18 @@ class Rounds(Method):
     def _end_round(self) -> None:
         """Wherever an eviction cuts this short, it can be run again from its start."""
         self._run.sync()
+        self._run.admit_guests()
         self._step_together(self._mean_of(0))
         self._outer.begin_round()
+
+    def attend_mean(self, twin: Outer, steps: int) -> None:
+        mean = self._empty_mean(twin, steps)
+        self._run.commit(mean.begin)
+        twin.step(mean.arrival())
+
+    def _empty_mean(self, outer: Outer, steps: int) -> Mean:
+        outer.change.zero_()
+        return Mean(outer, outer.layout.whole, 0, steps, self._options, measure=outer.change.zero_)
 
     def _measure(self, number: int) -> tuple[Fragment, float]:
         """Returns that fragment, and how much this peer's change to it counts."""
@@ -113,7 +129,11 @@ class Rounds(Method):
 
     def _apply(self, mean: Mean) -> None:
         self._run.contributors = mean.contributors()
-        self._outer.step(mean.arrival())
+        self._step_outer(mean.arrival())
+
+    def _step_outer(self, arrival: Arrival) -> None:
+        with self._run.background.sponsor.applying(arrival):
+            self._outer.step(arrival)
 
     def check_hand_in(self) -> None:
         if any(vote[0] for vote in self._run.membership.site.vote(self._has_loop_calls)):
@@ -125,7 +145,7 @@ class Rounds(Method):
     def hand_in(self) -> None:
         """Goes through empty steps, until all of this peer's work is on its way."""
         while any(map(self._run.membership.site.mean, self._outer.work)):
-            self._run.admit()
+            self._admit()
             self._after_step()
             self._training.steps += 1
             self._training.schedules.advance_to(self._training.steps)

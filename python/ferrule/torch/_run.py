@@ -1,19 +1,36 @@
-"""A peer's part in a run, whatever its method: entering, admitting, syncing and committing."""
+"""A peer's part in a run, whatever its method: entering, admitting, syncing and committing.
+
+A *follower* is a joiner that has replayed DiLoCo's means in the background. If it were admitted
+after a mean, as others are, the members would wait while it fetches that one. So they admit it just
+before the next, as a *guest*:
+
+1. A commit finds that a follower waits. It then has a round in which to fetch that commit's mean.
+2. At the end of that round the members admit it, and it takes part in their mean with no work.
+3. At the start of their next step they sync with it, as with any newcomer, and find it level.
+
+A guest is still in its constructor. If the members' loop makes a call between 2 and 3, it therefore
+leaves and joins again, and such a loop admits no guests from then on.
+"""
 
 import abc
 import contextlib
 import logging
 from collections.abc import Callable, Iterator
 
+import numpy as np
 import torch
 from torch import Tensor
 
 import ferrule
+from ferrule.torch._background import Background
 from ferrule.torch._gradients import Gradients
 from ferrule.torch._lifecycle import Phase
 from ferrule.torch._loop_communicator import own_calls
 from ferrule.torch._membership import Evicted, SiteMembership
-from ferrule.torch._sync import Sync, agree_on_roles, wait_for_all
+from ferrule.torch._outer import Outer
+from ferrule.torch._parcel import from_bytes, to_bytes
+from ferrule.torch._roles import Cue, Position, Roles
+from ferrule.torch._sync import Sync, agree_on_roles, broadcast_text, wait_for_all
 from ferrule.torch._training_state import TrainingState
 
 _log = logging.getLogger("ferrule")
@@ -26,6 +43,7 @@ class Method(abc.ABC):
     """How the peers of a run train together. The optimiser and the run call it at these points."""
 
     counts_each_step = True
+    has_guests_in_mean = False
 
     def __init__(self, run: "Run") -> None:
         self._run, self._training = run, run.training
@@ -50,6 +68,10 @@ class Method(abc.ABC):
         """For a write to the model, which the loop must not be using."""
         write()
 
+    def attend_mean(self, twin: Outer, steps: int) -> None:
+        """For a guest. It takes the members' next outer step on `twin`, and adds no work to it."""
+        raise NotImplementedError
+
     def after_sync(self, sync: Sync) -> None:  # noqa: B027
         """The run's state has been installed."""
 
@@ -73,12 +95,19 @@ class Run:
     method: Method
 
     def __init__(
-        self, training: TrainingState, membership: SiteMembership, may_found: bool | None
+        self,
+        training: TrainingState,
+        membership: SiteMembership,
+        may_found: bool | None,
+        may_follow: bool,
     ) -> None:
         self.training, self.membership, self._may_found = training, membership, may_found
         self.contributors: tuple[ferrule.Peer, ...] = ()
         self.has_stepped = self.someone_waits = self.has_ignored_a_state = False
         self.is_newcomer = False  # It has entered a run that was live.
+        self.follower_waits = self.has_guests = False
+        self._guests_have_left = self._has_loop_calls = False
+        self.background = Background(training, membership, may_follow)
 
     @contextlib.contextmanager
     def at_work(self) -> Iterator[None]:
@@ -93,18 +122,21 @@ class Run:
     def abort(self) -> None:
         self.method.release()
         self.membership.abort()
+        self.background.close()
 
     def enter(self) -> Sync:
-        self.someone_waits = False
         while True:
+            self.someone_waits = self.follower_waits = self.has_guests = False
             self.training.lifecycle.start_over()
-            self.membership.join()
-            self.membership.communicator.tell_of_loop_calls(self.method.before_loop_call)
+            self.background.join()
+            group = self.membership.communicator
+            group.tell_of_loop_calls(self._before_loop_call, self._send_guests_away)
             try:
                 sync = self.sync()
             except Evicted as cause:
                 _log.warning("joining the run again, after %s", cause)
                 continue
+            self.background.after_entry()
             self.is_newcomer = self.training.lifecycle.phase == Phase.ADMITTED
             self.method.after_entry()
             if sync.roles.is_founding:
@@ -117,29 +149,93 @@ class Run:
             return sync
 
     def admit(self) -> None:
-        if not self.someone_waits:
+        """Those that wait, or the guests, become members."""
+        if self.someone_waits:
+            self._admit_peers()
+        elif not self.has_guests:
             return
-        self.someone_waits = False
-        # It cannot be repeated, since a newcomer's first call is the sync. That call meets whatever
-        # has gone wrong here.
-        with contextlib.suppress(ferrule.Error):
-            self.membership.communicator.admit_peers()
         self.sync()
         self.method.after_entry()
 
-    def sync(self) -> Sync:
-        training, may_found = self.training, self._may_found is None or bool(self._may_found)
+    def admit_guests(self) -> None:
+        """The method's next calls are those of one mean, and then `admit`."""
+        if self.follower_waits:
+            self._admit_peers()
+            self._meet(Cue.MEAN)
+
+    def _admit_peers(self) -> None:
+        self.someone_waits = self.follower_waits = False
+        # It cannot be repeated, since a newcomer's first call is the one in `_meet`. That call
+        # meets whatever has gone wrong here.
+        with contextlib.suppress(ferrule.Error):
+            self.membership.communicator.admit_peers()
+
+    def _before_loop_call(self) -> None:
+        self.method.before_loop_call()
+        self._send_guests_away()
+
+    def _send_guests_away(self) -> None:
+        """The other shards may make no such call, so this takes no vote."""
+        self._has_loop_calls = True
+        if not self.has_guests or self._guests_have_left:
+            return
+        self._guests_have_left, group = True, self.membership.communicator
+        with own_calls():
+            while True:
+                with contextlib.suppress(ferrule.PeerLost, ferrule.Interrupted, ferrule.Timeout):
+                    self._agree_on_roles(group, Cue.LOOP_CALL)
+                    group.barrier(on_peer_loss="retry")  # It ends when the guests have gone.
+                    return
+
+    def _agree_on_roles(self, group: ferrule.Communicator, cue: Cue) -> Roles:
+        training, follower = self.training, self.background.follower
+
+        def position() -> Position:
+            return Position(
+                training.lifecycle.phase,
+                training.progress,
+                may_found=self._may_found is None or bool(self._may_found),
+                is_in_step=self.has_stepped,
+                wants_inner_state=training.takes_inner_state and follower.inner is None,
+                cue=cue,
+                **self.background.mark()._asdict(),
+            )
+
+        roles = agree_on_roles(group, training, position)
+        follower.stop()
+        return roles
+
+    def _meet(self, cue: Cue) -> tuple[list[int], Sync | None]:
+        """Returns the step that each shard has heard, and the sync unless a mean comes first."""
+        training = self.training
         latest: list[Sync] = []
 
         def attempt(group: ferrule.Communicator) -> tuple[tuple[ferrule.Peer, ...], int]:
             latest.clear()
-            roles = agree_on_roles(group, training, may_found, is_in_step=self.has_stepped)
-            sync = Sync(group, training, roles)
+            roles = self._agree_on_roles(group, cue)
+            if roles.cue == Cue.LOOP_CALL:
+                raise ferrule.Closed("the members' loop has made a call that it had no part in")
+            if roles.cue == Cue.MEAN:  # Its calls would not match those of another model.
+                text = broadcast_text(group, roles.describer, to_bytes(training.outline()))
+                training.check_outline(from_bytes(text))
+                return group.barrier().contributors, roles.steps
+            sync = Sync(group, training, roles, self.background.follower)
             sync.transfer()
             latest.append(sync)
             return sync.members, roles.steps
 
         steps = self.membership.agree(attempt)
+        self.has_guests, self._guests_have_left = not latest, False
+        return steps, latest[0] if latest else None
+
+    def sync(self) -> Sync:
+        training = self.training
+        steps, sync = self._meet(Cue.SYNC)
+        while sync is None:  # This peer is a guest.
+            assert training.outer is not None
+            replay = self.background.follower.replay
+            self.method.attend_mean(replay.outer if replay else training.outer.twin(), steps[0])
+            steps, sync = self._meet(Cue.SYNC)
         if len(set(steps)) > 1:
             raise ferrule.NoState(
                 f"the shards of this site are at steps {steps}; load a checkpoint"
@@ -148,11 +244,12 @@ class Run:
             _log.warning(
                 "the run is at step %d, so this peer drops its step %d", steps[0], training.steps
             )
-        latest[0].install(self.method.when_safe)
+        sync.install(self.method.when_safe)
         if self.has_stepped:
             training.schedules.catch_up()
-        self.method.after_sync(latest[0])
-        return latest[0]
+        self.background.after_sync()
+        self.method.after_sync(sync)
+        return sync
 
     def commit(self, begin: Begin, poll: ferrule.Pending | None = None) -> tuple[ferrule.Peer, ...]:
         """Sees calls through on all shards, and notes whether a whole site waits to come in.
@@ -170,8 +267,24 @@ class Run:
             contributors = reports[-1].contributors if reports else ()
             return contributors, counted.waiting
 
-        self.someone_waits = min(self.membership.agree(attempt)) > 0
+        waits = min(self.membership.agree(attempt)) > 0
+        self.follower_waits = waits and (self.has_guests or self._expects_a_follower())
+        self.someone_waits = waits and not self.follower_waits
         return contributors
+
+    def _expects_a_follower(self) -> bool:
+        """Whether some member keeps a log of means, and the run can put an admission off."""
+        if self.training.outer is None or not self.background.may_sponsor:
+            return False
+        has_log, is_in_the_way = 1, 2
+        own = has_log * (self.background.mark().log != 0)
+        own |= is_in_the_way * (self._has_loop_calls and self.method.has_guests_in_mean)
+
+        def attempt(group: ferrule.Communicator) -> tuple[tuple[ferrule.Peer, ...], int]:
+            report = group.all_reduce(flags := np.array([own], np.uint8), "bit_or")
+            return report.contributors, int(flags[0])
+
+        return max(self.membership.agree(attempt)) == has_log
 
     def is_finite(self, values: Tensor, is_sound: bool = True) -> bool:
         """And sound, on every shard of the site."""

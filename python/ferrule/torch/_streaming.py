@@ -23,6 +23,8 @@ class Streaming(Rounds):
     change, so unlike a plain round a turn does not begin with a sync.
     """
 
+    has_guests_in_mean = False
+
     def __init__(
         self, run: Run, outer: Outer, encoding: ferrule.CallOptions, inner_steps: int, delay: int
     ) -> None:
@@ -46,6 +48,17 @@ class Streaming(Rounds):
         """Until its first turn, a program may still change what it has entered with."""
         super().after_entry()
         self._synced_with = ()
+
+    def _admit(self) -> None:
+        """A follower comes in at the start of a step with a turn, which leaves it the most time to
+        fetch the last mean. That has landed by then, unless `delay` is as long as it can be."""
+        run, is_turn = self._run, (self._training.steps + 1) % self._inner_steps in self._turns
+        if is_turn and self._is_outdated:
+            self._receive()
+        if is_turn and run.follower_waits:
+            self._land(_PULL)
+            run.someone_waits = True
+        run.admit()
 
     def _after_step(self) -> None:
         step = self._training.steps + 1
@@ -86,7 +99,7 @@ class Streaming(Rounds):
         self._receive()
         arrival, self._outer.arrival = self._outer.arrival, None
         if arrival is not None:
-            self._outer.step(arrival)
+            self._step_outer(arrival)
             self._outer.pull_model(arrival.fragment, pull)
 
     @contextlib.contextmanager
@@ -112,6 +125,6 @@ class Streaming(Rounds):
             if in_flight is not None and not self._is_outdated:
                 self._land_last(in_flight[0], timeout_s)
             elif arrival is not None:
-                self._outer.step(arrival)
+                self._step_outer(arrival)
         finally:
             super().finish(timeout_s)

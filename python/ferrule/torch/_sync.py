@@ -7,51 +7,70 @@
 5. Once the whole site has got that far, each of its shards installs what it has received.
 
 A peer that has trained holds all that it receives aside until the last step. If the peers ahead of
-it die first, the run can go on from its state.
+it die first, the run can go on from its state. What a newcomer has fetched in the background counts
+as received in steps 3 and 4, so only the rest of it moves.
 """
 
 import collections
 import functools
 import itertools
+import time
 from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
 
 import ferrule
+from ferrule.torch._follower import Follower
 from ferrule.torch._lifecycle import Phase
 from ferrule.torch._parcel import Packed, Unpacked, from_bytes, to_bytes
-from ferrule.torch._roles import Position, Roles, assign_roles
+from ferrule.torch._roles import Cue, Position, Roles, assign_roles, someone_replays
 from ferrule.torch._tensors import Transit
 from ferrule.torch._training_state import TrainingState
 
 _TAG = 2**31 - 1  # Away from those that a program's own messages have.
 _MAX_IN_FLIGHT = 256  # A communicator allows only so many unfinished messages.
+_REPLAY_PAUSE_S = 0.2
 _LOSSES = (ferrule.PeerLost, ferrule.Interrupted, ferrule.Timeout, ferrule.Unreachable)
 
 
 def agree_on_roles(
-    group: ferrule.Communicator, training: TrainingState, may_found: bool, is_in_step: bool
+    group: ferrule.Communicator, training: TrainingState, position: Callable[[], Position]
 ) -> Roles:
     """Gathers the positions of all members. The same call settles the deal of the samples."""
-    site = group.topology.site_of[group.rank]
-    own = Position(training.lifecycle.phase, training.progress, may_found, is_in_step, site)
-    deal = training.deal
-    rows = np.empty((group.size, len(own) + 2), np.int64)
-    members = group.all_gather(np.array([*own, *deal.bounds()], np.int64), rows).contributors
-    positions = [Position(*row) for row in rows[:, : len(own)].tolist()]
-    # The place in a newcomer's checkpoint says nothing about a live run.
-    is_of_run = [position.is_of_run for position in positions]
-    places = rows[is_of_run] if any(is_of_run) else rows
-    deal.agree(places[:, len(own) :].tolist(), members, group.rank)
+    deal, width = training.deal, len(Position._fields)
+    while True:
+        own = position()._replace(site=group.topology.site_of[group.rank])
+        rows = np.empty((group.size, width + 2), np.int64)
+        members = group.all_gather(np.array([*own, *deal.bounds()], np.int64), rows).contributors
+        positions = [Position(*row) for row in rows[:, :width].tolist()]
+        if not someone_replays(positions):
+            break
+        time.sleep(_REPLAY_PAUSE_S)  # Outside any call, to which the sponsor's feed would yield.
+    if all(each.cue == Cue.SYNC for each in positions):
+        # The place in a newcomer's checkpoint says nothing about a live run.
+        is_of_run = [each.is_of_run for each in positions]
+        places = rows[is_of_run] if any(is_of_run) else rows
+        deal.agree(places[:, width:].tolist(), members, group.rank)
     return assign_roles(positions)
+
+
+def broadcast_text(group: ferrule.Communicator, root: int, text: bytes = b"") -> bytes:
+    """Returns the root's."""
+    is_root = group.rank == root
+    group.broadcast(length := np.array([len(text)], np.int64), root)
+    group.broadcast(buffer := bytearray(text if is_root else int(length[0])), root)
+    return bytes(buffer)
 
 
 class Sync:
     """This peer's part in one attempt. `transfer` makes the calls, and `install` ends it."""
 
-    def __init__(self, group: ferrule.Communicator, training: TrainingState, roles: Roles) -> None:
+    def __init__(
+        self, group: ferrule.Communicator, training: TrainingState, roles: Roles, follower: Follower
+    ) -> None:
         self._group, self._training, self.roles = group, training, roles
+        self._follower = follower
         # These two are looked up now, since the loss of a peer renumbers the ranks.
         self.is_behind = group.rank in roles.behind
         self._joins_a_run = group.rank in roles.newcomers
@@ -78,13 +97,10 @@ class Sync:
         if group.rank == describer:
             packed = Packed(state)
             schedules = training.schedules.describe(with_the_loops=bool(self.roles.behind))
-            text = bytearray(to_bytes((training.outline(), packed.text(), schedules)))
-            group.broadcast(np.array([len(text)], np.int64), describer)
-            group.broadcast(text, describer)
+            text = to_bytes((training.outline(), packed.text(), schedules))
+            broadcast_text(group, describer, text)
             return packed.tensors
-        group.broadcast(length := np.zeros(1, np.int64), describer)
-        group.broadcast(text := bytearray(int(length[0])), describer)
-        outline, state_text, schedules = from_bytes(bytes(text))
+        outline, state_text, schedules = from_bytes(broadcast_text(group, describer))
         training.check_outline(outline)
         if self.is_behind or training.outer is None:
             self._schedules = schedules
@@ -99,7 +115,7 @@ class Sync:
             if group.rank in donor_of:
                 self._take_own_state(donor_of[group.rank], served)
             elif served:
-                packed = Packed(self._training.own_state())
+                packed = Packed(self._training.own_state(self.roles.hands_over_inner_state))
                 self._send_own_state(packed.text(), Transit(packed.tensors), served)
         except _LOSSES as error:
             failure = error
@@ -143,6 +159,11 @@ class Sync:
         holds_aside = self.is_behind and training.steps > 0 and is_whole
         aside = {*training.shared_weights(), *(self._shared.reused if self._shared else ())}
         self._transit = Transit(tensors, aside if holds_aside else ())
+        fetched: set[str] = set()
+        if self._joins_a_run and self._follower.has_tensors():
+            if not holds_aside:
+                training.lifecycle.mark_broken()
+            fetched = self._follower.fill(self._transit.arrays)
         state = ferrule.SharedState(self._transit.arrays, self.roles.steps)
         # Otherwise the state would cross to a site once for each of its newcomers.
         self._group._member.set_passes_state_on(True)
@@ -156,10 +177,10 @@ class Sync:
                 training.lifecycle.mark_broken()
         self.members, self.diverged = report.members, report.diverged
         if not holds_aside:
-            self._transit.land(self.diverged)
+            self._transit.land({*self.diverged, *fetched})
             if self.is_behind and self.diverged:
                 training.lifecycle.mark_broken()
-        self._held = self.diverged if holds_aside else ()
+        self._held = {*self.diverged, *fetched} if holds_aside else set()
 
     def install(self, when_safe: Callable[[Callable[[], None]], None]) -> None:
         """`when_safe` gets what writes the model and the optimiser, and may put that off."""
@@ -168,6 +189,11 @@ class Sync:
         if self._shared is not None:
             training.load_shared_state(self._shared.state)
         if self._own is not None:
+            lacks_inner = self._joins_a_run and not self.roles.hands_over_inner_state
+            if lacks_inner and self._follower.inner is not None:
+                inner, transit = self._follower.inner
+                transit.land(inner.tensors)
+                self._own[0].state |= inner.state
             when_safe(functools.partial(self._install_own, *self._own))
         if self._schedules is not None:
             training.schedules.load(self._schedules)

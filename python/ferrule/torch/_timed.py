@@ -10,7 +10,6 @@ from collections.abc import Callable, Iterator
 
 import ferrule
 from ferrule.torch._gradients import Gradients
-from ferrule.torch._mean import Mean
 from ferrule.torch._outer import Outer
 from ferrule.torch._rounds import Rounds
 from ferrule.torch._run import Run
@@ -145,12 +144,8 @@ class Timed(Rounds):
         training, outer = self._training, self._outer
         self._stop_clock()
         self._run.sync()
-        if self._stands_in:
-            outer.change.zero_()
-            whole, zero = outer.layout.whole, outer.change.zero_
-            mean = Mean(outer, whole, 0, training.steps, self._options, measure=zero)
-        else:
-            mean = self._mean_of(0)
+        self._run.admit_guests()
+        mean = self._empty_mean(outer, training.steps) if self._stands_in else self._mean_of(0)
         self._step_together(mean)
         total = mean.total_steps()
         training.steps += total

@@ -35,6 +35,7 @@ class TrainingState:
         self.schedules = Schedules(self.inner, scheduler)
         self.scaler = scaler if scaler is not None and scaler.is_enabled() else None
         self.outer: Outer | None = None  # With one, the inner optimiser is each peer's own.
+        self.takes_inner_state = True  # With the rest of another peer's own state.
         self.deal = Deal()
         self.steps = 0
         self.lifecycle = Lifecycle()
@@ -72,12 +73,21 @@ class TrainingState:
     def shared_weights(self) -> dict[str, Tensor]:
         if self.outer is None:
             return dict(sorted(self.model.parameters.items()))
-        frozen = {
+        return self.frozen() | self.outer.shared()
+
+    def frozen(self) -> dict[str, Tensor]:
+        """The shared weights that no step changes."""
+
+        def can_move(each: Tensor) -> bool:
+            if self.outer is None:
+                return each.requires_grad
+            return each.is_floating_point() or each.is_complex()
+
+        return {
             name: each
             for name, each in sorted(self.model.parameters.items())
-            if name not in self.trained or not (each.is_floating_point() or each.is_complex())
+            if name not in self.trained or not can_move(each)
         }
-        return frozen | self.outer.shared()
 
     def shared_state(self) -> dict[str, Any]:
         return {"optimiser": self.inner.state()} if self.outer is None else {}
@@ -86,12 +96,13 @@ class TrainingState:
         if self.outer is None:
             self.inner.load_state(state["optimiser"])
 
-    def own_state(self) -> dict[str, Any]:
+    def own_state(self, with_inner: bool = True) -> dict[str, Any]:
         """What may differ between members. A newcomer starts from one member's."""
         state = {"model": self.model.rest(), "scaler": self.scaler and self.scaler.state_dict()}
         if self.outer is not None:
             own_round = self.outer.round_state() if self.outer.needs.common_rounds else {}
-            state |= {"optimiser": self.inner.state(), "round": own_round}
+            state |= {"optimiser": self.inner.state()} if with_inner else {}
+            state |= {"round": own_round}
         return state
 
     def load_own_state(self, state: dict[str, Any]) -> None:
@@ -99,7 +110,8 @@ class TrainingState:
         if self.scaler is not None and state["scaler"]:
             self.scaler.load_state_dict(state["scaler"])
         if self.outer is not None:
-            self.inner.load_state(state["optimiser"])
+            if "optimiser" in state and self.takes_inner_state:
+                self.inner.load_state(state["optimiser"])
             self.outer.load_round_state(state["round"])
             if self.outer.residual is not None:
                 self.outer.residual.zero_()
