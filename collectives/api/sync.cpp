@@ -175,7 +175,7 @@ Result<SyncReport> Communicator::sync(SharedState& state, const SyncOptions& opt
   std::exception_ptr thrown;
   auto report =
       impl_->guarded([&] { return sync_tensors(*impl_, state.tensors_.get(), options, thrown); });
-  if (thrown) std::rethrow_exception(thrown);
+  if (thrown && report) std::rethrow_exception(thrown);
   return report;
 }
 

@@ -58,7 +58,8 @@ void Wires::keep_sources(std::span<const Contact> sources) {
   for (const Contact& contact : sources) {
     if (auto kept = old.extract(contact.id)) {
       sources_.insert(std::move(kept)).position->second.contact = contact;
-    } else if (const auto [added, is_new] = sources_.try_emplace(contact.id, contact); is_new) {
+    } else if (const auto [added, is_new] = sources_.try_emplace(contact.id, Source{contact});
+               is_new) {
       reach_for(added->second);
     }
   }

@@ -26,7 +26,6 @@ ChunkHashes::ChunkHashes(const Tensors& tensors, ChunkAccess access)
     end += shared[chunk].bytes.size();
     if (next >= end) continue;
     sampled_.push_back(chunk);
-    sample_bytes_ += shared[chunk].bytes.size();
     while (next < end) next += stride;
   }
   compute(sampled_);
@@ -76,6 +75,14 @@ std::uint64_t ChunkHashes::sample() const {
   hashes.reserve(sampled_.size());
   for (const std::size_t chunk : sampled_) hashes.push_back(hashes_[chunk]);
   return of_state(hashes).low;
+}
+
+void ChunkHashes::check_sample() {
+  const std::uint64_t before = sample();
+  compute(sampled_);
+  if (sample() == before) return;
+  known_.assign(known_.size(), false);
+  for (const std::size_t chunk : sampled_) known_[chunk] = true;
 }
 
 std::vector<std::uint64_t> ChunkHashes::probes(std::size_t count) const {

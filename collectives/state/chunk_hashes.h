@@ -27,6 +27,8 @@ class ChunkHashes {
   [[nodiscard]] bool knows_state() const;
   /// See `Claim::sample`.
   [[nodiscard]] std::uint64_t sample() const;
+  /// Hashes the sample again, and forgets all other hashes if it has changed.
+  void check_sample();
 
   /// For each of the first `count` chunks, a short hash of its first bytes. Chunks whose probes
   /// differ are not the same, and finding that out reads next to nothing of them.
@@ -34,7 +36,6 @@ class ChunkHashes {
 
   /// Of the tensors that may not differ.
   [[nodiscard]] std::uint64_t state_bytes() const { return state_bytes_; }
-  [[nodiscard]] std::uint64_t sample_bytes() const { return sample_bytes_; }
 
  private:
   void compute(std::span<const std::size_t> chunks);
@@ -45,7 +46,6 @@ class ChunkHashes {
   std::vector<bool> known_;
   std::vector<std::size_t> sampled_;
   std::uint64_t state_bytes_ = 0;
-  std::uint64_t sample_bytes_ = 0;
 };
 
 }  // namespace ferrule

@@ -114,11 +114,14 @@ void Replica::serve(const Download& download, TimePoint deadline) {
   const std::size_t count = chunks_in(download);
   const bool is_first = download.donors.front() == io_.rank();
   if (download.head_start) {
+    const bool was_hashed = hashes_.knows_state();
     if (is_first) {
       const std::vector<std::uint64_t> probes = hashes_.probes(count);
       if (!offer(std::as_bytes(std::span(probes)), download.receiver, deadline)) return;
     }
     if (!grant_wishes(download, is_first, deadline)) return;
+    // Hashes that were taken on the way would vouch for a mixture, if the memory changed meanwhile.
+    if (!was_hashed) hashes_.check_sample();
   }
   if (is_first && !offer(std::as_bytes(hashes_.first(count)), download.receiver, deadline)) return;
   grant_wishes(download, false, deadline);
@@ -182,6 +185,7 @@ void Replica::learn_hashes(const Parcel& parcel) {
 Result<void> Replica::fetch(const Download& download, const Claim& winner, TimePoint deadline) {
   const std::uint64_t all_bytes = bytes_in(Wishes(chunks_in(download), std::byte{1}));
   progress_.expect(all_bytes);
+  lost_donors_.clear();
   Result<void> outcome;
   if (download.head_start) outcome = fetch_by_probes(download, deadline);
   outcome = fetch_by_hashes(download, winner, std::move(outcome), deadline);
@@ -197,12 +201,12 @@ Result<void> Replica::fetch_by_probes(const Download& download, TimePoint deadli
   const BorrowGuard guard(io_, access_);
   io_.receive(std::as_writable_bytes(std::span(theirs)), download.donors.front(), deadline);
   const std::vector<std::uint64_t> own = hashes_.probes(theirs.size());
-  Result<void> outcome = io_.finish_oldest();
+  Result<void> outcome = finish_with(download.donors.front());
   const Wishes wanted = differences<std::uint64_t>(own, outcome ? theirs : own);
   progress_.tell();
-  std::vector<Parcel> parcels = send_wishes(wanted, download, deadline);
-  if (!outcome) return outcome;
-  outcome = receive_all(parcels, {}, false, deadline);
+  std::vector<Parcel> parcels = send_wishes(wanted, download, outcome, deadline);
+  if (auto received = receive_all(parcels, {}, false, deadline); outcome)
+    outcome = std::move(received);
   return outcome ? access_.finish() : outcome;
 }
 
@@ -212,9 +216,12 @@ Result<void> Replica::fetch_by_hashes(const Download& download, const Claim& win
   std::vector<Hash> manifest(chunks_in(download));
   std::vector<Parcel> parcels;
   const BorrowGuard guard(io_, access_);
-  io_.receive(std::as_writable_bytes(std::span(manifest)), download.donors.front(), deadline);
-  const auto own = outcome ? hashes_.first(manifest.size()) : std::span<const Hash>();
-  if (auto received = io_.finish_oldest(); outcome) outcome = std::move(received);
+  std::span<const Hash> own;
+  if (const int first = download.donors.front(); !lost_donors_.contains(first)) {
+    io_.receive(std::as_writable_bytes(std::span(manifest)), first, deadline);
+    if (outcome) own = hashes_.first(manifest.size());
+    if (auto received = finish_with(first); outcome) outcome = std::move(received);
+  }
   // A winner that had not hashed its state is the only donor, and these hashes define that state.
   if (outcome && winner.unhashed == 0 &&
       ChunkHashes::of_state(std::span(manifest).first(tensors_.shared_chunks)) != winner.hash) {
@@ -223,13 +230,20 @@ Result<void> Replica::fetch_by_hashes(const Download& download, const Claim& win
   const Wishes wanted = outcome ? differences<Hash>(own, manifest) : Wishes(manifest.size());
   if (outcome) progress_.expect(bytes_in(wanted));
   if (!download.head_start) progress_.tell();
-  parcels = send_wishes(wanted, download, deadline);
-  if (!outcome) return outcome;
-
-  outcome = receive_all(parcels, manifest, download.staged, deadline);
+  parcels = send_wishes(wanted, download, outcome, deadline);
+  if (auto received = receive_all(parcels, manifest, download.staged, deadline); outcome) {
+    outcome = std::move(received);
+  }
   if (!outcome) return outcome;
   for (Parcel& parcel : parcels) unpack(parcel);
   return access_.finish();
+}
+
+/// Ends the oldest message. A donor gives up when one of its own fails other than by its size.
+Result<void> Replica::finish_with(int donor) {
+  Result<void> outcome = io_.finish_oldest();
+  if (!outcome && outcome.error().code != ErrorCode::mismatch) lost_donors_.insert(donor);
+  return outcome;
 }
 
 std::uint64_t Replica::bytes_in(const Wishes& wanted) const {
@@ -258,9 +272,10 @@ std::vector<Replica::Wishes> Replica::share_out(const Wishes& wanted, std::size_
   return wishes;
 }
 
-/// Returns the parcels that the donors will send, in the order of their chunks.
+/// Returns the parcels that the donors will send, in the order of their chunks. A donor that does
+/// not get its wishes fails `outcome`.
 std::vector<Replica::Parcel> Replica::send_wishes(const Wishes& wanted, const Download& download,
-                                                  TimePoint deadline) {
+                                                  Result<void>& outcome, TimePoint deadline) {
   const std::vector<Wishes> wishes = share_out(wanted, download.donors.size());
   std::vector<Parcel> parcels;
   for (std::size_t index = 0; index < wishes.size(); ++index) {
@@ -271,10 +286,13 @@ std::vector<Replica::Parcel> Replica::send_wishes(const Wishes& wanted, const Do
   const BorrowGuard guard(io_, access_);
   const TimePoint asked = io_.now();
   for (std::size_t index = 0; index < wishes.size(); ++index) {
-    io_.send(wishes[index], download.donors[index], deadline);
+    const int donor = download.donors[index];
+    if (!lost_donors_.contains(donor)) io_.send(wishes[index], donor, deadline);
   }
-  // A donor that did not get its wishes is gone or out of time, which its parcels will show.
-  for (std::size_t index = 0; index < wishes.size(); ++index) std::ignore = io_.finish_oldest();
+  for (const int donor : download.donors) {
+    if (lost_donors_.contains(donor)) continue;
+    if (auto sent = finish_with(donor); outcome) outcome = std::move(sent);
+  }
   window_bytes_ = wishes.size() * window_for(io_.now() - asked, tensors_);
   std::sort(parcels.begin(), parcels.end(),
             [](const Parcel& one, const Parcel& other) { return one.chunks[0] < other.chunks[0]; });
@@ -286,13 +304,12 @@ std::vector<Replica::Parcel> Replica::send_wishes(const Wishes& wanted, const Do
 Result<void> Replica::receive_all(std::vector<Parcel>& parcels, std::span<const Hash> manifest,
                                   bool staged, TimePoint deadline) {
   Result<void> outcome;
-  std::vector<int> failed_donors;
   std::deque<Parcel*> in_flight;
   std::size_t bytes_in_flight = 0;
   const BorrowGuard guard(io_, access_, staged ? nullptr : &tensors_.valid);
   for (auto next = parcels.begin();;) {
     for (; next != parcels.end() && in_flight.size() < parcels_in_flight; ++next) {
-      if (std::count(failed_donors.begin(), failed_donors.end(), next->partner) > 0) continue;
+      if (lost_donors_.contains(next->partner)) continue;
       if (bytes_in_flight >= window_bytes_) break;
       // The old hash shows whether a receive that fails has left the state whole.
       const bool needs_old_hash = tensors_.valid && !hashes_.knows(next->chunks[0]);
@@ -309,10 +326,7 @@ Result<void> Replica::receive_all(std::vector<Parcel>& parcels, std::span<const 
     in_flight.pop_front();
     bytes_in_flight -= parcel.size;
 
-    Result<void> arrival = take_arrival(parcel, manifest, io_.finish_oldest());
-    if (!arrival && arrival.error().code != ErrorCode::mismatch) {
-      failed_donors.push_back(parcel.partner);
-    }
+    Result<void> arrival = take_arrival(parcel, manifest, finish_with(parcel.partner));
     if (!arrival) parcel.memory = {};
     if (!staged) unpack(parcel);
     if (outcome) outcome = std::move(arrival);

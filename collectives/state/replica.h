@@ -12,6 +12,7 @@
 // apart.
 #pragma once
 
+#include <set>
 #include <vector>
 
 #include "collectives/state/chunk_hashes.h"
@@ -60,10 +61,11 @@ class Replica {
   Result<void> fetch_by_probes(const Download& download, TimePoint deadline);
   Result<void> fetch_by_hashes(const Download& download, const Claim& winner, Result<void> outcome,
                                TimePoint deadline);
+  Result<void> finish_with(int donor);
   [[nodiscard]] std::uint64_t bytes_in(const Wishes& wanted) const;
   [[nodiscard]] std::vector<Wishes> share_out(const Wishes& wanted, std::size_t donors) const;
   std::vector<Parcel> send_wishes(const Wishes& wanted, const Download& download,
-                                  TimePoint deadline);
+                                  Result<void>& outcome, TimePoint deadline);
   Result<void> receive_all(std::vector<Parcel>& parcels, std::span<const Hash> manifest,
                            bool staged, TimePoint deadline);
   Result<void> take_arrival(Parcel& parcel, std::span<const Hash> manifest, Result<void> arrival);
@@ -76,6 +78,7 @@ class Replica {
   ChunkHashes hashes_;
   DownloadProgress progress_;
   std::vector<bool> overwritten_;  // By tensor.
+  std::set<int> lost_donors_;      // Of this download. They send and take no more messages.
   std::uint64_t bytes_sent_ = 0;
   std::size_t window_bytes_ = 0;  // Set by `send_wishes`, from the time that those took.
 };

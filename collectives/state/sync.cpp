@@ -15,6 +15,9 @@ constexpr int max_failed_downloads = 2;
 /// Up to this size, hashing a state takes about as long as the round that putting it off may cost.
 constexpr std::size_t max_eagerly_hashed_chunks = 8;
 
+/// What a peer allows for hashing that is still to come, which is 1 GB/s.
+constexpr std::chrono::duration<std::uint64_t, std::nano> slowest_hash_per_byte{1};
+
 class Sync {
  public:
   Sync(SyncIo& io, Tensors& tensors, SyncHistory& history, const SyncSettings& settings)
@@ -24,7 +27,7 @@ class Sync {
         settings_(settings),
         began_(io.now()),
         replica_(io, tensors, ChunkAccess(settings.lease), settings.progress),
-        hashing_time_(scaled_to_state(io.now() - began_)) {
+        hashing_time_(replica_.hashes().state_bytes() * slowest_hash_per_byte) {
     const bool has_synced = std::any_of(history.begin(), history.end(), [](const auto& entry) {
       return entry.second.standing == Standing::synced;
     });
@@ -35,7 +38,7 @@ class Sync {
     if (!expects_download ||
         replica_.hashes().state_bytes() <= max_eagerly_hashed_chunks * tensors.chunk_bytes) {
       replica_.hashes().of_state();
-      hashing_time_ = io.now() - began_;
+      hashing_time_ = std::max(hashing_time_, io.now() - began_);
     } else {
       waits_for_hashing_ = true;
     }
@@ -52,6 +55,7 @@ class Sync {
     history_[tensors_.layout_digest].admissions = settings_.admissions;
     if (!done) return done.error();
     const Hash hash = replica_.hashes().of_state();
+    if (const auto read = ChunkAccess(settings_.lease).finish(); !read) return read.error();
     SyncReport report{.revision = tensors_.revision,
                       .hash = hash.low + hash.high,
                       .duration = io_.now() - began_};
@@ -61,13 +65,6 @@ class Sync {
   }
 
  private:
-  /// From the time that the sample took, an estimate of the time to hash everything.
-  [[nodiscard]] Duration scaled_to_state(Duration sample_time) {
-    const ChunkHashes& hashes = replica_.hashes();
-    const std::uint64_t samples = hashes.state_bytes() / (hashes.sample_bytes() + 1) + 1;
-    return sample_time * static_cast<Duration::rep>(samples);
-  }
-
   [[nodiscard]] Claim claim() {
     ChunkHashes& hashes = replica_.hashes();
     const bool hashed = hashes.knows_state();
@@ -112,9 +109,10 @@ class Sync {
         deadline_ = std::min(deadline_, io_.now() + milliseconds(other.timeout_ms));
       }
     }
+    if (sets_deadline && std::ranges::any_of(*claims, &Claim::unhashed)) deadline_ += hashing_time_;
     if (!decision.must_hash.empty()) {
-      const std::vector<int>& ranks = decision.must_hash;
-      if (std::count(ranks.begin(), ranks.end(), io_.rank()) > 0) replica_.hashes().of_state();
+      // One whose hash is not needed yet has to wait for the others anyway.
+      if (tensors_.valid) replica_.hashes().of_state();
       waits_for_hashing_ = true;
       return false;
     }

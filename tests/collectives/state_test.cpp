@@ -1,4 +1,6 @@
 // Shared state between real processes. The simulator covers the election's many cases.
+#include <sys/uio.h>
+
 #include <csignal>
 #include <numeric>
 #include <stdexcept>
@@ -469,6 +471,33 @@ TEST(Sync, AJoinerKeepsItsStateIfItsDonorDiesBeforeAnythingArrives) {
   cluster.await_flag(sync_stalled);
   cluster.kill(members[0]);
   cluster.flags[sync_ended] = 1;
+}
+
+TEST(Sync, ADonorThatChangesDuringAHeadStartLeavesNoMixture) {
+  Cluster cluster;
+  cluster.options.transport = Transport::tcp;
+  cluster.spawn_group(2, [&](Communicator& comm) {
+    const bool donates = comm.rank() == 0;
+    Model model(donates ? 1 : 2, donates ? 5 : 0, 64);
+    // The write goes through the kernel, since a sanitizer would report the race that it stands
+    // for.
+    const std::jthread changer([&] {
+      if (!donates) return;
+      cluster.await_flag(sync_stalled);
+      Model next(3, 0, 64);
+      const iovec from{next.weights.data(), 4 * next.weights.size()};
+      const iovec to{model.weights.data(), from.iov_len};
+      EXPECT_EQ(::process_vm_writev(::getpid(), &from, 1, &to, 1, 0), from.iov_len);
+      cluster.flags[sync_ended] = 1;
+    });
+    const auto stall = [&](std::uint64_t done, std::uint64_t) {
+      if (done == 0) return;
+      cluster.flags[sync_stalled] = 1;
+      cluster.await_flag(sync_ended);
+    };
+    ASSERT_TRUE(succeeds(comm.sync(model.state, {.progress = stall})));
+    EXPECT_TRUE(model.weights == Model(3, 0, 64).weights);
+  });
 }
 
 TEST(Sync, ProgressIsReportedOnTheCallersThread) {
