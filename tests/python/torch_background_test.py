@@ -190,9 +190,8 @@ def assert_level(members, newcomer, most_bytes=LAYER_BYTES / 20):
     assert newcomer.position == newcomer.entered_at
 
 
-# The joiner asks at step 24, and comes in a round or a turn after the commit that finds that. With
-# streaming, the poll that is under way at step 24 may find it or not.
-ENTRIES = {"diloco": [30], "sparse": [30], "overlap": [30]}
+# The joiner asks at step 24. With streaming, the poll that is under way then may find it or not.
+ENTRIES = {"diloco": [27], "sparse": [27], "overlap": [30]}
 ENTRIES |= {"streaming": [26, 29], "sparse_streaming": [29, 32]}
 
 
@@ -297,7 +296,7 @@ def joiner_with_calls(plan):
 
 
 # The second loop makes its first call while the joiner is a guest, which then has to come again.
-@pytest.mark.parametrize(("first_call_at", "entry"), [(25, 27), (30, 33)])
+@pytest.mark.parametrize(("first_call_at", "entry"), [(25, 27), (27, 30)])
 def test_a_loop_with_calls_of_its_own_admits_after_a_mean(cluster, first_call_at, entry):
     plan = plan_for(cluster)
     sponsor, newcomer = results_of(

@@ -75,6 +75,7 @@ class Roles(NamedTuple):
     donor_of: dict[int, int]
     hands_over_inner_state: bool  # As a part of that.
     cue: Cue
+    has_sponsor: bool  # Some member keeps a log of means.
 
 
 def someone_replays(positions: Sequence[Position]) -> bool:
@@ -125,4 +126,5 @@ def assign_roles(positions: Sequence[Position]) -> Roles:
         donor_of=_choose_donors([each.site for each in positions], sorted(takers), donors),
         hands_over_inner_state=any(positions[rank].wants_inner_state for rank in takers),
         cue=Cue(max(each.cue for each in positions)),
+        has_sponsor=any(each.log for each in positions),
     )

@@ -83,7 +83,7 @@ class Rounds(Method):
 
     def _end_round(self) -> None:
         """Wherever an eviction cuts this short, it can be run again from its start."""
-        self._run.sync()
+        self._run.poll_for_followers(self._run.sync())
         self._run.admit_guests()
         self._step_together(self._mean_of(0))
         self._outer.begin_round()

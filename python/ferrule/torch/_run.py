@@ -4,8 +4,9 @@ A *follower* is a joiner that has replayed DiLoCo's means in the background. If 
 after a mean, as others are, the members would wait while it fetches that one. So they admit it just
 before the next, as a *guest*:
 
-1. A commit finds that a follower waits. It then has a round in which to fetch that commit's mean.
-2. At the end of that round the members admit it, and it takes part in their mean with no work.
+1. A follower asks to come in once it is level. If the members find that out with a mean, it has
+   the next round in which to fetch that one.
+2. At the end of the round they admit it, and it takes part in their mean with no work.
 3. At the start of their next step they sync with it, as with any newcomer, and find it level.
 
 A guest is still in its constructor. If the members' loop makes a call between 2 and 3, it therefore
@@ -156,6 +157,12 @@ class Run:
             return
         self.sync()
         self.method.after_entry()
+
+    def poll_for_followers(self, sync: Sync) -> None:
+        """One that has asked during this round need not wait for the end of the next."""
+        if self.background.may_sponsor and not self.follower_waits:
+            if any(vote[0] for vote in self.membership.site.vote(sync.roles.has_sponsor)):
+                self.commit(lambda _: [])
 
     def admit_guests(self) -> None:
         """The method's next calls are those of one mean, and then `admit`."""

@@ -143,7 +143,7 @@ class Timed(Rounds):
     def _end_round(self) -> None:
         training, outer = self._training, self._outer
         self._stop_clock()
-        self._run.sync()
+        self._run.poll_for_followers(self._run.sync())
         self._run.admit_guests()
         mean = self._empty_mean(outer, training.steps) if self._stands_in else self._mean_of(0)
         self._step_together(mean)
