@@ -1,5 +1,6 @@
 #include "collectives/api/feed.h"
 
+#include <algorithm>
 #include <list>
 
 #include "collectives/api/communicator_impl.h"
@@ -43,7 +44,8 @@ Result<PeerId> nearest_of(const std::vector<Contact>& members, const Endpoint& m
 /// The shards of a site add a tag to their label.
 std::string_view label_of(std::string_view site) { return site.substr(0, site.find('#')); }
 
-Result<std::string> find_feed(const TopicOptions& given, std::string_view group) {
+Result<std::string> find_feed(const TopicOptions& given, std::string_view group,
+                              const std::vector<std::string>& tried) {
   const auto options = resolve_topic_options(given);
   if (!options) return options.error();
   const auto secret = options->secret.empty() ? SecretPtr() : Secret::load(options->secret, {});
@@ -54,14 +56,19 @@ Result<std::string> find_feed(const TopicOptions& given, std::string_view group)
   // The first member of a site stands for it, so that joiners share a feed and pass it on.
   std::vector<Contact> firsts;
   std::set<std::int64_t> sites;
+  std::string again;
   for (const StatusRow& row : status->peers) {
     if (row.group != group || row.contact.id == 0 || row.state == "silent") continue;
+    if (std::ranges::count(tried, feed_of(row.contact.id)) > 0) {
+      if (again.empty()) again = feed_of(row.contact.id);
+      continue;
+    }
     if (!label_of(row.site).empty() && label_of(row.site) == label_of(options->site)) {
       return feed_of(row.contact.id);
     }
     if (sites.insert(row.site_number).second) firsts.push_back(row.contact);
   }
-  if (firsts.empty()) return std::string();
+  if (firsts.empty()) return again;
   const auto nearest = nearest_of(firsts, master);
   if (!nearest) return nearest.error();
   return feed_of(*nearest);
@@ -69,8 +76,9 @@ Result<std::string> find_feed(const TopicOptions& given, std::string_view group)
 
 }  // namespace
 
-Result<std::string> Feeds::find_sponsor(const TopicOptions& options, const std::string& group) {
-  return as_call("join", [&] { return find_feed(options, trim(group)); });
+Result<std::string> Feeds::find_sponsor(const TopicOptions& options, const std::string& group,
+                                        const std::vector<std::string>& tried) {
+  return as_call("join", [&] { return find_feed(options, trim(group), tried); });
 }
 
 std::string Feeds::wanted_of(const Communicator& member) {

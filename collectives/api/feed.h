@@ -15,14 +15,17 @@
 namespace ferrule::detail {
 
 struct Feeds {
-  /// The topic of the nearest member of that group. Empty if the group has no members.
-  static Result<std::string> find_sponsor(const TopicOptions& options, const std::string& group);
+  /// The topic of the nearest member of that group. Empty if the group has no members. It takes
+  /// one of those that have been `tried` only if there is no other.
+  static Result<std::string> find_sponsor(const TopicOptions& options, const std::string& group,
+                                          const std::vector<std::string>& tried = {});
   /// The topic of this member's feed while it has subscribers, and otherwise empty. It asks nobody.
   static std::string wanted_of(const Communicator& member);
 
   /// A publisher without tensors, which all but stops sending while that member is in a call.
   static Result<Publisher> open(const Communicator& member, const TopicOptions& options);
-  /// Publishes a copy of these tensors together with all the earlier ones, as that state's revision.
+  /// Publishes a copy of these tensors together with all the earlier ones, as that state's
+  /// revision.
   static Result<void> append(Publisher& feed, const SharedState& more, CudaStream stream);
 
   /// A subscriber that takes any tensors. It downloads no chunk that `own` has anywhere.

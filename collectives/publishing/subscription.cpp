@@ -189,6 +189,10 @@ bool Subscription::choose_askings(Askings& askings, TimePoint now) {
     return has_hope;
   }
   cut_off_since_ = std::min(cut_off_since_, now);
+  if (!has_hope && !was_stranded_ && now >= cut_off_since_ + settings_.patience / 3) {
+    was_stranded_ = true;
+    io_.report();
+  }
   if (!has_hope && !is_cut_off() && now >= cut_off_since_ + settings_.patience) {
     obstacle_ = make_error(ErrorCode::unreachable,
                            "revision {} is out of reach: neither this subscriber nor {} at {} can "

@@ -29,7 +29,10 @@ class Subscription final : public Follower {
 
   Subscription(FollowerIo& io, Settings settings);
 
-  void describe(Follow& follow) const override { follow.held = held_; }
+  void describe(Follow& follow) const override {
+    follow.held = held_;
+    follow.was_stranded = was_stranded_;
+  }
   void on_bulletin(const Bulletin& bulletin) override;
   bool on_answer(WireId wire, const Frame& frame, TimePoint now) override;
   TimePoint advance(TimePoint now) override;
@@ -77,6 +80,7 @@ class Subscription final : public Follower {
   std::shared_ptr<const Holding> holding_;
   std::optional<Error> obstacle_;
   bool has_publisher_ = false;
+  bool was_stranded_ = false;
 
   std::optional<Download> download_;
   Askings askings_;

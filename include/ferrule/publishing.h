@@ -110,7 +110,7 @@ class Subscriber {
   /// Writes the newest whole revision into the tensors, and sets the state's revision. False, with
   /// nothing written, if none has come since the last time. The state must have the tensors that
   /// `open` got. It fails with `mismatch` while the publisher has other tensors, and with
-  /// `unreachable` while no holder of a new revision can be reached. It may be called again then.
+  /// `unreachable` while it can reach no source of a new revision. It may be called again then.
   Result<bool> update(SharedState& state, const UpdateOptions& options = {});
 
   /// Stops at once, and ends an `update` that is waiting.

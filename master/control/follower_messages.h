@@ -77,11 +77,15 @@ struct Follow {
   std::vector<SnapshotOffer> offers{};  ///< The newest is last.
   /// What a subscriber has whole, or what a publisher was last told.
   Edition held{};
+  /// The subscriber has at some time reached none of its sources, so it belongs at the end of the
+  /// chain, where it has more to choose from.
+  bool was_stranded = false;
 
   static void fields(auto& self, auto&& field) {
     field(1, self.self), field(2, self.topic), field(3, self.site), field(4, self.host);
     field(5, self.timeout_ms), field(6, self.shard), field(7, self.shards), field(8, self.age_ms);
     field(9, self.serial), field(10, self.offers), field(11, self.held);
+    field(12, self.was_stranded);
   }
 };
 

@@ -13,7 +13,7 @@ auto identity_of(const Follow& follow) {
 }
 
 auto content_of(const Follow& follow) {
-  return std::tie(follow.self, follow.serial, follow.offers, follow.held);
+  return std::tie(follow.self, follow.serial, follow.offers, follow.held, follow.was_stranded);
 }
 
 /// Whether two publishers cannot both stay.

@@ -40,17 +40,17 @@ std::vector<std::size_t> lay_chain(Followers followers, const Follow* publisher)
   std::map<std::string_view, std::size_t> sites;
   std::map<std::uint64_t, std::size_t> hosts;
   if (publisher != nullptr) sites.emplace(publisher->site, 0), hosts.emplace(publisher->host, 0);
-  std::vector<std::tuple<std::size_t, std::size_t, std::size_t>> places;
+  std::vector<std::tuple<bool, std::size_t, std::size_t, std::size_t>> places;
   for (std::size_t index = 0; index < followers.size(); ++index) {
     const Follow& each = *followers[index];
     if (each.shards != 0) continue;
-    places.emplace_back(sites.emplace(each.site, sites.size()).first->second,
+    places.emplace_back(each.was_stranded, sites.emplace(each.site, sites.size()).first->second,
                         hosts.emplace(each.host, hosts.size()).first->second, index);
   }
   std::ranges::sort(places);
   std::vector<std::size_t> chain;
   chain.reserve(places.size());
-  for (const auto& place : places) chain.push_back(std::get<2>(place));
+  for (const auto& place : places) chain.push_back(std::get<3>(place));
   return chain;
 }
 

@@ -57,9 +57,10 @@ void bind_subscriber(nb::module_& module) {
       .def("bytes_received", &Subscriber::bytes_received)
       .def("bytes_sent", &Subscriber::bytes_sent)
       .def_static("find_sponsor",
-                  [](const nb::dict& given, const std::string& group) {
+                  [](const nb::dict& given, const std::string& group,
+                     const std::vector<std::string>& tried) {
                     const TopicOptions options = to_topic_options(given);
-                    return unlocked([&] { return Feeds::find_sponsor(options, group); });
+                    return unlocked([&] { return Feeds::find_sponsor(options, group, tried); });
                   })
       .def_static("follow_feed",
                   [](const SharedState& own, const nb::dict& given) {
