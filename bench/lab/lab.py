@@ -206,7 +206,7 @@ class Lab:
         return Link(self._ask, lines)
 
     def star(self, shapes: Mapping[str, Shape]) -> dict[str, Link]:
-        """Gives each of these hosts a link of its own, which all its traffic with the others shares.
+        """Gives each of these hosts one link, which all its traffic with the others shares.
 
         A packet crosses the link of its sender, and then that of its receiver.
         """

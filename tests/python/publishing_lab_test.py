@@ -54,7 +54,9 @@ def ask(process, revision):
     return json.loads(process.stdout.readline())
 
 
-@pytest.mark.parametrize(("closed", "flags"), [("ab", []), ("tb", []), ("ta", []), ("tab", ["--relay"])])
+@pytest.mark.parametrize(
+    ("closed", "flags"), [("ab", []), ("tb", []), ("ta", []), ("tab", ["--relay"])]
+)
 def test_revisions_reach_subscribers_whoever_is_behind_nat(closed, flags):
     with Lab([*"tab", "master"], PROGRAMS, homes={f"home-{h}": [h] for h in closed}) as lab:
         master = lab.start_master("master", *flags, env=ENVIRONMENT)

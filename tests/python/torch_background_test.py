@@ -6,9 +6,11 @@ outer state from before those, so it can get level only by replaying their means
 
 import _thread
 import contextlib
+import copy
 import os
 import signal
 import threading
+import time
 from types import SimpleNamespace
 
 import pytest
@@ -307,6 +309,54 @@ def test_a_loop_with_calls_of_its_own_admits_after_a_mean(cluster, first_call_at
     )
     assert_level([sponsor], newcomer)
     assert newcomer.entered_at == entry
+
+
+def member_that_pauses_beside_a_guest(plan):
+    peer = get_ahead(0, "a", plan)
+    peer.await_request()
+    peer.train_to(AHEAD_AT + 3)
+    group = peer.trainer.communicator
+    assert group.size == len(group.members) == 1 and group.census().peers_in_group == 2
+    paused = time.monotonic()
+    eventually(lambda: time.monotonic() > paused + 3)
+    return peer.finish()
+
+
+def test_a_guest_is_hidden_from_the_loop_and_outwaits_its_call_timeout(cluster):
+    plan, options = plan_for(cluster), {"peer_timeout": 1, "call_timeout": 1.1}
+    sponsor, newcomer = results_of(
+        [
+            cluster.spawn(member_that_pauses_beside_a_guest, plan),
+            cluster.spawn(joiner, 0, "c", plan, options),
+        ]
+    )
+    assert_level([sponsor], newcomer)
+    assert newcomer.entered_at == AHEAD_AT + 3 and sponsor.warnings == []
+
+
+def member_that_rolls_back(plan):
+    peer = Peer(0, "a", plan)
+    peer.join()
+    peer.train_to(3)
+    saved = copy.deepcopy((peer.model.state_dict(), peer.trainer.state_dict()))
+    peer.train_to(INVITED_AT)
+    peer.tell("invited")
+    peer.hear("has base")
+    peer.model.load_state_dict(saved[0])
+    peer.trainer.load_state_dict(saved[1])
+    peer.train_to(9)
+    peer.tell("ahead")
+    peer.await_request()
+    return peer.finish()
+
+
+def test_a_joiner_drops_an_inner_state_from_before_a_load(cluster):
+    plan = plan_for(cluster)
+    sponsor, newcomer = results_of(
+        [cluster.spawn(member_that_rolls_back, plan), cluster.spawn(joiner, 0, "c", plan)]
+    )
+    assert sponsor.bits == newcomer.bits
+    assert newcomer.inner_steps == newcomer.entered_at == 12
 
 
 def mortal_member(name, plan):

@@ -191,10 +191,12 @@ class Elastic(torch.optim.Optimizer):
                 )
         elif "steps" not in state_dict:  # It was saved by an optimiser that was not wrapped.
             training.inner.optimizer.load_state_dict(state_dict)
+            training.change_history()
         else:
             with run.method.loading(), torch.no_grad():
                 before = self.steps
                 _checkpoint.load(training, state_dict, with_inner=True)
+                training.change_history()
                 if self.steps != before:
                     training.schedules.forget()
 

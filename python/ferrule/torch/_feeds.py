@@ -102,9 +102,9 @@ class Feeds:
     def _on(self, topic: str | None) -> dict[str, Any]:
         return for_native(self._options | {"topic": topic})
 
-    def find_sponsor(self) -> str:
-        """The topic of the nearest member, which is empty if the group has none."""
-        return _native.Subscriber.find_sponsor(self._on(None), self._group)
+    def find_sponsor(self, tried: list[str]) -> str:
+        """The topic of the nearest member that is left to try. Empty if the group has none."""
+        return _native.Subscriber.find_sponsor(self._on(None), self._group, tried)
 
     def open(self, member: _native.Member, topic: str) -> Feed:
         """It all but stops sending while that member is in a call."""

@@ -54,6 +54,11 @@ class Follower:
         """Whether it is time to ask for admission. It goes on following after that."""
         return self._is_ready.wait(timeout_s)
 
+    @property
+    def inner_history(self) -> int:
+        inner = self.inner
+        return 0 if inner is None else int(inner[0].state["history"])
+
     def mark(self) -> Mark:
         return Mark() if self.replay is None else self.replay.mark()
 
@@ -87,7 +92,7 @@ class Follower:
     def _follow(self) -> None:
         tries: collections.Counter[str] = collections.Counter()
         try:
-            while topic := self._feeds.find_sponsor():
+            while topic := self._feeds.find_sponsor(list(tries)):
                 tries[topic] += 1
                 try:
                     return self._follow_sponsor(topic)
@@ -166,6 +171,16 @@ class Follower:
             self.inner = state, transit
 
     def _replay_log(self, offer: Offer, board: Subscription, replay: Replay) -> None:
+        """A log may have been nearly full when this peer came, so it tries the next one too."""
+        for _ in range(2):
+            self._replay_one_log(offer, board, replay)
+        _log.warning(
+            "this peer downloads more slowly than the run makes rounds, so the members must stop "
+            "for the rest of its download"
+        )
+
+    def _replay_one_log(self, offer: Offer, board: Subscription, replay: Replay) -> None:
+        """Until the log is full."""
         number = board.look().revision
         log = self._feeds.follow(offer.topic(f"log {number}"), replay.outer.shared())
         try:
@@ -174,10 +189,6 @@ class Follower:
                 if view.revision and replay.advance(offer.key + number, log, view):
                     self._is_ready.set()
                 if board.look().revision > number:
-                    _log.warning(
-                        "this peer downloads more slowly than the run makes rounds, so the "
-                        "members must stop for the rest of its download"
-                    )
                     return
         finally:
             replay.leave_log()

@@ -25,6 +25,10 @@ def own_calls() -> Iterator[None]:
         _thread.is_wrappers = before
 
 
+def _is_the_loops() -> bool:
+    return not getattr(_thread, "is_wrappers", False)
+
+
 class _Finished(ferrule.Pending):
     def __init__(self, report: ferrule.Report) -> None:
         self._report = report
@@ -52,7 +56,7 @@ class _Gated(Operations[Outcome]):
     def _call(
         self, call: str, array: Any, out: Any, options: CallOptions, *more: Any, **named: Any
     ) -> Outcome:
-        is_the_loops = not getattr(_thread, "is_wrappers", False)
+        is_the_loops = _is_the_loops()
         if is_the_loops and self.before_loop_call is not None:
             self.before_loop_call()
         if not (is_the_loops and self.is_alone):
@@ -77,6 +81,9 @@ class _Gated(Operations[Outcome]):
 class LoopCommunicator(_Gated[ferrule.Report], ferrule.Communicator):
     start: _Gated[ferrule.Pending]
     _before_other_call: Callable[[], None] | None = None
+    # They are still in their constructors, and leave before any call of the loop's. So the loop
+    # must not count on them. They have the last ranks.
+    guests: frozenset[ferrule.Peer] = frozenset()
 
     def __init__(self, member: _native.Member) -> None:
         ferrule.Communicator.__init__(self, member)
@@ -84,6 +91,17 @@ class LoopCommunicator(_Gated[ferrule.Report], ferrule.Communicator):
 
     def _finished(self, report: ferrule.Report) -> Any:
         return report
+
+    @property
+    def members(self) -> tuple[ferrule.Peer, ...]:
+        members = super().members
+        if not (self.guests and _is_the_loops()):
+            return members
+        return tuple(each for each in members if each not in self.guests)
+
+    @property
+    def size(self) -> int:
+        return len(self.members) if self.guests else super().size
 
     def tell_of_loop_calls(
         self, before: Callable[[], None], before_other: Callable[[], None]
@@ -93,12 +111,20 @@ class LoopCommunicator(_Gated[ferrule.Report], ferrule.Communicator):
         self._before_other_call = before_other
 
     def _tell_of_other_call(self) -> None:
-        if self._before_other_call is not None and not getattr(_thread, "is_wrappers", False):
+        if self._before_other_call is not None and _is_the_loops():
             self._before_other_call()
 
     def sync(self, state: ferrule.SharedState, **options: Any) -> ferrule.SyncReport:
         self._tell_of_other_call()
         return super().sync(state, **options)
+
+    def admit_peers(self) -> int:
+        self._tell_of_other_call()
+        return super().admit_peers()
+
+    def refuse(self, cause: str) -> None:
+        self._tell_of_other_call()
+        super().refuse(cause)
 
     def optimize_ring(self, *given: Any, **named: Any) -> ferrule.RingReport:
         self._tell_of_other_call()

@@ -75,6 +75,8 @@ class SiteMembership:
         self._master, self._options = master, options
         self.patience_s = milliseconds("peer_timeout", options.get("peer_timeout", 10)) / 1000
         self._timeout_s = milliseconds("call_timeout", options.get("call_timeout", 1800)) / 1000
+        given = options.get("join_timeout")
+        self.join_timeout_s = milliseconds("join_timeout", 1800 if given is None else given) / 1000
         self._tether: Tether | None = None
         self.feeds = Feeds(master, self._group(), options)
         self._broken = threading.Event()
@@ -88,14 +90,12 @@ class SiteMembership:
         return f"{name}/{shard}" if "group" in self._options else str(shard)
 
     def join_after(self, follower: Follower) -> None:
-        """Waits until every shard has fetched what it can. `join_timeout` covers that too."""
-        given = self._options.get("join_timeout")
-        timeout_s = milliseconds("join_timeout", 1800 if given is None else given) / 1000
+        """Waits until every shard has fetched what it can, for `join_timeout` at most."""
+        timeout_s = self.join_timeout_s
         deadline = time.monotonic() + timeout_s
         while True:
             is_ready, error = follower.is_ready(_VOTE_EVERY_S), follower.failure
-            left_s = deadline - time.monotonic()
-            if not is_ready and left_s <= 0:
+            if not is_ready and time.monotonic() >= deadline:
                 error = ferrule.Timeout(
                     f"join: this peer has not caught up with the run within {timeout_s:g} s; "
                     "raise `join_timeout`"
@@ -104,7 +104,8 @@ class SiteMembership:
             if any(has_failed for has_failed, _ in votes):
                 raise error or _failure_of_site(None, votes)
             if all(is_ready for _, is_ready in votes):
-                return self.join(join_timeout=max(left_s, min(timeout_s, _VOTE_EVERY_S)))
+                # The members may let a peer that has replayed wait for one more round.
+                return self.join(join_timeout=timeout_s * (2 if follower.replay else 1))
 
     def join(self, **overrides: Any) -> None:
         while True:

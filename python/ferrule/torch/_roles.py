@@ -50,6 +50,8 @@ class Position(NamedTuple):
     site: int = 0  # Its number in the topology.
     wants_inner_state: int = 1  # If it takes another's own state.
     cue: int = Cue.SYNC
+    history: int = 0  # See `TrainingState.history`.
+    inner_history: int = 0  # That of the inner state that it has fetched, or 0 for none.
     # The fields of its `Mark`.
     log: int = 0
     means: int = 0
@@ -74,6 +76,7 @@ class Roles(NamedTuple):
     # which passes on what it has got from another site.
     donor_of: dict[int, int]
     hands_over_inner_state: bool  # As a part of that.
+    history: int
     cue: Cue
     has_sponsor: bool  # Some member keeps a log of means.
 
@@ -124,7 +127,11 @@ def assign_roles(positions: Sequence[Position]) -> Roles:
         newcomers=set() if is_founding else new,
         candidates={rank for rank in donors if positions[rank].phase == best.phase},
         donor_of=_choose_donors([each.site for each in positions], sorted(takers), donors),
-        hands_over_inner_state=any(positions[rank].wants_inner_state for rank in takers),
+        hands_over_inner_state=any(
+            positions[rank].wants_inner_state and positions[rank].inner_history != best.history
+            for rank in takers
+        ),
+        history=best.history,
         cue=Cue(max(each.cue for each in positions)),
         has_sponsor=any(each.log for each in positions),
     )

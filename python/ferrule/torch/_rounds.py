@@ -30,7 +30,6 @@ class Rounds(Method):
         # No copy is kept to undo a call. The change can be measured again, but a residual cannot.
         policy = "fail" if outer.residual is None else "resume"
         self._options: ferrule.CallOptions = {**encoding, "on_peer_loss": policy, "restore": False}
-        self._has_loop_calls = False
 
     def after_entry(self) -> None:
         """Founders that began with other outer weights than the run's have not trained on them."""
@@ -48,9 +47,6 @@ class Rounds(Method):
             gradients.are_stale = True
         else:
             self._outer.take_from_model()
-
-    def before_loop_call(self) -> None:
-        self._has_loop_calls = True
 
     def update(self, gradients: Gradients) -> None:
         self._admit()
@@ -136,7 +132,7 @@ class Rounds(Method):
             self._outer.step(arrival)
 
     def check_hand_in(self) -> None:
-        if any(vote[0] for vote in self._run.membership.site.vote(self._has_loop_calls)):
+        if any(vote[0] for vote in self._run.membership.site.vote(self._run.has_loop_calls)):
             raise ferrule.InvalidArgument(
                 "`hand_in` does not go with a loop that makes calls on `communicator`: the members "
                 "would make theirs while this peer waits for the end of the round"

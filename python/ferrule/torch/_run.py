@@ -16,6 +16,7 @@ leaves and joins again, and such a loop admits no guests from then on.
 import abc
 import contextlib
 import logging
+import math
 from collections.abc import Callable, Iterator
 
 import numpy as np
@@ -107,7 +108,7 @@ class Run:
         self.has_stepped = self.someone_waits = self.has_ignored_a_state = False
         self.is_newcomer = False  # It has entered a run that was live.
         self.follower_waits = self.has_guests = False
-        self._guests_have_left = self._has_loop_calls = False
+        self._guests_have_left = self.has_loop_calls = False
         self.background = Background(training, membership, may_follow)
 
     @contextlib.contextmanager
@@ -167,8 +168,11 @@ class Run:
     def admit_guests(self) -> None:
         """The method's next calls are those of one mean, and then `admit`."""
         if self.follower_waits:
+            group = self.membership.communicator
+            members = group.members
             self._admit_peers()
             self._meet(Cue.MEAN)
+            group.guests = frozenset(group.members).difference(members)
 
     def _admit_peers(self) -> None:
         self.someone_waits = self.follower_waits = False
@@ -183,7 +187,7 @@ class Run:
 
     def _send_guests_away(self) -> None:
         """The other shards may make no such call, so this takes no vote."""
-        self._has_loop_calls = True
+        self.has_loop_calls = True
         if not self.has_guests or self._guests_have_left:
             return
         self._guests_have_left, group = True, self.membership.communicator
@@ -203,12 +207,20 @@ class Run:
                 training.progress,
                 may_found=self._may_found is None or bool(self._may_found),
                 is_in_step=self.has_stepped,
-                wants_inner_state=training.takes_inner_state and follower.inner is None,
+                wants_inner_state=training.takes_inner_state,
                 cue=cue,
+                history=training.history,
+                inner_history=follower.inner_history,
                 **self.background.mark()._asdict(),
             )
 
-        roles = agree_on_roles(group, training, position)
+        if self.has_guests and training.lifecycle.phase < Phase.ADMITTED:
+            # The members are between two steps, for as long as they like. A call that timed out
+            # would have them evicted, so it is the guest that gives up.
+            with self.membership.aborting_after(self.membership.join_timeout_s):
+                roles = agree_on_roles(group, training, position, math.inf)
+        else:
+            roles = agree_on_roles(group, training, position)
         follower.stop()
         return roles
 
@@ -233,6 +245,7 @@ class Run:
 
         steps = self.membership.agree(attempt)
         self.has_guests, self._guests_have_left = not latest, False
+        self.membership.communicator.guests = frozenset()
         return steps, latest[0] if latest else None
 
     def sync(self) -> Sync:
@@ -285,7 +298,7 @@ class Run:
             return False
         has_log, is_in_the_way = 1, 2
         own = has_log * (self.background.mark().log != 0)
-        own |= is_in_the_way * (self._has_loop_calls and self.method.has_guests_in_mean)
+        own |= is_in_the_way * (self.has_loop_calls and self.method.has_guests_in_mean)
 
         def attempt(group: ferrule.Communicator) -> tuple[tuple[ferrule.Peer, ...], int]:
             report = group.all_reduce(flags := np.array([own], np.uint8), "bit_or")

@@ -154,7 +154,8 @@ class Sponsor:
         with self.inner_lock:
             if (device := self._training.device).type == "cuda":
                 torch.cuda.synchronize(device)  # The last step may be on another stream.
-            packed = Packed({"optimiser": self._training.inner.state()})
+            history = self._training.history  # First, since a load changes it last.
+            packed = Packed({"optimiser": self._training.inner.state(), "history": history})
             feed.append({TEXT: bytearray(packed.text())} | Transit(packed.tensors).arrays)
 
     def _tend(self, means: _MeanLog, outer: Outer) -> None:

@@ -35,14 +35,18 @@ _LOSSES = (ferrule.PeerLost, ferrule.Interrupted, ferrule.Timeout, ferrule.Unrea
 
 
 def agree_on_roles(
-    group: ferrule.Communicator, training: TrainingState, position: Callable[[], Position]
+    group: ferrule.Communicator,
+    training: TrainingState,
+    position: Callable[[], Position],
+    timeout_s: float | None = None,
 ) -> Roles:
     """Gathers the positions of all members. The same call settles the deal of the samples."""
     deal, width = training.deal, len(Position._fields)
     while True:
         own = position()._replace(site=group.topology.site_of[group.rank])
         rows = np.empty((group.size, width + 2), np.int64)
-        members = group.all_gather(np.array([*own, *deal.bounds()], np.int64), rows).contributors
+        row = np.array([*own, *deal.bounds()], np.int64)
+        members = group.all_gather(row, rows, timeout=timeout_s).contributors
         positions = [Position(*row) for row in rows[:, :width].tolist()]
         if not someone_replays(positions):
             break
@@ -197,7 +201,7 @@ class Sync:
             when_safe(functools.partial(self._install_own, *self._own))
         if self._schedules is not None:
             training.schedules.load(self._schedules)
-        training.steps = self.roles.steps
+        training.steps, training.history = self.roles.steps, self.roles.history
         training.lifecycle.complete_sync(self._joins_a_run)
 
     def _install_own(self, own: Unpacked, transit: Transit) -> None:

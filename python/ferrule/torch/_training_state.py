@@ -1,5 +1,6 @@
 """All that one peer holds of a run, sorted by whether the members keep it identical."""
 
+import secrets
 from typing import Any
 
 import torch
@@ -39,9 +40,15 @@ class TrainingState:
         self.deal = Deal()
         self.steps = 0
         self.lifecycle = Lifecycle()
+        self.change_history()
         self.method = f"{method}, with {type(optimizer).__name__} and " + (
             "no scheduler" if scheduler is None else type(scheduler).__name__
         )
+
+    def change_history(self) -> None:
+        """`history` is the same on all members, and is drawn anew when they load a state. An inner
+        optimiser's state that a joiner has fetched before that is of no use afterwards."""
+        self.history = secrets.randbits(62) + 1
 
     @property
     def device(self) -> torch.device:
