@@ -39,9 +39,10 @@ class Follower:
         return json.loads(line)
 
     def signal(self, number: int) -> None:
-        """The lab's process is only the parent of the follower."""
+        """The lab's process is only the parent of the follower, and stops when that does."""
         pid = self.process.pid
         os.kill(int(Path(f"/proc/{pid}/task/{pid}/children").read_text()), number)
+        self.process.send_signal(number)
 
     def ask(self, line: object) -> Any:
         self.tell(line)

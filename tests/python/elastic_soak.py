@@ -29,10 +29,12 @@ from ferrule.torch import ElasticSampler
 PEERS, PEER_TIMEOUT_S = 5, 1
 
 
-def train(method, master, folder, number):
+def train(flags, master, folder, number):
+    method = flags.method
     logging.getLogger("ferrule").setLevel(logging.ERROR)
     torch.manual_seed(number)
-    width = 1100 if method == "averaging" else 300  # Only large gradients overlap.
+    # Only large gradients overlap, and only a large state moves in the background.
+    width = 1100 if method == "averaging" else 520 if flags.background else 300
     layers = nn.Linear(4, width), nn.Tanh(), nn.Linear(width, width), nn.Linear(width, 4)
     model = nn.Sequential(*layers)
     inner = torch.optim.Adam(model.parameters(), 1e-4)
@@ -58,7 +60,8 @@ def train(method, master, folder, number):
             scheduler.step()
             extremes = torch.tensor([trainer.steps, -trainer.steps])
             try:
-                trainer.communicator.all_reduce(extremes, "max", on_peer_loss="retry")
+                if not flags.without_calls:
+                    trainer.communicator.all_reduce(extremes, "max", on_peer_loss="retry")
             except (ferrule.OutcomeUnknown, ferrule.Closed):
                 continue  # It was evicted, and the next step joins again.
             assert extremes.abs().tolist() == [scheduler.last_epoch] * 2
@@ -73,22 +76,22 @@ def read_logs(folder):
     return [(int(step), digest, int(sample)) for step, digest, sample in map(str.split, lines)]
 
 
-def churn(cluster, method, seconds, dice):
+def churn(cluster, flags, dice):
     """Returns the number of peers that it started."""
     peers, numbers = {}, itertools.count()
 
     def start():
         number = next(numbers)
-        peers[number] = cluster.spawn(train, method, cluster.address, cluster.folder, number)
+        peers[number] = cluster.spawn(train, flags, cluster.address, cluster.folder, number)
 
     def is_going_on(step):
         return lambda: any(each[0] > step for each in read_logs(cluster.folder))
 
     start()
     eventually(is_going_on(0))
-    end = time.monotonic() + seconds
+    end = time.monotonic() + flags.seconds
     while time.monotonic() < end:
-        time.sleep(dice.random() / 4)
+        time.sleep(dice.random() * (1 if flags.background else 0.25))
         for number in [each for each, peer in peers.items() if not peer.process.is_alive()]:
             peers.pop(number).result()
         if len(peers) < PEERS:
@@ -115,11 +118,13 @@ def main():
     parser.add_argument("method", choices=ALL_METHODS)
     parser.add_argument("--seconds", type=float, default=60)
     parser.add_argument("--seed", type=int, default=1)
+    parser.add_argument("--background", action="store_true", help="joiners download meanwhile")
+    parser.add_argument("--without-calls", action="store_true", help="of the loop's own")
     flags = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         cluster = Cluster(Path(folder))
         try:
-            peers = churn(cluster, flags.method, flags.seconds, random.Random(flags.seed))
+            peers = churn(cluster, flags, random.Random(flags.seed))
         finally:
             cluster.close()
         records = read_logs(Path(folder))
