@@ -8,7 +8,7 @@ namespace {
 
 /// What lies unsent in the kernel cannot be taken back, when a wish changes or a call begins.
 Connection with_short_queue(Connection connection) {
-  const int bytes = usual_chunk_bytes;
+  const int bytes = 64 * kib;
   ::setsockopt(connection.socket().get(), IPPROTO_TCP, TCP_NOTSENT_LOWAT, &bytes, sizeof(bytes));
   return connection;
 }

@@ -25,6 +25,8 @@ class Wire final : StreamHandler {
   /// Whether an `on_sent` is to come. None does for small frames.
   [[nodiscard]] bool is_sending() const { return !outgoing_.empty(); }
 
+  void hold_back(bool is_held) { stream_->hold_back(is_held); }
+
   /// Pings, if nothing else is on its way.
   void tick();
   /// The ticks since anything has arrived. Unlike a clock, they stop while this process is frozen.

@@ -22,11 +22,13 @@ constexpr std::size_t relay_tick = 7;
 constexpr std::size_t redial_tick = 20;
 
 constexpr std::size_t max_wires = 2 * max_followers + max_shards;
-/// No event says when small frames have left, or when a call has ended, so it looks again.
+/// No event says when small frames have left, so it looks again.
 constexpr Duration first_room_pause = 1ms;
 constexpr Duration longest_room_pause = 20ms;
-/// One chunk goes in this time while it gives way, so that a download ends in any case.
-constexpr Duration trickle_interval = 1s;
+/// While it gives way, it still sends for one look in each such time. So its askers do not take it
+/// for frozen, and a download ends in any case.
+constexpr Duration trickle_interval = 500ms;
+constexpr Duration look_interval = 10ms;
 
 }  // namespace
 
@@ -38,7 +40,8 @@ Wires::Wires(Reactor& reactor, SecretPtr secret, PeerId self, Duration timeout, 
       callbacks_(std::move(callbacks)),
       listener_(reactor, secret_, [this](Greeting greeting) { on_greeting(std::move(greeting)); }),
       ticker_(reactor, [this] { tick(); }),
-      room_timer_(reactor, [this] { callbacks_.on_change(); }) {
+      room_timer_(reactor, [this] { callbacks_.on_change(); }),
+      way_timer_(reactor, [this] { give_way(); }) {
   ticker_.fire_by(Clock::now() + tick_time);
 }
 
@@ -164,6 +167,22 @@ void Wires::tick() {
   callbacks_.on_change();
 }
 
+void Wires::give_way_to(std::shared_ptr<const std::atomic<bool>> flag) {
+  busy_ = std::move(flag);
+  give_way();
+}
+
+/// It stops in the middle of a chunk. The rest of one would fill a slow link's queue just when the
+/// call's streams start, and what they then lose costs them far more than its own time.
+void Wires::give_way() {
+  const TimePoint now = Clock::now();
+  way_timer_.fire_by(now + look_interval);
+  const bool holds =
+      busy_->load(std::memory_order_relaxed) && now < last_unheld_ + trickle_interval;
+  if (!holds) last_unheld_ = now;
+  for (const auto& [id, end] : ends_) end.wire->hold_back(holds);
+}
+
 SourceState Wires::state_of(PeerId id) const {
   const Source& source = sources_.at(id);
   if (source.wire == 0) return {.is_new = source.is_new};
@@ -178,10 +197,7 @@ void Wires::send(WireId wire, const Frame& frame) {
 bool Wires::has_room(WireId id) {
   const Wire& wire = *ends_.at(id).wire;
   const TimePoint now = Clock::now();
-  const bool is_full = wire.backlog_bytes() >= usual_chunk_bytes;
-  const bool gives_way =
-      busy_ && busy_->load(std::memory_order_relaxed) && now < last_room_ + trickle_interval;
-  if (!is_full && !gives_way) {
+  if (wire.backlog_bytes() < usual_chunk_bytes) {
     last_room_ = now;
     return true;
   }

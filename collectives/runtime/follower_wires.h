@@ -30,7 +30,7 @@ class Wires {
   void set_master(const Address& address, std::uint64_t relay_key);
   void on_summons(const Summons& summons);
   /// While the flag is set, it serves only a trickle.
-  void give_way_to(std::shared_ptr<const std::atomic<bool>> flag) { busy_ = std::move(flag); }
+  void give_way_to(std::shared_ptr<const std::atomic<bool>> flag);
 
   // As in `FollowerIo`.
   void keep_sources(std::span<const Contact> sources);
@@ -63,6 +63,7 @@ class Wires {
   void on_sent();
   void close(WireId wire);
   void tick();
+  void give_way();
   void reach_for(Source& source);
 
   struct Dial {
@@ -79,6 +80,7 @@ class Wires {
   std::uint64_t relay_key_ = 0;
   std::shared_ptr<const std::atomic<bool>> busy_;
   TimePoint last_room_;
+  TimePoint last_unheld_;
   WireId last_wire_ = 0;
   std::map<WireId, End> ends_;
   std::map<PeerId, Source> sources_;
@@ -86,6 +88,7 @@ class Wires {
   PeerListener listener_;
   Timer ticker_;
   Timer room_timer_;
+  Timer way_timer_;
 };
 
 }  // namespace ferrule::publishing

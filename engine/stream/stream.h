@@ -67,6 +67,10 @@ class Stream : public Retirable {
   /// now. Then, or if this throws, it must be closed.
   [[nodiscard]] virtual bool let_go() = 0;
 
+  /// A TCP stream hands the kernel nothing more, even of a frame that it has begun, until it is
+  /// told otherwise.
+  virtual void hold_back(bool /*is_held*/) {}
+
   /// Makes the close that must follow look like a fault to the other end.
   virtual void abandon() {}
   /// The other end is out of the group, so the close that must follow need not spare it.

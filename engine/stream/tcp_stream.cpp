@@ -94,6 +94,10 @@ class TcpStream final : public Stream, TransferOwner {
     gauges.emplace_back(read_gauge(connection_.socket())).backlog_bytes += backlog_bytes();
   }
 
+  void hold_back(bool is_held) override {
+    if (std::exchange(is_held_, is_held) && !is_held) flush_.schedule();
+  }
+
   void abandon() override {
     if (connection_) reset_connection(connection_.socket());
   }
@@ -200,7 +204,7 @@ class TcpStream final : public Stream, TransferOwner {
     if (std::exchange(has_news_of_loans_, false)) {
       append({.kind = FrameKind::loans, .call = loans_taken_, .digest = loans_vouched_});
     }
-    while (connection_ && !write_blocked_ && !sending_) {
+    while (connection_ && !write_blocked_ && !sending_ && !is_held_) {
       LargePayload* next = large_sent_ < large_.size() ? &large_[large_sent_] : nullptr;
       const std::size_t end = next != nullptr ? next->after - output_start_ : output_.size();
       const std::span buffered(output_.data() + output_sent_, end - output_sent_);
@@ -470,6 +474,7 @@ class TcpStream final : public Stream, TransferOwner {
   std::uint64_t large_retired_ = 0;
   bool write_blocked_ = false;
   bool sending_ = false;
+  bool is_held_ = false;
 
   std::array<std::byte, max_copied_bytes + 8 * sizeof(FrameHeader)> input_;
   std::size_t input_size_ = 0;
