@@ -488,8 +488,9 @@ def evicted_member(name, plan):
     return peer.finish()
 
 
-def test_a_peer_that_was_evicted_comes_back_in_the_background(cluster):
-    plan = plan_for(cluster)
+@pytest.mark.parametrize("method", ["diloco", "overlap"])
+def test_a_peer_that_was_evicted_comes_back_in_the_background(cluster, method):
+    plan = plan_for(cluster, method)
     sponsor, evicted = results_of([cluster.spawn(evicted_member, name, plan) for name in "ac"])
     assert sponsor.bits == evicted.bits and "outer weights" in sponsor.appended
     assert max(sponsor.sync_bytes[1:]) < LAYER_BYTES / 20

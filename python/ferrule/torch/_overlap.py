@@ -50,6 +50,7 @@ class Overlapped(Rounds):
         return Mean(outer, outer.layout.whole, outer.pending_work, 0, self._options, out=self._sum)
 
     def _empty_mean(self, outer: Outer, steps: int) -> Mean:
+        self._drop()  # A guest that was evicted may have left the sum lent to its old calls.
         return Mean(outer, outer.layout.whole, 0, 0, self._options, out=self._sum)
 
     def _end_round(self) -> None:
