@@ -40,7 +40,8 @@ def publish(values: Any, state: ferrule.SharedState, options: dict[str, Any]) ->
                 checksum = zlib.crc32(values)
                 copy_s = seconds_of(lambda: np.copyto(copy, values))
                 began, publish_s = time.monotonic(), seconds_of(publisher.publish)
-            answer = {"bytes_sent": publisher.bytes_sent, "revision": state.revision}
+            answer: dict[str, float] = {"bytes_sent": publisher.bytes_sent}
+            answer["revision"] = state.revision
             if times:
                 answer |= {"began": began, "copy_s": copy_s, "publish_s": publish_s}
                 answer |= {"checksum": checksum}
