@@ -7,17 +7,17 @@ namespace ferrule::publishing {
 namespace {
 
 /// What lies unsent in the kernel cannot be taken back, when a wish changes or a call begins.
-Connection with_short_queue(Connection connection) {
-  const int bytes = 64 * kib;
+Connection with_short_queue(Connection connection, int bytes) {
   ::setsockopt(connection.socket().get(), IPPROTO_TCP, TCP_NOTSENT_LOWAT, &bytes, sizeof(bytes));
   return connection;
 }
 
 }  // namespace
 
-Wire::Wire(Reactor& reactor, Connection connection, Callbacks callbacks)
+Wire::Wire(Reactor& reactor, Connection connection, int queued_bytes, Callbacks callbacks)
     : callbacks_(std::move(callbacks)),
-      stream_(make_tcp_stream(reactor, with_short_queue(std::move(connection)), *this)) {}
+      stream_(
+          make_tcp_stream(reactor, with_short_queue(std::move(connection), queued_bytes), *this)) {}
 
 void Wire::send(const Frame& frame) {
   FrameHeader header{.kind = frame.kind,

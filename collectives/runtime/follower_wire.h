@@ -18,7 +18,8 @@ class Wire final : StreamHandler {
     std::function<void()> on_closed;
   };
 
-  Wire(Reactor& reactor, Connection connection, Callbacks callbacks);
+  /// The kernel takes up to about `queued_bytes` that it cannot send yet.
+  Wire(Reactor& reactor, Connection connection, int queued_bytes, Callbacks callbacks);
 
   void send(const Frame& frame);
   [[nodiscard]] std::size_t backlog_bytes() const { return stream_->backlog_bytes(); }

@@ -21,6 +21,10 @@ constexpr std::size_t new_ticks = 4;
 constexpr std::size_t relay_tick = 7;
 constexpr std::size_t redial_tick = 20;
 
+/// A short queue gives way sooner, but lets the link run dry while the reactor is busy.
+constexpr int queued_bytes = usual_chunk_bytes;
+constexpr int queued_bytes_of_feeds = 64 * kib;
+
 constexpr std::size_t max_wires = 2 * max_followers + max_shards;
 /// No event says when small frames have left, so it looks again.
 constexpr Duration first_room_pause = 1ms;
@@ -119,7 +123,7 @@ void Wires::add(Connection connection, PeerId source, bool is_relayed) {
   if (ends_.size() >= max_wires) return;
   const WireId id = ++last_wire_;
   auto wire = std::make_unique<Wire>(
-      reactor_, std::move(connection),
+      reactor_, std::move(connection), busy_ ? queued_bytes_of_feeds : queued_bytes,
       Wire::Callbacks{[this, id](const Frame& frame) { on_frame(id, frame); },
                       [this] { on_sent(); }, [this, id] { close(id); }});
   if (source == 0) wire->send({});
