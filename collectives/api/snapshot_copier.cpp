@@ -2,8 +2,7 @@
 
 #include <algorithm>
 
-#include "collectives/api/placement.h"
-#include "collectives/calls/loan.h"
+#include "collectives/api/tensor_checks.h"
 #include "collectives/calls/request.h"
 #include "engine/base/diagnostics.h"
 
@@ -26,18 +25,11 @@ std::vector<Field> fields_of(const Tensors& tensors) {
 }
 
 Result<void> SnapshotCopier::run(const Tensors& tensors, CudaStream stream, const Copies& copies) {
-  Placement placement;
-  for (const Tensor& tensor : tensors.list) {
-    if (Loan::covers(bytes_of(tensor.data))) {
-      return invalid("the tensor \"{}\" is lent to an operation that has not been waited for",
-                     tensor.name);
-    }
-    if (const auto placed = placement.add(as_borrow(tensor.data), "tensor"); !placed) {
-      return make_error(placed.error().code, "\"{}\": {}", tensor.name, placed.error().message);
-    }
-  }
+  if (auto unlent = check_not_lent(tensors); !unlent) return unlent;
+  const auto placement = placement_of(tensors);
+  if (!placement) return placement.error();
   std::shared_ptr<cuda::Lease> lease;
-  if (const std::optional<int> device = placement.device()) {
+  if (const std::optional<int> device = placement->device()) {
     auto taken = cuda::Lease::take(copier_, *device, stream);
     if (!taken) return taken.error();
     lease = std::move(*taken);

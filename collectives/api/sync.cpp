@@ -3,6 +3,7 @@
 #include <exception>
 
 #include "collectives/api/communicator_impl.h"
+#include "collectives/api/tensor_checks.h"
 #include "collectives/state/sync.h"
 #include "engine/base/diagnostics.h"
 
@@ -108,25 +109,15 @@ Result<void> check(const Tensors* tensors, const SyncOptions& options) {
   if (options.timeout && options.timeout->count() <= 0) {
     return invalid("a timeout of {} ms is not positive", options.timeout->count());
   }
-  for (const Tensor& tensor : tensors->list) {
-    if (Loan::covers(bytes_of(tensor.data))) {
-      return invalid("the tensor \"{}\" is lent to an operation that has not been waited for",
-                     tensor.name);
-    }
-  }
-  return {};
+  return check_not_lent(*tensors);
 }
 
 /// Null if all tensors are on the host. Otherwise the stream has reached the call.
 Result<std::shared_ptr<cuda::Lease>> reach(CommunicatorImpl& impl, const Tensors& tensors,
                                            CudaStream stream, Duration timeout) {
-  Placement placement;
-  for (const Tensor& tensor : tensors.list) {
-    if (const auto placed = placement.add(as_borrow(tensor.data), "tensor"); !placed) {
-      return make_error(placed.error().code, "\"{}\": {}", tensor.name, placed.error().message);
-    }
-  }
-  auto lease = impl.lease_for(placement, stream);
+  const auto placement = placement_of(tensors);
+  if (!placement) return placement.error();
+  auto lease = impl.lease_for(*placement, stream);
   if (!lease || !*lease) return lease;
   const auto ready = (*lease)->await_ready(Clock::now() + timeout, impl.abort_token());
   return ready ? lease : ready.error();
