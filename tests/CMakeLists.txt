@@ -3,6 +3,16 @@ include(GoogleTest)
 
 find_package(Python3 3.11 REQUIRED COMPONENTS Interpreter)
 
+# Only tests need NVIDIA's headers. Without a toolkit, ./dev puts NVIDIA's wheels into build-nvidia.
+set(wheels ${PROJECT_SOURCE_DIR}/build-nvidia/nvidia)
+find_path(CUDA_HEADERS cuda_runtime.h HINTS ${wheels}/cu13/include /usr/local/cuda/include)
+find_path(NCCL_HEADERS nccl.h HINTS ${wheels}/nccl/include /usr/local/cuda/include)
+if(NOT CUDA_HEADERS OR NOT NCCL_HEADERS)
+  message(FATAL_ERROR "The tests need cuda.h and nccl.h, which ./dev install fetches")
+endif()
+add_library(cuda_headers INTERFACE)
+target_include_directories(cuda_headers SYSTEM INTERFACE ${NCCL_HEADERS} ${CUDA_HEADERS})
+
 add_library(ferrule_test_support STATIC support/cluster.cpp support/middlebox.cpp support/trial.cpp)
 target_link_libraries(ferrule_test_support
   PUBLIC ferrule::ferrule ferrule_bench_harness GTest::gtest_main)
@@ -82,9 +92,8 @@ add_subdirectory(c)
 add_subdirectory(lab)
 add_subdirectory(views)
 add_subdirectory(soak)
-if(FERRULE_CUDA)
-  add_subdirectory(cuda)
-endif()
+add_subdirectory(cuda)
+add_subdirectory(nccl)
 if(FERRULE_FUZZ)
   add_subdirectory(fuzz)
 endif()

@@ -1,4 +1,4 @@
-// Device buffers between real processes. These run on the double, and on a GPU if there is one.
+// Device buffers between real processes. These run on the mock, and on a GPU if there is one.
 #include "tests/cuda/device.h"
 
 #include <sys/wait.h>
@@ -11,47 +11,6 @@ namespace ferrule::test {
 namespace {
 
 constexpr std::size_t many = sanitized ? 600'001 : 3'000'001;
-
-class Device : public testing::Test {
- protected:
-  void SetUp() override {
-    const pid_t child = ::fork();
-    if (child == 0) ::_exit(cudaGetDeviceCount(&devices) == cudaSuccess ? devices : 0);
-    int status = 0;
-    ::waitpid(child, &status, 0);
-    devices = WEXITSTATUS(status);
-    if (devices == 0) GTEST_SKIP() << "there is no CUDA device";
-  }
-
-  int devices = 0;
-};
-
-/// A stream that does nothing until it is opened, as behind a long kernel.
-class HeldStream {
- public:
-  HeldStream() {
-    EXPECT_EQ(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking), cudaSuccess);
-    const auto hold = [](void* flag) { static_cast<std::atomic<bool>*>(flag)->wait(false); };
-    EXPECT_EQ(cudaLaunchHostFunc(stream, hold, &open_), cudaSuccess);
-  }
-  HeldStream(const HeldStream&) = delete;
-  HeldStream& operator=(const HeldStream&) = delete;
-  ~HeldStream() {
-    open();
-    cudaStreamSynchronize(stream);
-    cudaStreamDestroy(stream);
-  }
-
-  void open() {
-    open_ = true;
-    open_.notify_all();
-  }
-
-  cudaStream_t stream = nullptr;
-
- private:
-  std::atomic<bool> open_{false};
-};
 
 void run_on_device(Communicator& comm, Trial& trial) {
   auto buffer = to_device(trial.memory());
@@ -161,14 +120,14 @@ TEST_F(Device, ACallStartsBehindItsStreamAndHoldsUpNoOtherStream) {
     // Whatever CUDA sets up on first use, it does not have to while a stream is held.
     expect_device_sum(comm, many);
     auto produced = ramp(many, comm.rank() + 1);
-    ASSERT_EQ(cudaHostRegister(produced.data(), many * 4, cudaHostRegisterDefault), cudaSuccess);
+    const OnDevice on_device;
+    EXPECT_CUDA(cuMemHostRegister(produced.data(), many * 4, 0));
     auto buffer = to_device(ramp(many, 77));
     auto message = to_device(ramp(100, comm.rank() + 1));
     {
       HeldStream held;
-      ASSERT_EQ(cudaMemcpyAsync(buffer.device_data(), produced.data(), many * 4,
-                                cudaMemcpyHostToDevice, held.stream),
-                cudaSuccess);
+      EXPECT_CUDA(cuMemcpyHtoDAsync(address_of(buffer.device_data()), produced.data(), many * 4,
+                                    held.stream));
       Pending pending = comm.all_reduce(borrow_mut(buffer), Op::sum, {.stream = held.stream});
       Pending passing = comm.rank() == 0 ? comm.send({borrow(message), 1})
                                          : comm.receive({borrow_mut(message), 0});
@@ -179,7 +138,7 @@ TEST_F(Device, ACallStartsBehindItsStreamAndHoldsUpNoOtherStream) {
     }
     EXPECT_TRUE(to_host(buffer) == ramp(many, 3));
     EXPECT_EQ(to_host(message), ramp(100, 1));
-    cudaHostUnregister(produced.data());
+    EXPECT_CUDA(cuMemHostUnregister(produced.data()));
   });
 }
 
@@ -365,11 +324,9 @@ TEST_F(Device, SeveralDevicesWorkAndTheCurrentOneStays) {
   Cluster cluster;
   cluster.spawn_group(2, [](Communicator& comm) {
     for (const int current : {1, 0}) {
-      ASSERT_EQ(cudaSetDevice(current), cudaSuccess);
+      const OnDevice on_device(current);
       for (const int device : {0, 1}) expect_device_sum(comm, 100'000, device);
-      int afterwards = -1;
-      cudaGetDevice(&afterwards);
-      EXPECT_EQ(afterwards, current);
+      EXPECT_EQ(current_context(), on_device.context);
     }
     const auto input = to_device(ramp(9, 1), 0);
     auto output = to_device(ramp(9, 1), 1);
@@ -409,11 +366,13 @@ TEST_F(Device, AWrongPointerOrStreamIsNamedAndTheOthersGoOn) {
   });
   expect_refusal(code, "CUDA graph", [&](Communicator& comm) {
     auto buffer = to_device(values);
-    cudaStream_t stream = nullptr;
-    cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking);
-    cudaStreamBeginCapture(stream, cudaStreamCaptureModeRelaxed);
-    Pending pending = comm.all_reduce(borrow_mut(buffer), Op::sum, {.stream = stream});
-    cudaStreamDestroy(stream);
+    const OwnStream own;
+    EXPECT_CUDA(cuStreamBeginCapture(own.stream, CU_STREAM_CAPTURE_MODE_GLOBAL));
+    Pending pending = comm.all_reduce(borrow_mut(buffer), Op::sum, {.stream = own.stream});
+    // The refusal has not spoiled the capture.
+    CUgraph graph = nullptr;
+    EXPECT_CUDA(cuStreamEndCapture(own.stream, &graph));
+    EXPECT_CUDA(cuGraphDestroy(graph));
     return pending;
   });
 }
@@ -424,7 +383,7 @@ TEST_F(Device, AllocationFailsClearly) {
     EXPECT_TRUE(
         fails(DeviceBuffer<float>::allocate(1ULL << 45), ErrorCode::system, {"out of memory"}));
     EXPECT_TRUE(fails(DeviceBuffer<float>::allocate(1, 999), ErrorCode::system, {"device 999"}));
-    EXPECT_EQ(cudaGetLastError(), cudaSuccess);
+    EXPECT_EQ(current_context(), nullptr);
   });
 }
 

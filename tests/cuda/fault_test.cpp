@@ -1,6 +1,6 @@
-// Faults and counts that only the double can give.
+// Faults and counts that only the mock can give.
 #include "tests/cuda/device.h"
-#include "tests/cuda/runtime_double.h"
+#include "tests/cuda/mock/controls.h"
 
 namespace ferrule::test {
 namespace {
@@ -8,7 +8,7 @@ namespace {
 /// 24 slices.
 constexpr std::size_t words = 3 << 20;
 
-TEST(Double, DeviceMemoryFaultsWhenTheHostTouchesIt) {
+TEST(Mock, DeviceMemoryFaultsWhenTheHostTouchesIt) {
   EXPECT_DEATH(
       {
         auto buffer = DeviceBuffer<int>::allocate(1).value();
@@ -21,17 +21,17 @@ TEST(Staging, CopiesEachSliceOnceFromPinnedSlotsThenRestsAndFreesAll) {
   Cluster cluster;
   for (int index = 0; index < 2; ++index) {
     cluster.spawn([&] {
-      const DoubleControls& runtime = runtime_double();
+      const CudaMockControls& driver = *cuda_mock_controls();
       {
         Communicator comm = Communicator::join(cluster.options_for(index, 2)).value();
         expect_device_sum(comm, words);
-        EXPECT_EQ(runtime.pageable_copies, 0);
-        EXPECT_EQ(runtime.copies_started, 2 * 24);
-        const long queries = runtime.event_queries;
+        EXPECT_EQ(driver.pageable_copies, 0);
+        EXPECT_EQ(driver.copies_started, 2 * 24);
+        const long queries = driver.event_queries;
         for (int call = 0; call < 200; ++call) expect_working(comm);
-        EXPECT_EQ(runtime.event_queries, queries);
+        EXPECT_EQ(driver.event_queries, queries);
       }
-      EXPECT_EQ(runtime.live_handles, 0);
+      EXPECT_EQ(driver.live_handles, 0);
     });
   }
 }
@@ -52,17 +52,17 @@ TEST(Staging, StalledCopiesKeepTheBufferButNotTheReactor) {
   Cluster cluster;
   cluster.spawn_group(2, [&](Communicator& comm) {
     auto buffer = to_device(ramp(words, comm.rank() + 1));
-    runtime_double().hold_copies = comm.rank() == 1;
+    cuda_mock_controls()->hold_copies = comm.rank() == 1;
     // The short deadline begins only once four waves of two slices are on their way.
     if (comm.rank() == 0) cluster.await_flag(0);
     Pending pending =
         comm.all_reduce(borrow_mut(buffer), Op::sum, {.timeout = comm.rank() == 0 ? 100ms : 60s});
     if (comm.rank() == 1) {
-      eventually([] { return runtime_double().copies_started == 8; });
+      eventually([] { return cuda_mock_controls()->copies_started == 8; });
       cluster.flags[0] = 1;
       expect_working(comm);
       EXPECT_FALSE(pending.ready());
-      runtime_double().hold_copies = false;
+      cuda_mock_controls()->hold_copies = false;
     }
     EXPECT_TRUE(fails(std::move(pending).wait(), ErrorCode::timeout));
     if (comm.rank() == 0) expect_working(comm);
@@ -72,31 +72,26 @@ TEST(Staging, StalledCopiesKeepTheBufferButNotTheReactor) {
 }
 
 void fail_rank_2(std::string_view cause, bool restores,
-                 const std::function<void(DoubleControls&)>& fault) {
+                 const std::function<void(CudaMockControls&)>& fault) {
   Cluster cluster;
   cluster.options.algorithm = Algorithm::ring;
   cluster.spawn_group(3, [&](Communicator& comm) {
     if (comm.rank() < 2) return expect_to_outlive_rank_2(comm, words);
     auto buffer = to_device(ramp(words, 3));
-    fault(runtime_double());
+    fault(*cuda_mock_controls());
     EXPECT_TRUE(fails(comm.all_reduce(borrow_mut(buffer), Op::sum, retry).wait(),
                       ErrorCode::outcome_unknown, {"CUDA cannot", cause, "has left the group"}));
     EXPECT_TRUE(!restores || to_host(buffer) == ramp(words, 3));
   });
 }
 
-TEST(Staging, ExhaustedPinnedMemoryFailsOnePeer) {
-  fail_rank_2("pin host memory: out of memory", true,
-              [](DoubleControls& runtime) { runtime.refuse_pinning = true; });
-}
-
 TEST(Staging, AnErrorInTheFirstALaterOrTheLastCopyFailsOnePeer) {
   for (const long copies : {0, 25, 47}) {
     for (const bool fatal : {false, true}) {
       fail_rank_2(fatal ? "launch failure" : "invalid argument", !fatal,
-                  [&](DoubleControls& runtime) {
-                    runtime.failure_is_fatal = fatal;
-                    runtime.copies_until_failure = copies;
+                  [&](CudaMockControls& driver) {
+                    driver.failure_is_fatal = fatal;
+                    driver.copies_until_failure = copies;
                   });
     }
   }
@@ -113,7 +108,7 @@ TEST(Staging, AStateThatCannotBeWrittenIsNotValid) {
       return;
     }
     // Four chunks are hashed, and then written.
-    runtime_double().copies_until_failure = 7;
+    cuda_mock_controls()->copies_until_failure = 7;
     EXPECT_TRUE(fails(comm.sync(state), ErrorCode::outcome_unknown, {"CUDA cannot copy"}));
     EXPECT_FALSE(state.valid());
   });

@@ -1,0 +1,1 @@
+// Calls that are ordered on a stream.
