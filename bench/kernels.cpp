@@ -162,15 +162,17 @@ int main(int argc, char** argv) {
   if (benchmark::ReportUnrecognizedArguments(argc, argv)) return 1;
 
   for (const std::int64_t bytes : {memory_bytes, slice_bytes, 2 * slice_bytes}) {
-    for (const DataType type : {DataType::float32, DataType::bfloat16, DataType::float16}) {
+    for (const DataType type : {DataType::float32, DataType::bfloat16, DataType::float16,
+                                DataType::float8_e4m3, DataType::float8_e5m2}) {
       add(label(type, Op::sum) + "/in_place", bytes, in_place, type, Op::sum);
       add(label(type, Op::sum) + "/out_of_place", bytes, out_of_place, type, Op::sum);
     }
     add("copy_past_cache", bytes, copy_past_cache);
   }
   for (const Op op : {Op::avg, Op::max}) {
-    for (const DataType type : {DataType::float32, DataType::bfloat16, DataType::float16,
-                                DataType::int8, DataType::int32, DataType::int64}) {
+    for (const DataType type :
+         {DataType::float32, DataType::bfloat16, DataType::float16, DataType::float8_e4m3,
+          DataType::float8_e5m2, DataType::int8, DataType::int32, DataType::int64}) {
       add(label(type, op) + "/out_of_place", slice_bytes, out_of_place, type, op);
     }
   }

@@ -1,5 +1,5 @@
-ferrule_layer(simd block_codec.cpp block_kernels.cpp hash.cpp kernels.cpp patch.cpp quantize.cpp
-  reduce.cpp sparse.cpp sparse_codec.cpp sparse_kernels.cpp)
+ferrule_layer(simd block_codec.cpp block_kernels.cpp factor.cpp hash.cpp kernels.cpp patch.cpp
+  quantize.cpp reduce.cpp sparse.cpp sparse_codec.cpp sparse_kernels.cpp)
 target_link_libraries(ferrule_simd PRIVATE hwy::hwy PkgConfig::xxhash)
 
 # Every operation must round as written, even in a host project that builds with -ffast-math.

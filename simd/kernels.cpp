@@ -8,6 +8,7 @@
 #include <hwy/foreach_target.h>
 #include <hwy/highway.h>
 
+#include "simd/float8-inl.h"
 #include "simd/formats-inl.h"
 #include "simd/loop-inl.h"
 #include "simd/operations-inl.h"
@@ -27,6 +28,7 @@ Kernel integer_kernel(const Reduction& reduction) {
   using Bits = Native<std::uint64_t>;
   switch (reduction.op) {
     case Op::sum:
+    case Op::premul_sum:
       return for_each_vector<Wrapping, Sum>;
     case Op::avg:
       return reduction.last ? integer_sum_over_peers<T> : for_each_vector<Wrapping, Sum>;
@@ -51,6 +53,12 @@ Kernel integer_kernel(const Reduction& reduction) {
   }
 }
 
+/// A sum of ordinary values can overflow these formats.
+template <class Format>
+constexpr bool keeps_running_mean =
+    std::is_same_v<Format, Float16Format> || std::is_same_v<Format, Float8E4M3Format> ||
+    std::is_same_v<Format, Float8E5M2Format>;
+
 template <class Format>
 Kernel float_kernel(const Reduction& reduction) {
   switch (reduction.op) {
@@ -58,7 +66,7 @@ Kernel float_kernel(const Reduction& reduction) {
     case Op::premul_sum:
       return for_each_vector<Format, Sum>;
     case Op::avg:
-      if constexpr (std::is_same_v<Format, Float16Format>) {
+      if constexpr (keeps_running_mean<Format>) {
         return for_each_vector<Format, RunningMean>;
       } else {
         return reduction.last ? for_each_vector<Format, SumOverPeers>
@@ -101,12 +109,28 @@ Kernel reduce_kernel(const Reduction& reduction) {
       return float_kernel<Native<float>>(reduction);
     case DataType::float64:
       return float_kernel<Native<double>>(reduction);
+    case DataType::float8_e4m3:
+      return float_kernel<Float8E4M3Format>(reduction);
+    case DataType::float8_e5m2:
+      return float_kernel<Float8E5M2Format>(reduction);
   }
   return nullptr;
 }
 
 Kernel scale_kernel(DataType type) {
   switch (type) {
+    case DataType::int8:
+    case DataType::uint8:
+      return for_each_vector<Native<std::uint16_t>, BytePairScale>;
+    case DataType::int16:
+    case DataType::uint16:
+      return for_each_vector<Native<std::uint16_t>, IntegerScale>;
+    case DataType::int32:
+    case DataType::uint32:
+      return for_each_vector<Native<std::uint32_t>, IntegerScale>;
+    case DataType::int64:
+    case DataType::uint64:
+      return for_each_vector<Native<std::uint64_t>, IntegerScale>;
     case DataType::float16:
       return for_each_vector<Float16Format, Scale>;
     case DataType::bfloat16:
@@ -115,9 +139,12 @@ Kernel scale_kernel(DataType type) {
       return for_each_vector<Native<float>, Scale>;
     case DataType::float64:
       return for_each_vector<Native<double>, Scale>;
-    default:
-      return nullptr;
+    case DataType::float8_e4m3:
+      return for_each_vector<Float8E4M3Format, Scale>;
+    case DataType::float8_e5m2:
+      return for_each_vector<Float8E5M2Format, Scale>;
   }
+  return nullptr;
 }
 
 }  // namespace

@@ -16,7 +16,7 @@ inline constexpr std::size_t block_bytes = 64;
 struct Scalars {
   std::uint32_t left_peers = 1;
   std::uint32_t right_peers = 1;
-  double factor = 1.0;
+  Factor factor{};
 
   constexpr std::int64_t peers() const { return std::int64_t{left_peers} + right_peers; }
 };
@@ -28,7 +28,7 @@ using Kernel = void (*)(Scalars scalars, std::byte* out, const std::byte* left,
 /// Null unless `supports(reduction.type, reduction.op)`.
 Kernel reduce_kernel(const Reduction& reduction);
 
-/// Multiplies `left` by the factor and ignores `right`. Null unless `type` is floating.
+/// Multiplies `left` by the factor and ignores `right`.
 Kernel scale_kernel(DataType type);
 
 /// Copies with non-temporal stores. `out` and `bytes` are multiples of `block_bytes`.

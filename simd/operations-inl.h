@@ -118,7 +118,22 @@ struct RunningMean {
 struct Scale {
   template <class V>
   static HWY_INLINE V apply(V left, V /*right*/, Scalars scalars) {
-    return hn::Mul(left, broadcast<V>(scalars.factor));
+    return hn::Mul(left, broadcast<V>(scalars.factor.real));
+  }
+};
+
+struct IntegerScale {
+  template <class V>
+  static HWY_INLINE V apply(V left, V /*right*/, Scalars scalars) {
+    return hn::Mul(left, broadcast<V>(scalars.factor.whole));
+  }
+};
+
+struct BytePairScale {
+  template <class V>
+  static HWY_INLINE V apply(V left, V /*right*/, Scalars scalars) {
+    const V in_both_bytes = broadcast<V>((scalars.factor.whole & 0xFF) * 0x0101);
+    return BytePairProduct::apply(left, in_both_bytes, scalars);
   }
 };
 

@@ -22,7 +22,7 @@ class Transcoder {
       scalars_ = {work.reduction->left_peers, work.reduction->right_peers};
     } else if (work.factor) {
       kernel_ = scale_kernel(DataType::float32);
-      scalars_.factor = *work.factor;
+      scalars_.factor.real = *work.factor;
     }
   }
 

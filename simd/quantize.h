@@ -22,7 +22,9 @@ enum class Form : std::uint8_t {
   wire,    ///< Encoded.
 };
 
-constexpr bool can_quantize(DataType type) { return is_floating(type) && size_of(type) <= 4; }
+constexpr bool can_quantize(DataType type) {
+  return type == DataType::float32 || type == DataType::bfloat16 || type == DataType::float16;
+}
 
 constexpr std::size_t bytes_in_form(Form form, DataType type, Codec codec, std::size_t count) {
   if (form != Form::wire) return count * (form == Form::wide ? sizeof(float) : size_of(type));

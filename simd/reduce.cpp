@@ -59,7 +59,7 @@ void reduce(const Reduction& reduction, void* out, const void* left, const void*
       static_cast<const std::byte*>(right), count);
 }
 
-void scale(DataType type, void* out, const void* in, double factor, std::size_t count) {
+void scale(DataType type, void* out, const void* in, Factor factor, std::size_t count) {
   const auto* source = static_cast<const std::byte*>(in);
   run(scale_kernel(type), {.factor = factor}, type, static_cast<std::byte*>(out), source, source,
       count);

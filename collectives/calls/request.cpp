@@ -110,6 +110,41 @@ Result<void> check_quantization(const Request& request) {
   return {};
 }
 
+Result<void> check_scale(const Request& request) {
+  const double scale = request.options.scale;
+  if (request.op != Op::premul_sum || simd::can_scale(request.type, scale)) return {};
+  return invalid("the scale is {}, and must be a whole number that {} can hold", scale,
+                 name_of(request.type));
+}
+
+Result<void> check_factor(const Request& request) {
+  const CallOptions& options = request.options;
+  const Borrow& factor = options.factor;
+  if (factor.count == 0) return check_scale(request);
+  if (request.op != Op::premul_sum) return invalid("it has a factor, which is only for premul_sum");
+  if (auto valid = check_borrow(factor, "factor"); !valid) return valid;
+  if (factor.count != 1 || factor.type != request.type) {
+    return invalid("the factor is {} x {}, and must be 1 x {}", factor.count, name_of(factor.type),
+                   name_of(request.type));
+  }
+  if (options.scale != 1) {
+    return invalid("it has both a factor and a scale of {}; pass only one", options.scale);
+  }
+  if (is_on_device(factor)) {
+    // The stream copies it before the call writes anything, so it may lie anywhere.
+    if (options.stream_ordered) return {};
+    return invalid("the factor is on a device, which only a stream_ordered call allows");
+  }
+  const std::span<const std::byte> bytes = bytes_of(factor);
+  if (overlap(bytes, bytes_of(request.output)) ||
+      (request.overwrites_input() && overlap(bytes, bytes_of(request.input))) ||
+      (options.quantize.residual.count > 0 &&
+       overlap(bytes, bytes_of(options.quantize.residual)))) {
+    return invalid("the factor overlaps memory that the call writes");
+  }
+  return {};
+}
+
 Result<void> check_sizes(Request& request, int rank, int peers) {
   const Collective collective = request.collective;
   const std::size_t in = request.input.count;
@@ -168,7 +203,7 @@ bool overlap(std::span<const std::byte> one, std::span<const std::byte> other) {
 }
 
 Result<void> check_borrow(const Borrow& borrow, std::string_view role) {
-  if (borrow.type > DataType::float64) {
+  if (borrow.type > DataType::float8_e5m2) {
     return invalid("the type {} of the {} is unknown", static_cast<int>(borrow.type), role);
   }
   if (borrow.memory > MemoryKind::device) {
@@ -204,6 +239,7 @@ Result<void> Request::validate(int rank, int peers) {
   if (auto valid = reduces() ? check_op(*this) : Result<void>(); !valid) return valid;
   if (auto valid = check_policy(*this); !valid) return valid;
   if (auto valid = check_quantization(*this); !valid) return valid;
+  if (auto valid = check_factor(*this); !valid) return valid;
   if (auto valid = check_sizes(*this, rank, peers); !valid) return valid;
   return check_overlap(*this, rank);
 }

@@ -17,6 +17,12 @@ void copy_for(const Plan::Node& node, std::byte* target, const std::byte* source
   std::memcpy(target, source, bytes);
 }
 
+/// Only a step may ask, since a stream can fill the factor until the first wave begins.
+simd::Factor factor_of(const Job& job) {
+  return job.factor != nullptr ? simd::Factor::read(job.plan->type, job.factor)
+                               : simd::Factor::of(job.plan->type, job.scale);
+}
+
 }  // namespace
 
 void Wave::begin(const Job& job, UndoLog& undo, std::uint32_t index) {
@@ -129,7 +135,7 @@ bool Wave::make_scratch(const Step& step) {
       target.slot = std::move(scratch_[operand->offset].slot);
     }
   }
-  if (!target.slot) target.slot = slots_.take(bytes_of(step.target));
+  if (!target.slot) target.slot = job_->take_slot(slots_, bytes_of(step.target));
   target.data = target.slot.get();
   starved_ = starved_ || target.data == nullptr;
   return !starved_;
@@ -152,7 +158,7 @@ bool Wave::compute(const Plan::Node& node) {
     if (step.kind == Kind::reduce) {
       simd::reduce(reduction, target, left, address_of(step.right) + offset, count);
     } else if (step.kind == Kind::scale) {
-      simd::scale(plan_->type, target, left, job_->scale, count);
+      simd::scale(plan_->type, target, left, factor_of(*job_), count);
     } else {
       copy_for(node, target, left, bytes);
     }
@@ -176,7 +182,7 @@ bool Wave::transcode(const Plan::Node& node) {
     work.right = {address_of(step.right), step.right.form};
     work.reduction = {DataType::float32, job_->op, step.left.peers, step.right.peers, complete};
   }
-  if (step.kind == Kind::scale) work.factor = job_->scale;
+  if (step.kind == Kind::scale) work.factor = factor_of(*job_).real;
   if (job_->noise) {
     // A rank encodes each element once, and draws the same number for it if the call resumes.
     work.noise =

@@ -41,7 +41,7 @@ Result<Manifest> parse(std::span<const std::byte> bytes) {
       fields.back().count = reader.get_uint64();
     } else if (found == tag_and_type(type_tag, pbf_wire_type::varint) && !fields.empty()) {
       const std::uint64_t type = reader.get_uint64();
-      if (type > static_cast<std::uint64_t>(DataType::float64)) return malformed();
+      if (type > static_cast<std::uint64_t>(DataType::float8_e5m2)) return malformed();
       fields.back().type = static_cast<DataType>(type);
     } else {
       return malformed();

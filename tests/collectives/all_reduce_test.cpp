@@ -34,7 +34,8 @@ void expect_every_type_and_op(Communicator& comm) {
     for (int op_index = 0; op_index <= static_cast<int>(Op::premul_sum); ++op_index) {
       const auto type = static_cast<DataType>(type_index);
       const auto op = static_cast<Op>(op_index);
-      if (!simd::supports(type, op)) continue;
+      // The scales here are not whole, so numerics_test.cpp has that operator on integers.
+      if (!simd::supports(type, op) || (op == Op::premul_sum && !is_floating(type))) continue;
       for (const int count : {0, 1, comm.size() - 1, 1001, 2049}) {
         expect_right(comm, type, op, count, in_place = !in_place);
       }

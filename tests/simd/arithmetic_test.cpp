@@ -99,6 +99,13 @@ TEST(SimdArithmetic, DocumentedCases) {
       {{float32, Op::max}, 0x80000000, 0, 0},           // +0
       {{float32, Op::min}, 0xFFFFFFFF, 0, 0x7FC00000},  // The payload goes.
       {{float64, Op::sum}, ~Bits{0}, 0, 0x7FF8000000000000},
+      {{float8_e4m3, Op::sum}, 0x7E, 0x7E, 0x7E},        // 448 + 448 saturates,
+      {{float8_e4m3, Op::prod}, 0x7E, 0xFE, 0xFE},       // and keeps its sign.
+      {{float8_e4m3, Op::min}, 0xFF, 0, 0x7F},           // A NaN wins.
+      {{float8_e5m2, Op::sum}, 0x7B, 0x7B, 0x7B},        // 57344 + 57344 saturates,
+      {{float8_e5m2, Op::max}, 0x7C, 0, 0x7B},           // as does an infinity.
+      {{float8_e5m2, Op::sum}, 0x7C, 0xFC, 0x7F},        // Opposite infinities.
+      {{float8_e5m2, Op::avg, 3, 1}, 0x7B, 0xFB, 0x77},  // 28672
   };
   on_every_target([&] {
     for (const auto& known : cases) {

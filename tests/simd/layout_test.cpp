@@ -82,7 +82,7 @@ TEST(SimdLayout, Scaling) {
     const Operands operands = random_operands(type, counts.back());
     check_layouts(type, operands, expected_scaling(type, operands.left, 0.3), counts,
                   [&](void* out, const void* left, const void* /*right*/, std::size_t count) {
-                    scale(type, out, left, 0.3, count);
+                    scale(type, out, left, Factor::of(type, 0.3), count);
                   });
   }
 }

@@ -5,6 +5,7 @@
 #include <cmath>
 #include <limits>
 #include <stdexcept>
+#include <vector>
 
 namespace ferrule::simd::reference {
 namespace {
@@ -46,6 +47,36 @@ double decode_16(const Layout& layout, Bits bits) {
                            layout.min_exponent + binade - layout.fraction_bits);
 }
 
+double decode_8(DataType type, Bits bits) {
+  if (type == DataType::float8_e5m2) return decode_16(layout_of(DataType::float16), bits << 8);
+  if (bits % 128 == 127) return not_a_number;
+  const auto exponent = static_cast<int>(bits % 128 / 8);
+  const double fraction = static_cast<double>(bits % 8) / 8;
+  const double value = exponent == 0 ? fraction / 64 : std::ldexp(1 + fraction, exponent - 7);
+  return bits < 128 ? value : -value;
+}
+
+/// The points halfway between each finite value and the next, from zero up.
+std::vector<double> ties_of(DataType type) {
+  std::vector<double> ties;
+  for (Bits bits = 1; std::isfinite(decode_8(type, bits)); ++bits) {
+    ties.push_back((decode_8(type, bits - 1) + decode_8(type, bits)) / 2);
+  }
+  return ties;
+}
+
+/// Finds the nearest finite value.
+Bits encode_8(DataType type, double value) {
+  if (std::isnan(value)) return 0x7F;
+  static const std::vector<double> ties_of_e4m3 = ties_of(DataType::float8_e4m3);
+  static const std::vector<double> ties_of_e5m2 = ties_of(DataType::float8_e5m2);
+  const std::vector<double>& ties = type == DataType::float8_e4m3 ? ties_of_e4m3 : ties_of_e5m2;
+  const auto next = std::lower_bound(ties.begin(), ties.end(), std::fabs(value));
+  auto bits = static_cast<Bits>(next - ties.begin());
+  if (next != ties.end() && *next == std::fabs(value)) bits += bits % 2;
+  return std::signbit(value) ? bits + 128 : bits;
+}
+
 template <class Real>
 double reduce_reals(const Reduction& reduction, Real left, Real right) {
   if (std::isnan(left) || std::isnan(right)) return not_a_number;
@@ -56,7 +87,7 @@ double reduce_reals(const Reduction& reduction, Real left, Real right) {
     case Op::premul_sum:
       return left + right;
     case Op::avg:
-      if (reduction.type == DataType::float16) {
+      if (reduction.type == DataType::float16 || size_of(reduction.type) == 1) {
         return (left * static_cast<Real>(reduction.left_peers) +
                 right * static_cast<Real>(reduction.right_peers)) /
                peers;
@@ -82,6 +113,7 @@ Bits reduce_integers(const Reduction& reduction, Bits left, Bits right) {
   const Bits peers = Bits{reduction.left_peers} + reduction.right_peers;
   switch (reduction.op) {
     case Op::sum:
+    case Op::premul_sum:
       return sum;
     case Op::avg:
       if (!reduction.last) return sum;
@@ -112,12 +144,14 @@ Bits encode(DataType type, double value) {
   if (type == DataType::float32) {
     return std::isnan(value) ? 0x7FC00000 : std::bit_cast<std::uint32_t>(static_cast<float>(value));
   }
+  if (size_of(type) == 1) return encode_8(type, value);
   return encode_16(layout_of(type), value);
 }
 
 double decode(DataType type, Bits bits) {
   if (type == DataType::float64) return std::bit_cast<double>(bits);
   if (type == DataType::float32) return std::bit_cast<float>(static_cast<std::uint32_t>(bits));
+  if (size_of(type) == 1) return decode_8(type, bits);
   return decode_16(layout_of(type), bits);
 }
 

@@ -25,7 +25,8 @@ Bits all_ones(DataType type) { return ~Bits{0} >> (64 - 8 * size_of(type)); }
 Values edge_cases(DataType type) {
   const Bits sign = all_ones(type) / 2 + 1;
   Values values = {0, 1, 2, 3, 7, sign / 2, sign - 2, sign - 1};
-  if (is_floating(type)) {
+  // The 8-bit floats have a test of all their values.
+  if (is_floating(type) && size_of(type) > 1) {
     const Bits infinity = reference::encode(type, std::numeric_limits<double>::infinity());
     const Bits quiet_nan = reference::encode(type, std::numeric_limits<double>::quiet_NaN());
     const Bits min_normal = infinity & -infinity;
@@ -58,7 +59,7 @@ void on_every_target(const std::function<void()>& check) {
 std::vector<Reduction> all_reductions() {
   constexpr std::uint32_t most = std::numeric_limits<std::uint32_t>::max();
   std::vector<Reduction> reductions;
-  for (int t = 0; t <= static_cast<int>(DataType::float64); ++t) {
+  for (int t = 0; t <= static_cast<int>(DataType::float8_e5m2); ++t) {
     const auto type = static_cast<DataType>(t);
     for (int o = 0; o <= static_cast<int>(Op::premul_sum); ++o) {
       const auto op = static_cast<Op>(o);
@@ -133,7 +134,7 @@ Bytes reduced(const Reduction& reduction, Bytes left, const Bytes& right) {
 }
 
 Bytes scaled(DataType type, Bytes in, double factor) {
-  scale(type, in.data(), in.data(), factor, in.size() / size_of(type));
+  scale(type, in.data(), in.data(), Factor::of(type, factor), in.size() / size_of(type));
   return in;
 }
 

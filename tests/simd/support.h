@@ -17,8 +17,9 @@ using reference::Bits;
 using Values = std::vector<Bits>;
 using Bytes = std::vector<std::uint8_t>;
 
-inline constexpr DataType float_types[] = {DataType::float16, DataType::bfloat16, DataType::float32,
-                                           DataType::float64};
+inline constexpr DataType float_types[] = {DataType::float16,     DataType::bfloat16,
+                                           DataType::float32,     DataType::float64,
+                                           DataType::float8_e4m3, DataType::float8_e5m2};
 
 std::byte* raw(auto& values) { return reinterpret_cast<std::byte*>(values.data()); }
 
