@@ -36,11 +36,7 @@ target_link_libraries(ferrule
   PUBLIC tl::expected
   PRIVATE hwy::hwy OpenSSL::SSL PkgConfig::liburing PkgConfig::xxhash fmt::fmt
           Threads::Threads ${CMAKE_DL_LIBS})
-
-if(FERRULE_CUDA)
-  # The static runtime looks for the driver only when it is first called.
-  target_link_libraries(ferrule PRIVATE CUDA::cudart_static)
-endif()
+add_subdirectory(nccl)
 
 if(FERRULE_BUILD_BENCH OR FERRULE_BUILD_TESTS)
   add_subdirectory(bench)

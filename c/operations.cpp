@@ -36,7 +36,27 @@ std::span<const size_t> counts_of(const size_t* counts, size_t ranks) {
   return {counts, counts != nullptr ? ranks : 0};
 }
 
+/// One batch stands for all of this thread's nested ones.
+thread_local std::optional<StreamBatch> stream_batch;
+thread_local std::size_t stream_batch_depth = 0;
+
 }  // namespace
+
+void ferrule_stream_batch_begin() {
+  if (stream_batch_depth++ == 0) stream_batch.emplace();
+}
+
+ferrule_status ferrule_stream_batch_end() {
+  if (stream_batch_depth == 0) {
+    return fail(ErrorCode::invalid_argument, "this thread has not begun a stream batch");
+  }
+  if (--stream_batch_depth == 0) stream_batch.reset();
+  return FERRULE_OK;
+}
+
+ferrule_status ferrule_reserve_pinned(ferrule_communicator* comm, int device, size_t bytes) {
+  return guarded([&] { required(comm, "comm").reserve_pinned(device, bytes).value(); });
+}
 
 bool ferrule_ready(const ferrule_pending* pending) {
   return pending == nullptr || pending->ready();

@@ -126,7 +126,9 @@ CallOptions convert(const ferrule_call_options* options) {
           .quantize = {Codec{given.codec}, Rounding{given.rounding}, as_output(given.residual),
                        given.between_sites, given.top_k, given.value_bits},
           .timeout = timeout_of(given.timeout),
-          .stream = static_cast<CudaStream>(given.stream)};
+          .stream = static_cast<CudaStream>(given.stream),
+          .stream_ordered = given.stream_ordered,
+          .factor = as_input(given.factor)};
 }
 
 SyncOptions convert(const ferrule_sync_options* options) {

@@ -20,9 +20,3 @@ find_package(OpenSSL 3.0 REQUIRED)
 
 # Loaded privately at run time and never linked: see engine/base/memory.cpp.
 find_package(mimalloc REQUIRED)
-
-find_package(CUDAToolkit 11.0 QUIET)
-option(FERRULE_CUDA "Accept CUDA buffers; needs the CUDA toolkit" ${CUDAToolkit_FOUND})
-if(FERRULE_CUDA)
-  find_package(CUDAToolkit 11.0 REQUIRED)
-endif()

@@ -6,6 +6,8 @@ set(package_folder ${CMAKE_INSTALL_LIBDIR}/cmake/ferrule)
 install(TARGETS ferrule ferrule_shared EXPORT ferrule-targets
   INCLUDES DESTINATION ${CMAKE_INSTALL_INCLUDEDIR})
 install(TARGETS ferrule_command)
+# No loader searches this folder, and `ferrule nccl-path` finds it from the command's own.
+install(TARGETS ferrule_nccl LIBRARY DESTINATION lib/ferrule NAMELINK_SKIP)
 if(FERRULE_BUILD_BENCH)
   install(TARGETS ferrule-bench)
 endif()
@@ -22,9 +24,6 @@ install(FILES ${PROJECT_BINARY_DIR}/ferrule-config.cmake
 
 # The prefix is relative to the file, so that an unpacked archive works wherever it lies.
 file(RELATIVE_PATH way_to_prefix ${CMAKE_INSTALL_FULL_LIBDIR}/pkgconfig ${CMAKE_INSTALL_PREFIX})
-if(FERRULE_CUDA)
-  set(cuda_flags "-L${CUDAToolkit_LIBRARY_DIR} -lcudart_static -lrt")
-endif()
 foreach(name ferrule ferrule-c)
   configure_file(cmake/${name}.pc.in ${name}.pc @ONLY)
   install(FILES ${PROJECT_BINARY_DIR}/${name}.pc DESTINATION ${CMAKE_INSTALL_LIBDIR}/pkgconfig)
@@ -44,6 +43,8 @@ set(CPACK_DEBIAN_PACKAGE_RECOMMENDS
 set(CPACK_RPM_FILE_NAME RPM-DEFAULT)
 set(CPACK_RPM_PACKAGE_LICENSE MIT)
 set(CPACK_RPM_PACKAGE_REQUIRES mimalloc)
+# Otherwise a package that needs NCCL could be given this one in its place.
+set(CPACK_RPM_SPEC_MORE_DEFINE "%global __provides_exclude ^libnccl")
 set(CPACK_RPM_EXCLUDE_FROM_AUTO_FILELIST_ADDITION /usr/lib/systemd /usr/lib/systemd/system
   /usr/${CMAKE_INSTALL_LIBDIR}/cmake /usr/${CMAKE_INSTALL_LIBDIR}/pkgconfig)
 include(CPack)

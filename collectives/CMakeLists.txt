@@ -1,7 +1,8 @@
 ferrule_layer(collectives
   api/communicator.cpp api/communicator_impl.cpp api/feed.cpp api/follower_impl.cpp
   api/internals.cpp api/optimize_ring.cpp api/pending.cpp api/placement.cpp api/publisher.cpp
-  api/settings.cpp api/snapshot_copier.cpp api/split.cpp api/subscriber.cpp api/sync.cpp
+  api/settings.cpp api/snapshot_copier.cpp api/split.cpp api/stream_order.cpp api/subscriber.cpp
+  api/sync.cpp
   calls/collective_call.cpp calls/digest.cpp calls/epoch_hierarchy.cpp calls/loan.cpp
   calls/operation.cpp calls/request.cpp
   executor/detaching.cpp executor/executor.cpp executor/plan.cpp executor/roll_back.cpp
@@ -15,7 +16,7 @@ ferrule_layer(collectives
   runtime/device_copies.cpp runtime/executors.cpp runtime/follower_node.cpp
   runtime/follower_wire.cpp runtime/follower_wires.cpp runtime/link_checks.cpp runtime/link_table.cpp
   runtime/link_target.cpp runtime/local_peer.cpp runtime/mailbox.cpp runtime/matcher.cpp
-  runtime/peer_listener.cpp runtime/planner.cpp runtime/trial_dials.cpp
+  runtime/peer_listener.cpp runtime/planner.cpp runtime/stream_gates.cpp runtime/trial_dials.cpp
   schedules/all_reduce.cpp schedules/cost_model.cpp schedules/doubling.cpp schedules/exchange.cpp
   schedules/hierarchy.cpp schedules/prices.cpp schedules/routing.cpp schedules/scan.cpp
   schedules/schedule.cpp schedules/sparse.cpp schedules/trees.cpp

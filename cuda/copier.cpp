@@ -14,10 +14,11 @@ using namespace std::chrono_literals;
 constexpr std::size_t max_copies_in_flight = 64;
 /// The copy of a slice takes less than this, and the shortest sleep takes more.
 constexpr Duration spin_time = 50us;
+/// Half of it covers the collectives in flight on a LAN, and messages may have the other half.
+constexpr std::size_t slot_bytes_per_reactor = 16 * mib;
+constexpr std::size_t max_pinned_slot_bytes = 64 * mib;
 
 }  // namespace
-
-Duration pause_after(Duration waited) { return std::min<Duration>(waited / 8, 250us); }
 
 /// A step that runs out of memory fails the copier, as one that CUDA refuses does.
 template <class Function>
@@ -29,15 +30,53 @@ void Copier::attempt(const Function& step) {
   }
 }
 
-Result<void> Copier::ensure_running() {
-  if (thread_.joinable()) return {};
+Result<const Streams*> Copier::prepare(Context context) {
+  const std::lock_guard lock(preparing_);
+  if (!thread_.joinable()) {
+    if (const auto started = start(context); !started) return started.error();
+  }
+  Streams& streams = streams_[context];
+  for (Stream& stream : streams) {
+    if (stream) continue;
+    auto made = make_stream(context);
+    if (!made) return made.error();
+    stream = std::move(*made);
+  }
+  return &streams;
+}
+
+Result<void> Copier::start(Context context) {
+  pins_.reserve(slots_.size() + 1);
   auto window = Memory::allocate(huge_page_bytes);
   if (!window) return window.error();
-  window_ = std::move(*window);
   auto thread = start_thread([this] { run(); });
   if (!thread) return thread.error();
   thread_ = std::move(*thread);
+  window_ = std::move(*window);
+  if (!try_pin(context, window_)) return {};
+  for (Memory& slots : slots_) {
+    const std::size_t share = max_pinned_slot_bytes / slots_.size() / huge_page_bytes;
+    auto memory = Memory::allocate(
+        std::clamp(share * huge_page_bytes, huge_page_bytes, slot_bytes_per_reactor));
+    if (!memory) break;
+    slots = std::move(*memory);
+    if (try_pin(context, slots)) continue;
+    slots = Memory();
+    break;
+  }
   return {};
+}
+
+/// Copies through pageable memory are slower, and give the same bytes.
+bool Copier::try_pin(Context context, const Memory& memory) {
+  auto pinned = pin(context, memory.bytes());
+  if (!pinned) {
+    log_debug("copies with the device use pageable memory: {}", pinned.error().message);
+    return false;
+  }
+  pins_.push_back(std::move(*pinned));
+  pinned_bytes_ += memory.size();
+  return true;
 }
 
 void Copier::stop() {
@@ -48,7 +87,10 @@ void Copier::stop() {
   }
   ordered_.notify_one();
   thread_.join();
+  streams_.clear();
+  pins_.clear();
   window_ = Memory();
+  for (Memory& slots : slots_) slots = Memory();
   pinned_bytes_ -= pinned_bytes();
 }
 
@@ -83,8 +125,6 @@ void Copier::run() {
     }
   }
   watches_.clear();
-  queues_.clear();
-  pins_.clear();
 }
 
 bool Copier::take_orders() {
@@ -96,8 +136,7 @@ bool Copier::take_orders() {
     } else if (kind == Order::Kind::watch) {
       attempt([this] { watches_.push_back(orders_.pop()); });
     } else if (kind == Order::Kind::retire) {
-      const Order order = orders_.pop();
-      std::ignore = enter(order.device);
+      orders_.pop();
     } else if (copies_in_flight_ == 0) {
       watches_.clear();
       attempt(orders_.pop().done);
@@ -109,46 +148,31 @@ bool Copier::take_orders() {
 }
 
 void Copier::begin_copy(Order order) {
-  const int device = order.lease->device_;
-  CopyQueue* queue = nullptr;
+  const Queue queue = queue_of(order.lease->streams_[static_cast<int>(order.copy.direction)]);
+  Fifo<Order>* copies = nullptr;
   Result<Event> event = out_of_memory(ErrorCode::system);
   attempt([&] {
-    if (auto entered = enter(device); !entered) return void(event = std::move(entered.error()));
-    queue = &queues_[{device, order.copy.direction}];
-    queue->copies.reserve(max_copies_in_flight);
-    event = start_on(*queue, order.copy);
+    copies = &copies_[queue.stream];
+    copies->reserve(max_copies_in_flight);
+    const auto enqueued = enqueue_copy(queue, order.copy);
+    event = enqueued ? mark(queue) : enqueued.error();
+    // A copy that has failed must not be under way any more.
+    if (enqueued && !event) std::ignore = synchronize(queue);
   });
   if (!event) return end_copy(std::move(order), std::move(event.error()));
   order.event = std::move(*event);
-  queue->copies.push(std::move(order));
+  copies->push(std::move(order));
   ++copies_in_flight_;
-}
-
-Result<Event> Copier::start_on(CopyQueue& queue, const Copy& copy) {
-  if (!queue.stream) {
-    auto stream = make_stream();
-    if (!stream) return stream.error();
-    queue.stream = std::move(*stream);
-  }
-  const std::byte* host = copy.direction == Direction::to_host ? copy.target : copy.source;
-  const std::byte* page = host - reinterpret_cast<std::uintptr_t>(host) % huge_page_bytes;
-  if (copy.pooled && pinned_bytes() < max_pinned_bytes && !pins_.contains(page)) {
-    auto pinned = pin({const_cast<std::byte*>(page), huge_page_bytes});
-    if (!pinned) return pinned.error();
-    pins_.emplace(page, std::move(*pinned));
-    pinned_bytes_ += huge_page_bytes;
-  }
-  return start(copy, queue.stream);
 }
 
 bool Copier::end_copies() {
   const std::size_t before = copies_in_flight_;
-  for (auto& [key, queue] : queues_) {
-    while (!queue.copies.empty()) {
-      const auto passed = has_passed(queue.copies.front().event);
+  for (auto& [stream, copies] : copies_) {
+    while (!copies.empty()) {
+      const auto passed = has_passed(copies.front().event);
       if (passed && !*passed) break;
       --copies_in_flight_;
-      end_copy(queue.copies.pop(), passed ? Result<void>() : passed.error());
+      end_copy(copies.pop(), passed ? Result<void>() : passed.error());
     }
   }
   return copies_in_flight_ < before;
@@ -163,8 +187,7 @@ void Copier::end_copy(Order order, const Result<void>& outcome) {
 
 bool Copier::end_watches() {
   return std::erase_if(watches_, [&](const Order& watch) {
-           const Result<void> entered = enter(watch.lease->device_);
-           const Result<bool> passed = entered ? has_passed(watch.lease->ready_) : entered.error();
+           const Result<bool> passed = has_passed(watch.lease->ready_);
            if (!passed) fail(passed.error());
            if (!failed_ && *passed) attempt(watch.done);
            return failed_ || *passed;

@@ -18,18 +18,12 @@
 
 namespace ferrule::cuda {
 
-/// Slots beyond this stay pageable, and their copies go through the driver's own buffers.
-inline constexpr std::size_t max_pinned_bytes = 64 * mib;
-
-/// How long to sleep before asking again about an event that has been awaited for that long.
-Duration pause_after(Duration waited);
-
 class Copier {
  public:
   /// `on_failure` runs once, on the copier's thread. From then on copies are still tried, so that
-  /// inputs can be restored, but none is reported as done.
-  explicit Copier(std::function<void(const Error&)> on_failure)
-      : on_failure_(std::move(on_failure)) {}
+  /// inputs can be restored, but none is reported as done. It pins slots for so many `reactors`.
+  Copier(std::size_t reactors, std::function<void(const Error&)> on_failure)
+      : on_failure_(std::move(on_failure)), slots_(reactors) {}
   Copier(const Copier&) = delete;
   Copier& operator=(const Copier&) = delete;
   ~Copier() { stop(); }
@@ -41,8 +35,14 @@ class Copier {
   /// starts nothing that comes later until then.
   void fence(Task done) { submit({Order::Kind::fence, nullptr, {}, std::move(done)}); }
 
-  /// Memory for the `pooled` copies of the calling thread, once a lease has been taken.
+  // These two are there once a lease has been taken.
+
+  /// Memory for the copies of the calling thread. It is pinned, unless CUDA refused that.
   [[nodiscard]] std::span<std::byte> window() const { return window_.bytes(); }
+  /// Pinned memory for that reactor, which must keep it until after `stop`. It is empty if CUDA
+  /// refused to pin it, and when it has been taken.
+  [[nodiscard]] Memory take_slots(std::size_t reactor) { return std::move(slots_[reactor]); }
+
   [[nodiscard]] std::uint64_t pinned_bytes() const { return pinned_bytes_.get(); }
 
  private:
@@ -54,16 +54,12 @@ class Copier {
     Copy copy{};
     Task done{};
     Event event{};
-    int device = 0;  ///< Of the event to retire.
   };
 
-  /// One direction of one device. Its copies end in order.
-  struct CopyQueue {
-    Stream stream;
-    Fifo<Order> copies;
-  };
-
-  Result<void> ensure_running();
+  /// On the caller's thread, so that no call in flight has to wait for a pin or a new stream.
+  Result<const Streams*> prepare(Context context);
+  Result<void> start(Context context);
+  bool try_pin(Context context, const Memory& memory);
   void submit(Order order);
 
   template <class Function>
@@ -71,15 +67,19 @@ class Copier {
   void run();
   bool take_orders();
   void begin_copy(Order order);
-  Result<Event> start_on(CopyQueue& queue, const Copy& copy);
   bool end_copies();
   void end_copy(Order order, const Result<void>& outcome);
   bool end_watches();
   void fail(const Error& error);
 
   std::function<void(const Error&)> on_failure_;
-  Memory window_;
   Counter pinned_bytes_;
+
+  std::mutex preparing_;
+  Memory window_;
+  std::vector<Memory> slots_;
+  std::vector<Pin> pins_;
+  std::map<Context, Streams> streams_;
   std::thread thread_;
 
   std::mutex mutex_;
@@ -90,9 +90,8 @@ class Copier {
   // The thread's own.
   Fifo<Order> orders_;
   std::vector<Order> watches_;
-  std::map<std::pair<int, Direction>, CopyQueue> queues_;
+  std::map<CudaStream, Fifo<Order>> copies_;  // Those of one stream end in order.
   std::size_t copies_in_flight_ = 0;
-  std::map<const std::byte*, Pin> pins_;
   bool failed_ = false;
 };
 

@@ -5,17 +5,18 @@
 
 namespace ferrule::cuda {
 
-Result<std::shared_ptr<Lease>> Lease::take(Copier& copier, int device, CudaStream stream) {
-  auto ready = mark(device, stream);
+Result<std::shared_ptr<Lease>> Lease::take(Copier& copier, Queue queue) {
+  if (const auto usable = check_not_captured(queue); !usable) return usable.error();
+  auto ready = mark(queue);
   if (!ready) return ready.error();
-  if (const auto running = copier.ensure_running(); !running) return running.error();
-  return std::shared_ptr<Lease>(new Lease(copier, device, std::move(*ready)));
+  const auto streams = copier.prepare(queue.context);
+  if (!streams) return streams.error();
+  return std::shared_ptr<Lease>(new Lease(copier, **streams, std::move(*ready)));
 }
 
 Lease::~Lease() {
   try {
-    copier_.submit(
-        {.kind = Copier::Order::Kind::retire, .event = std::move(ready_), .device = device_});
+    copier_.submit({.kind = Copier::Order::Kind::retire, .event = std::move(ready_)});
   } catch (const std::bad_alloc&) {
     // The event has been destroyed here instead.
   }

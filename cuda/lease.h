@@ -2,6 +2,7 @@
 // the last copy has let go of the memory.
 #pragma once
 
+#include <array>
 #include <atomic>
 #include <stop_token>
 
@@ -13,10 +14,13 @@ namespace ferrule::cuda {
 
 class Copier;
 
+/// The copier's streams for one context, by direction.
+using Streams = std::array<Stream, 2>;
+
 class Lease : public std::enable_shared_from_this<Lease> {
  public:
   /// On the caller's thread, since the default streams belong to it.
-  static Result<std::shared_ptr<Lease>> take(Copier& copier, int device, CudaStream stream);
+  static Result<std::shared_ptr<Lease>> take(Copier& copier, Queue queue);
   /// For a forked child, which has neither the copier's thread nor CUDA.
   static void abandon(const std::shared_ptr<Lease>& lease) { lease->abandoned_ = lease; }
   /// Leaves the CUDA call to the copier, since a reactor may be the last owner.
@@ -41,12 +45,12 @@ class Lease : public std::enable_shared_from_this<Lease> {
  private:
   friend Copier;
 
-  Lease(Copier& copier, int device, Event ready)
-      : copier_(copier), device_(device), ready_(std::move(ready)) {}
+  Lease(Copier& copier, const Streams& streams, Event ready)
+      : copier_(copier), streams_(streams), ready_(std::move(ready)) {}
   void end_copy(const Result<void>& outcome);
 
   Copier& copier_;
-  const int device_;
+  const Streams& streams_;
   Event ready_;
   std::shared_ptr<Lease> abandoned_;
   std::atomic<std::uint32_t> copies_{0};

@@ -1,131 +1,213 @@
 #include "cuda/runtime.h"
 
-#include <cuda_runtime_api.h>
+#include <sys/mman.h>
 
+#include <algorithm>
+#include <cerrno>
+#include <map>
+#include <mutex>
+
+#include "cuda/driver.h"
 #include "engine/base/diagnostics.h"
 
 namespace ferrule::cuda {
 namespace {
 
-/// Also clears the thread's last error, which the application would take for one of its own.
-Error failure(std::string_view action, cudaError_t status) {
-  cudaGetLastError();
-  return make_error(ErrorCode::system, "CUDA cannot {}: {}", action, cudaGetErrorString(status));
+/// Whoever has a context has loaded the driver.
+const Driver& loaded() { return *driver(); }
+
+DeviceAddress address_of(const void* data) { return reinterpret_cast<DeviceAddress>(data); }
+
+/// Gives the first status that is not a success.
+template <class Call>
+Status in_context(Context context, const Call& call) {
+  if (const Status pushed = loaded().push_context(context)) return pushed;
+  // In the default mode, some of our calls would spoil a graph that the program is capturing.
+  int mode = relaxed_capture_mode;
+  const bool relaxed = loaded().exchange_capture_mode(&mode) == 0;
+  const Status status = call(loaded());
+  if (relaxed) loaded().exchange_capture_mode(&mode);
+  loaded().pop_context(&context);
+  return status;
 }
 
-Result<void> select(int device) {
-  const cudaError_t status = cudaSetDevice(device);
-  if (status != cudaSuccess) return failure(fmt::format("use device {}", device), status);
-  return {};
+template <class Call>
+Result<void> run(Context context, std::string_view action, const Call& call) {
+  return check(in_context(context, call), action);
 }
 
-template <class Action>
-auto with_device(int device, const Action& action) -> decltype(action()) {
-  int current = 0;
-  if (const auto status = cudaGetDevice(&current)) return failure("find a device", status);
-  if (current == device) return action();
-  if (const auto selected = select(device); !selected) return selected.error();
-  auto result = action();
-  if (const auto restored = select(current); !restored) return restored.error();
-  return result;
+Result<Event> make_event(Context context) {
+  CUevent_st* event = nullptr;
+  const auto made = run(context, "create an event", [&](const Driver& cuda) {
+    return cuda.create_event(&event, event_without_timing);
+  });
+  if (!made) return made.error();
+  return Event(event, {context});
 }
 
-Result<Event> record(cudaStream_t stream) {
-  cudaEvent_t created = nullptr;
-  if (const auto status = cudaEventCreateWithFlags(&created, cudaEventDisableTiming)) {
-    return failure("create an event", status);
-  }
-  Event event(created);
-  if (const auto status = cudaEventRecord(created, stream)) {
-    return failure("use the stream with the device of the memory", status);
-  }
-  return event;
+Result<void> enqueue_flag(Queue queue, Flag flag, decltype(Driver::write_word) Driver::*operation,
+                          unsigned mode) {
+  return run(queue.context, "order a call on the stream", [&](const Driver& cuda) {
+    DeviceAddress word = 0;
+    if (const Status mapped = cuda.get_device_address(&word, flag.word, 0)) return mapped;
+    return (cuda.*operation)(queue.stream, word, flag.ticket, mode);
+  });
 }
 
 }  // namespace
 
-void Destroy::operator()(CUevent_st* event) const { cudaEventDestroy(event); }
-void Destroy::operator()(CUstream_st* stream) const { cudaStreamDestroy(stream); }
-void Destroy::operator()(std::byte* pinned) const { cudaHostUnregister(pinned); }
+void Destroy::operator()(CUevent_st* event) const {
+  in_context(context, [&](const Driver& cuda) { return cuda.destroy_event(event); });
+}
 
-Result<std::optional<int>> device_of(const std::byte* address) {
-  cudaPointerAttributes attributes{};
-  if (const auto status = cudaPointerGetAttributes(&attributes, address)) {
-    return failure("look up device memory", status);
+void Destroy::operator()(CUstream_st* stream) const {
+  in_context(context, [&](const Driver& cuda) { return cuda.destroy_stream(stream); });
+}
+
+void Destroy::operator()(std::byte* pinned) const {
+  in_context(context, [&](const Driver& cuda) { return cuda.unpin(pinned); });
+}
+
+Duration pause_after(Duration waited) {
+  return std::min<Duration>(waited / 8, std::chrono::microseconds(250));
+}
+
+Result<Context> primary_context(int device) {
+  if (!driver()) return driver().error();
+  struct Retained {
+    std::mutex mutex;
+    std::map<int, Context> contexts;
+  };
+  // They are never released, since device memory may be freed as late as the end of the process.
+  static auto* const retained = new Retained();
+  const std::lock_guard lock(retained->mutex);
+  Context& context = retained->contexts[device];
+  if (context != nullptr) return context;
+  int handle = 0;
+  Context found = nullptr;
+  Status status = loaded().get_device(&handle, device);
+  if (status == 0) status = loaded().retain_primary_context(&found, handle);
+  if (status != 0) return check(status, fmt::format("use device {}", device)).error();
+  return context = found;
+}
+
+Result<std::optional<Device>> device_of(const std::byte* address) {
+  if (!driver()) return driver().error();
+  Device device;
+  unsigned type = 0;
+  unsigned managed = 0;
+  int attributes[] = {context_attribute, ordinal_attribute, memory_type_attribute,
+                      managed_attribute};
+  void* values[] = {&device.context, &device.ordinal, &type, &managed};
+  const Status status =
+      loaded().get_pointer_attributes(std::size(values), attributes, values, address_of(address));
+  if (status != 0) return check(status, "look up device memory").error();
+  if (type != device_memory_type && managed == 0) return std::optional<Device>();
+  // Memory from a pool or from the virtual memory calls belongs to a device, and to no context.
+  if (device.context == nullptr) {
+    const auto primary = primary_context(device.ordinal);
+    if (!primary) return primary.error();
+    device.context = *primary;
   }
-  if (attributes.type != cudaMemoryTypeDevice && attributes.type != cudaMemoryTypeManaged) {
-    return std::optional<int>();
-  }
-  return std::optional(attributes.device);
+  return std::optional(device);
+}
+
+Result<void> check_health(Context context) {
+  const auto event = make_event(context);
+  const Result<bool> passed = event ? has_passed(*event) : event.error();
+  return passed ? Result<void>() : passed.error();
 }
 
 Result<void*> allocate(int device, std::size_t bytes) {
-  return with_device(device, [&]() -> Result<void*> {
-    void* data = nullptr;
-    if (const auto status = cudaMalloc(&data, bytes)) {
-      return failure(fmt::format("allocate {} bytes on device {}", bytes, device), status);
-    }
-    return data;
-  });
+  const auto context = primary_context(device);
+  if (!context) return context.error();
+  if (bytes == 0) return nullptr;
+  DeviceAddress address = 0;
+  const auto allocated = run(*context, fmt::format("allocate {} bytes on device {}", bytes, device),
+                             [&](const Driver& cuda) { return cuda.allocate(&address, bytes); });
+  if (!allocated) return allocated.error();
+  return reinterpret_cast<void*>(address);  // NOLINT(performance-no-int-to-ptr)
 }
 
-void deallocate(void* data) { cudaFree(data); }
+void deallocate(void* data) {
+  Context context = nullptr;
+  int attribute = context_attribute;
+  void* value = &context;
+  if (loaded().get_pointer_attributes(1, &attribute, &value, address_of(data)) != 0) return;
+  in_context(context, [&](const Driver& cuda) { return cuda.deallocate(address_of(data)); });
+}
 
-Result<Event> mark(int device, CudaStream stream) {
-  return with_device(device, [&]() -> Result<Event> {
-    cudaStreamCaptureStatus capture = cudaStreamCaptureStatusNone;
-    if (const auto status = cudaStreamIsCapturing(stream, &capture)) {
-      return failure("use the stream", status);
-    }
-    if (capture != cudaStreamCaptureStatusNone) {
-      return invalid("the stream is being captured, and a call cannot be part of a CUDA graph");
-    }
-    return record(stream);
+Result<Pin> pin(Context context, std::span<std::byte> memory) {
+  // A fork would copy all pinned pages at once. On older kernels it would even leave the device
+  // with the child's pages.
+  if (::madvise(memory.data(), memory.size(), MADV_DONTFORK) != 0) {
+    return system_error("cannot keep pinned memory out of forks", errno);
+  }
+  const auto pinned = run(context, "pin host memory", [&](const Driver& cuda) {
+    return cuda.pin(memory.data(), memory.size(), pin_for_all_contexts | pin_and_map);
   });
+  if (!pinned) return pinned.error();
+  return Pin(memory.data(), {context});
+}
+
+Result<Stream> make_stream(Context context) {
+  CudaStream stream = nullptr;
+  const auto made = run(context, "create a stream", [&](const Driver& cuda) {
+    return cuda.create_stream(&stream, non_blocking_stream);
+  });
+  if (!made) return made.error();
+  return Stream(stream, {context});
+}
+
+Result<void> check_not_captured(Queue queue) {
+  int capture = not_capturing;
+  auto asked = run(queue.context, "use the stream", [&](const Driver& cuda) {
+    return cuda.get_capture_status(queue.stream, &capture);
+  });
+  if (!asked || capture == not_capturing) return asked;
+  return invalid("the stream is being captured, and a call cannot be part of a CUDA graph");
+}
+
+Result<Event> mark(Queue queue) {
+  auto event = make_event(queue.context);
+  if (!event) return event;
+  const auto recorded =
+      run(queue.context, "use the stream with the device of the memory",
+          [&](const Driver& cuda) { return cuda.record_event(event->get(), queue.stream); });
+  if (!recorded) return recorded.error();
+  return event;
 }
 
 Result<bool> has_passed(const Event& event) {
-  const cudaError_t status = cudaEventQuery(event.get());
-  if (status != cudaSuccess && status != cudaErrorNotReady) {
-    return failure("finish the work on a stream", status);
-  }
-  return status == cudaSuccess;
+  const Status status = in_context(event.get_deleter().context, [&](const Driver& cuda) {
+    return cuda.query_event(event.get());
+  });
+  if (status == 0 || status == not_ready) return status == 0;
+  return check(status, "finish the work on a stream").error();
 }
 
-Result<void> enter(int device) {
-  auto selected = select(device);
-  // In the default mode, our queries would spoil a graph that the application is capturing.
-  cudaStreamCaptureMode mode = cudaStreamCaptureModeRelaxed;
-  cudaThreadExchangeStreamCaptureMode(&mode);
-  return selected;
+Result<void> synchronize(Queue queue) {
+  return run(queue.context, "finish the work on a stream",
+             [&](const Driver& cuda) { return cuda.synchronize_stream(queue.stream); });
 }
 
-Result<Stream> make_stream() {
-  cudaStream_t stream = nullptr;
-  if (const auto status = cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking)) {
-    return failure("create a stream", status);
+Result<void> enqueue_copy(Queue queue, const Copy& copy) {
+  if (copy.direction == Direction::to_host) {
+    return run(queue.context, "copy from the device", [&](const Driver& cuda) {
+      return cuda.copy_to_host(copy.target, address_of(copy.source), copy.bytes, queue.stream);
+    });
   }
-  return Stream(stream);
+  return run(queue.context, "copy to the device", [&](const Driver& cuda) {
+    return cuda.copy_to_device(address_of(copy.target), copy.source, copy.bytes, queue.stream);
+  });
 }
 
-Result<Pin> pin(std::span<std::byte> memory) {
-  if (const auto status =
-          cudaHostRegister(memory.data(), memory.size(), cudaHostRegisterPortable)) {
-    return failure("pin host memory", status);
-  }
-  return Pin(memory.data());
+Result<void> enqueue_raise(Queue queue, Flag flag) {
+  return enqueue_flag(queue, flag, &Driver::write_word, write_behind_barrier);
 }
 
-Result<Event> start(const Copy& copy, const Stream& stream) {
-  const bool to_host = copy.direction == Direction::to_host;
-  const cudaMemcpyKind kind = to_host ? cudaMemcpyDeviceToHost : cudaMemcpyHostToDevice;
-  if (const auto status =
-          cudaMemcpyAsync(copy.target, copy.source, copy.bytes, kind, stream.get())) {
-    return failure(to_host ? "copy from the device" : "copy to the device", status);
-  }
-  auto event = record(stream.get());
-  if (!event) cudaStreamSynchronize(stream.get());
-  return event;
+Result<void> enqueue_wait(Queue queue, Flag flag) {
+  return enqueue_flag(queue, flag, &Driver::wait_for_word, wait_until_at_least);
 }
 
 }  // namespace ferrule::cuda

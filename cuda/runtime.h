@@ -1,4 +1,7 @@
-// The calls that Ferrule makes to the CUDA runtime, with handles that free themselves.
+// The calls that Ferrule makes to CUDA, with handles that free themselves.
+//
+// Any thread may make them. Each runs in the context that it is given, and leaves the thread's own
+// context as it was. So none creates a context on a device that the program does not use.
 #pragma once
 
 #include <ferrule/options.h>
@@ -10,11 +13,24 @@
 #include <optional>
 #include <span>
 
+#include "cuda/flag.h"
+#include "engine/base/clock.h"
+
+struct CUctx_st;
 struct CUevent_st;
 
 namespace ferrule::cuda {
 
+using Context = CUctx_st*;
+
+struct Device {
+  int ordinal = 0;
+  Context context = nullptr;
+};
+
 struct Destroy {
+  Context context = nullptr;
+
   void operator()(CUevent_st* event) const;
   void operator()(CUstream_st* stream) const;
   void operator()(std::byte* pinned) const;
@@ -32,28 +48,45 @@ struct Copy {
   std::byte* target = nullptr;
   const std::byte* source = nullptr;
   std::size_t bytes = 0;
-  /// Its host side lies in one aligned huge page that outlives the copier, and is worth pinning.
-  bool pooled = false;
 };
 
-// For any thread. They leave its current device as it was.
+/// Anybody's stream, with the context that gives the default streams their meaning.
+struct Queue {
+  Context context = nullptr;
+  CudaStream stream = nullptr;
 
+  bool operator==(const Queue&) const = default;
+};
+
+inline Queue queue_of(const Stream& stream) { return {stream.get_deleter().context, stream.get()}; }
+
+/// How long to sleep before asking again about a stream that has been awaited for that long.
+Duration pause_after(Duration waited);
+
+/// The context that the CUDA runtime uses for that device. This creates it if nobody has yet.
+Result<Context> primary_context(int device);
 /// Empty for anything but device and managed memory.
-Result<std::optional<int>> device_of(const std::byte* address);
+Result<std::optional<Device>> device_of(const std::byte* address);
+/// Fails if a kernel has faulted, after which no stream of the context moves.
+Result<void> check_health(Context context);
+
 Result<void*> allocate(int device, std::size_t bytes);
 void deallocate(void* data);
-/// An event behind the work that is now queued on a stream of that device.
-Result<Event> mark(int device, CudaStream stream);
-Result<bool> has_passed(const Event& event);
+/// The memory is whole pages, and a forked child no longer gets them.
+Result<Pin> pin(Context context, std::span<std::byte> memory);
 
-// For a thread of our own.
-
-/// Makes the device current for the calls below.
-Result<void> enter(int device);
 /// It does not synchronise with the default stream.
-Result<Stream> make_stream();
-Result<Pin> pin(std::span<std::byte> memory);
-/// The event passes when the copy is done. After a failure no copy is under way.
-Result<Event> start(const Copy& copy, const Stream& stream);
+Result<Stream> make_stream(Context context);
+Result<void> check_not_captured(Queue queue);
+/// An event behind the work that is now queued.
+Result<Event> mark(Queue queue);
+Result<bool> has_passed(const Event& event);
+Result<void> synchronize(Queue queue);
+
+// These add work to a stream. A flag lies in pinned memory.
+
+Result<void> enqueue_copy(Queue queue, const Copy& copy);
+Result<void> enqueue_raise(Queue queue, Flag flag);
+Result<void> enqueue_wait(Queue queue, Flag flag);
 
 }  // namespace ferrule::cuda

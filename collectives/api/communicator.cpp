@@ -101,6 +101,13 @@ Statistics Communicator::statistics() const { return impl_->statistics(); }
 void Communicator::close() { impl_->close(); }
 void Communicator::abort() { impl_->abort(); }
 
+Result<void> Communicator::reserve_pinned(int device, std::size_t bytes) try {
+  if (auto usable = impl_->check_open(); !usable) return usable;
+  return impl_->stream_order().reserve(device, bytes);
+} catch (const std::bad_alloc&) {
+  return out_of_memory(ErrorCode::system);
+}
+
 Pending Communicator::count_waiting() { return impl_->start(poll(Purpose::count_waiting)); }
 
 Pending Communicator::refuse(std::string_view cause) {
@@ -251,8 +258,11 @@ std::vector<Result<Report>> Communicator::exchange(std::span<const Send> sends,
   std::vector<Result<Report>> outcomes;
   std::vector<Pending> started;
   make_room(*impl_, sends.size() + receives.size(), outcomes, started);
-  for (const Send& message : sends) started.push_back(send(message, options));
-  for (const Receive& message : receives) started.push_back(receive(message, options));
+  {
+    const StreamBatch side_by_side;
+    for (const Send& message : sends) started.push_back(send(message, options));
+    for (const Receive& message : receives) started.push_back(receive(message, options));
+  }
   for (Pending& pending : started) outcomes.push_back(std::move(pending).wait());
   return outcomes;
 }

@@ -9,20 +9,24 @@ namespace {
 
 /// Up to this size, two thread wake-ups are a part of an operation's time that is worth saving.
 constexpr std::size_t max_inline_bytes = 4 * mib;
-constexpr Duration interrupt_interval = std::chrono::milliseconds(50);
 
-/// In place, the larger of the two covers the other.
-Result<void> take_loans(Operation& operation, std::span<const std::byte> read,
-                        std::span<const std::byte> written,
-                        std::span<const std::byte> residual = {}) {
-  auto reading = Loan::take(read, Loan::Access::read);
-  if (!reading) return reading.error();
-  auto writing = Loan::take(written, Loan::Access::write);
-  if (!writing) return writing.error();
-  auto carrying = Loan::take(residual, Loan::Access::write);
-  if (!carrying) return carrying.error();
-  operation.memory = {read, written};
-  operation.loans = {std::move(*reading), std::move(*writing), std::move(*carrying)};
+/// In place, the larger of the input and the output covers the other, and is `written`.
+Result<void> take_loans(Operation& operation, const CallOptions& options, const Borrow& read,
+                        const Borrow& written, const Borrow& residual = {},
+                        const Borrow& factor = {}) {
+  const Borrow* buffers[] = {&read, &factor, &written, &residual};
+  decltype(Operation::loans) loans;
+  for (std::size_t index = 0; index < loans.size(); ++index) {
+    const Borrow& buffer = *buffers[index];
+    if (buffer.count == 0) continue;
+    // Streams keep ordered calls apart, so those may share device memory as readers do.
+    const bool is_shared = index < 2 || (options.stream_ordered && is_on_device(buffer));
+    auto loan = Loan::take(bytes_of(buffer), is_shared ? Loan::Access::read : Loan::Access::write);
+    if (!loan) return loan.error();
+    loans[index] = std::move(*loan);
+  }
+  operation.memory = {bytes_of(read), bytes_of(written)};
+  operation.loans = std::move(loans);
   return {};
 }
 
@@ -35,11 +39,13 @@ Result<void> check(CollectiveCall& call) {
   call.policy = request.retry_policy(view ? view->epoch.get() : nullptr);
   if (auto valid = call.policy.validate(); !valid) return valid;
   if (request.resumes()) call.resumption.emplace();
-  const auto input = bytes_of(request.input);
-  const auto output = bytes_of(as_borrow(request.output));
-  const auto residual = bytes_of(request.options.quantize.residual);
-  if (!request.in_place()) return take_loans(call, input, output, residual);
-  return take_loans(call, {}, input.size() > output.size() ? input : output, residual);
+  const CallOptions& options = request.options;
+  const Borrow output = as_borrow(request.output);
+  const Borrow residual = as_borrow(options.quantize.residual);
+  const bool in_place = request.in_place();
+  return take_loans(call, options, in_place ? Borrow() : request.input,
+                    in_place && request.input.count > output.count ? request.input : output,
+                    residual, options.factor);
 }
 
 Error inherited_error() {
@@ -54,7 +60,7 @@ std::string left_after(const Error& cause) {
 
 CommunicatorImpl::CommunicatorImpl(JoinOptions options)
     : options_(std::move(options)),
-      copier_(std::make_unique<cuda::Copier>([this](const Error& error) {
+      copier_(std::make_unique<cuda::Copier>(options_.reactors, [this](const Error& error) {
         reactors_[0]->call([&] { local_peer_->abort(left_after(error)); });
       })) {}
 
@@ -121,6 +127,7 @@ CommunicatorImpl::~CommunicatorImpl() {
     // Their threads are the parent's, and closing their sockets would end its connections.
     std::ignore = local_peer_.release();
     std::ignore = copier_.release();
+    stream_order_.abandon();
     for (auto& reactor : reactors_) std::ignore = reactor.release();
   } else if (local_peer_) {
     if (!local_peer_->out().is_set()) abort();
@@ -146,11 +153,16 @@ Result<TimePoint> CommunicatorImpl::deadline_for(const CallOptions& options, Tim
 
 Result<std::shared_ptr<cuda::Lease>> CommunicatorImpl::lease_for(const Placement& placement,
                                                                  CudaStream stream) {
-  const std::optional<int> device = placement.device();
+  const auto device = placement.device();
   if (!device) return std::shared_ptr<cuda::Lease>();
+  if (const auto open = check_open(); !open) return open.error();
+  return cuda::Lease::take(*copier_, {device->context, stream});
+}
+
+Result<void> CommunicatorImpl::check_open() const {
   if (inherited()) return inherited_error();
   if (closed_) return Error{ErrorCode::closed, "the communicator is closed"};
-  return cuda::Lease::take(*copier_, *device, stream);
+  return {};
 }
 
 Error CommunicatorImpl::drop_out(std::string_view call, const Error& cause) {
@@ -159,18 +171,40 @@ Error CommunicatorImpl::drop_out(std::string_view call, const Error& cause) {
   return make_error(cause.code, "{}: {}", call, left_after(cause));
 }
 
-/// Checks where the buffers lie, and takes a lease if any is on a device.
+/// The copier's copies can get stuck behind a stream that waits, since streams share the device's
+/// queues. If the ordered call in turn waited for the earlier one, neither would end.
+Result<void> CommunicatorImpl::check_ordering(const CallOptions& options,
+                                              std::initializer_list<Borrow> buffers) const {
+  if (!options.stream_ordered || leases_ == 0 || std::ranges::none_of(buffers, is_on_device)) {
+    return {};
+  }
+  return invalid(
+      "it is stream-ordered, and an earlier call on device memory that is not has not been waited "
+      "for");
+}
+
+/// Checks where the buffers lie. If any is on a device, it stages the call or takes a lease.
+template <class Kind>
 Result<void> CommunicatorImpl::reach(
-    Operation& operation, CudaStream stream,
+    Kind& operation, const CallOptions& options,
     std::initializer_list<std::pair<Borrow, std::string_view>> buffers) {
   Placement placement;
   for (const auto& [borrow, role] : buffers) {
     if (auto placed = placement.add(borrow, role); !placed) return placed;
   }
-  auto lease = lease_for(placement, stream);
-  if (!lease) return lease.error();
-  operation.lease = std::move(*lease);
-  if (operation.lease) operation.device_use = std::make_shared<DeviceUse>(*this);
+  if (!placement.device()) return {};
+  auto use = std::make_shared<DeviceUse>(*this);
+  if (options.stream_ordered) {
+    if (auto open = check_open(); !open) return open;
+    auto staged = stream_order_.stage(operation, {placement.device()->context, options.stream});
+    if (!staged) return staged;
+  } else {
+    auto lease = lease_for(placement, options.stream);
+    if (!lease) return lease.error();
+    operation.lease = std::move(*lease);
+    ++leases_;
+  }
+  operation.device_use = std::move(use);
   return {};
 }
 
@@ -180,10 +214,11 @@ void CommunicatorImpl::hand_over(const std::shared_ptr<Kind>& operation, std::si
   if (inherited()) return;
   // Only io_uring sends without copying, and a guest does not use it.
   operation->runs_inline =
-      bytes <= max_inline_bytes && options_.zero_copy != ZeroCopy::always && !operation->lease;
+      bytes <= max_inline_bytes && options_.zero_copy != ZeroCopy::always && !operation->device_use;
   auto task = [local_peer = local_peer_.get(), operation] { local_peer->submit(operation); };
   operation->runs_inline ? reactors_[0]->visit(std::move(task), now)
                          : reactors_[0]->post(std::move(task));
+  if (operation->passage) stream_order_.hold_stream(operation);
 }
 
 Pending CommunicatorImpl::start(Request request) {
@@ -207,6 +242,11 @@ std::shared_ptr<CollectiveCall> CommunicatorImpl::submit(Request request,
   const TimePoint now = Clock::now();
   const Result<TimePoint> deadline = deadline_for(arguments.options, now);
   Result<void> valid = deadline ? refusal : Result<void>(deadline.error());
+  if (valid) {
+    valid = check_ordering(arguments.options, {arguments.input, as_borrow(arguments.output),
+                                               as_borrow(arguments.options.quantize.residual),
+                                               arguments.options.factor});
+  }
   if (valid) valid = check(*call);
   if (!valid) {
     call->refusal = valid.error();
@@ -217,10 +257,11 @@ std::shared_ptr<CollectiveCall> CommunicatorImpl::submit(Request request,
   call->policy.needs_same_members =
       resumes_among_same_members && arguments.options.on_peer_loss == OnPeerLoss::resume;
   const Borrow output = as_borrow(arguments.output);
-  valid = reach(*call, arguments.options.stream,
+  valid = reach(*call, arguments.options,
                 {{arguments.input, "input"},
                  {output, "output"},
-                 {as_borrow(arguments.options.quantize.residual), "residual"}});
+                 {as_borrow(arguments.options.quantize.residual), "residual"},
+                 {arguments.options.factor, "factor"}});
   if (!valid) {
     call->complete(drop_out(call->name(), valid.error()));
     return call;
@@ -255,12 +296,13 @@ std::shared_ptr<Transmission> CommunicatorImpl::submit_message(bool sending, con
   const TimePoint now = Clock::now();
   const Result<TimePoint> deadline = deadline_for(options, now);
   Result<void> valid = deadline ? check_borrow(data, "buffer") : Result<void>(deadline.error());
+  if (valid) valid = check_ordering(options, {data});
   if (valid) {
-    valid = sending ? take_loans(*call, bytes_of(data), {}) : take_loans(*call, {}, bytes_of(data));
+    valid = sending ? take_loans(*call, options, data, {}) : take_loans(*call, options, {}, data);
   }
   if (!valid) {
     call->fail(valid.error().code, valid.error().message);
-  } else if (const auto reached = reach(*call, options.stream, {{data, "buffer"}}); !reached) {
+  } else if (const auto reached = reach(*call, options, {{data, "buffer"}}); !reached) {
     call->complete(drop_out(sending ? "send" : "receive", reached.error()));
   } else {
     call->deadline = *deadline;
@@ -272,6 +314,7 @@ std::shared_ptr<Transmission> CommunicatorImpl::submit_message(bool sending, con
 /// The outcome may be known while the copier still drains or restores.
 void CommunicatorImpl::settle_device(Operation& operation) {
   const auto lease = std::move(operation.lease);
+  --leases_;
   if (inherited()) return cuda::Lease::abandon(lease);
   if (operation.outcome && operation.mirrored != nullptr) {
     // If this fails, so does `finish`.
@@ -295,9 +338,13 @@ bool CommunicatorImpl::await(const Latch& latch, TimePoint deadline) {
   while (options_.interrupt && !latch.is_set() && !aborted_.stop_requested() &&
          Clock::now() < deadline) {
     if (latch.wait_until(std::min(deadline, Clock::now() + interrupt_interval))) return true;
-    if (options_.interrupt()) abort("this peer was interrupted");
+    ask_interrupt();
   }
   return latch.wait_until(deadline);
+}
+
+void CommunicatorImpl::ask_interrupt() noexcept {
+  if (options_.interrupt && options_.interrupt()) abort("this peer was interrupted");
 }
 
 bool CommunicatorImpl::await(const Operation& operation, TimePoint deadline) {
@@ -307,6 +354,7 @@ bool CommunicatorImpl::await(const Operation& operation, TimePoint deadline) {
 }
 
 Result<Report> CommunicatorImpl::wait(Operation& operation) noexcept {
+  if (operation.passage && !inherited()) stream_order_.settle(operation);
   await(operation, never);
   const bool finished = operation.done.is_set();
   if (operation.lease) settle_device(operation);
@@ -363,12 +411,24 @@ void CommunicatorImpl::free_if_unused() noexcept {
   copier_->stop();
   local_peer_->channels().free_memory();
   for (const auto& reactor : reactors_) reactor->stop();
+  stream_order_.free_memory();
 }
 
 void CommunicatorImpl::abort(std::string_view cause) noexcept {
   if (inherited()) return;
+  try {
+    const std::lock_guard lock(abort_mutex_);
+    if (abort_cause_.empty()) abort_cause_ = cause;
+  } catch (const std::bad_alloc&) {
+    // Only an error's message would have named it.
+  }
   aborted_.request_stop();
   reactors_[0]->call([&] { local_peer_->abort(cause); });
+}
+
+std::string CommunicatorImpl::abort_cause() const {
+  const std::lock_guard lock(abort_mutex_);
+  return abort_cause_;
 }
 
 Census CommunicatorImpl::census() const { return local_peer_->census(); }
@@ -384,7 +444,8 @@ bool CommunicatorImpl::in_local_peer(const std::function<void(LocalPeer&)>& task
 }
 
 Statistics CommunicatorImpl::statistics() const {
-  Statistics total{.engine = reactors_[0]->engine(), .pinned_bytes = copier_->pinned_bytes()};
+  Statistics total{.engine = reactors_[0]->engine(),
+                   .pinned_bytes = copier_->pinned_bytes() + stream_order_.pinned_bytes()};
   for (const auto& reactor : reactors_) {
     const Counters& counters = reactor->counters();
     total.registered_sends += counters.registered_sends.get();

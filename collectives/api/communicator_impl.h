@@ -10,6 +10,7 @@
 #include <vector>
 
 #include "collectives/api/placement.h"
+#include "collectives/api/stream_order.h"
 #include "collectives/calls/collective_call.h"
 #include "collectives/state/sync.h"
 #include "engine/base/diagnostics.h"
@@ -21,6 +22,9 @@ class LocalPeer;
 class Reactor;
 
 namespace detail {
+
+/// How often a wait asks `JoinOptions::interrupt`.
+inline constexpr Duration interrupt_interval = std::chrono::milliseconds(50);
 
 /// Shared by its communicator and by every `Pending` that has not been waited for.
 class CommunicatorImpl : public std::enable_shared_from_this<CommunicatorImpl> {
@@ -50,7 +54,7 @@ class CommunicatorImpl : public std::enable_shared_from_this<CommunicatorImpl> {
   }
   static constexpr std::string_view ran_out_of_memory = "this peer ran out of memory";
 
-  /// Keeps the copier's thread for as long as it exists, also past `close`.
+  /// Keeps the copier's thread and the pinned memory for as long as it exists, also past `close`.
   class DeviceUse {
    public:
     explicit DeviceUse(CommunicatorImpl& impl) : impl_(impl) { ++impl_.device_calls_; }
@@ -75,10 +79,19 @@ class CommunicatorImpl : public std::enable_shared_from_this<CommunicatorImpl> {
   /// Every wait on the application's side goes through these, which ask `JoinOptions::interrupt`.
   bool await(const Operation& operation, TimePoint deadline);
   bool await(const Latch& latch, TimePoint deadline = never);
+  /// Aborts if `JoinOptions::interrupt` says so.
+  void ask_interrupt() noexcept;
   /// Waits for the calls in flight, leaves the group, and gives back the threads, the descriptors
   /// and the pools.
   void close() noexcept;
   void abort(std::string_view cause = "this peer aborted") noexcept;
+  /// That of the first abort.
+  [[nodiscard]] std::string abort_cause() const;
+  /// Fails after `close`, and in a forked child.
+  [[nodiscard]] Result<void> check_open() const;
+  /// Whether this is the copy in a forked child.
+  [[nodiscard]] bool inherited() const { return birthplace_.is_in_forked_child(); }
+  [[nodiscard]] StreamOrder& stream_order() { return stream_order_; }
   /// Null for a placement without a device.
   Result<std::shared_ptr<cuda::Lease>> lease_for(const Placement& placement, CudaStream stream);
   /// Aborts, so that the others go on without a peer that cannot reach its own memory. Returns the
@@ -116,10 +129,11 @@ class CommunicatorImpl : public std::enable_shared_from_this<CommunicatorImpl> {
                                                std::uint64_t tag, const CallOptions& options);
   void free_if_unused() noexcept;
 
-  /// Whether this is the copy in a forked child.
-  [[nodiscard]] bool inherited() const { return birthplace_.is_in_forked_child(); }
   [[nodiscard]] Result<TimePoint> deadline_for(const CallOptions& options, TimePoint now) const;
-  Result<void> reach(Operation& operation, CudaStream stream,
+  [[nodiscard]] Result<void> check_ordering(const CallOptions& options,
+                                            std::initializer_list<Borrow> buffers) const;
+  template <class Kind>
+  Result<void> reach(Kind& operation, const CallOptions& options,
                      std::initializer_list<std::pair<Borrow, std::string_view>> buffers);
   void settle_device(Operation& operation);
   template <class Kind>
@@ -129,12 +143,16 @@ class CommunicatorImpl : public std::enable_shared_from_this<CommunicatorImpl> {
   Birthplace birthplace_;
   JoinOptions options_;
   std::stop_source aborted_;
+  mutable std::mutex abort_mutex_;
+  std::string abort_cause_;
+  StreamOrder stream_order_{*this};  // It outlives the reactors, which read its flags.
   std::vector<std::unique_ptr<Reactor>> reactors_;
   std::unique_ptr<LocalPeer> local_peer_;
   std::unique_ptr<cuda::Copier> copier_;
   bool founder_ = false;
   /// Calls on device memory that have not been waited for. They need the copier even after `close`.
   std::atomic<std::size_t> device_calls_{0};
+  std::atomic<std::size_t> leases_{0};  ///< Those of them that are not ordered on a stream.
   std::atomic<bool> closed_{false};
   std::mutex freeing_mutex_;
   bool freed_ = false;

@@ -18,12 +18,16 @@ Pending::~Pending() {
 
 bool Pending::ready() const {
   if (!operation_) return true;
+  if (operation_->passage) return detail::has_passed_or_failed(*operation_);
   return operation_->done.is_set() && (!operation_->lease || operation_->lease->quiet());
 }
 
 bool Pending::ready_within(std::chrono::milliseconds timeout) const {
   if (!operation_ || !operation_->impl) return true;
-  return operation_->impl->await(*operation_, Clock::now() + std::min(timeout, longest_wait));
+  detail::CommunicatorImpl& impl = *operation_->impl;
+  const TimePoint deadline = Clock::now() + std::min(timeout, longest_wait);
+  return operation_->passage ? impl.stream_order().await(*operation_, deadline)
+                             : impl.await(*operation_, deadline);
 }
 
 Result<Report> Pending::wait() && {

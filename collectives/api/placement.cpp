@@ -9,7 +9,6 @@
 #include <utility>
 
 #include "collectives/calls/request.h"
-#include "cuda/runtime.h"
 #include "engine/base/diagnostics.h"
 
 namespace ferrule {
@@ -63,9 +62,9 @@ Result<void> Placement::add(const Borrow& borrow, std::string_view role) {
     if (!device) return device.error();
     if (!*device)
       return invalid("the {} is lent as device memory, and is not all on a device", role);
-    if (device_ && *device_ != **device) {
+    if (device_ && device_->ordinal != (*device)->ordinal) {
       return invalid("the {} is on device {}, and other memory of this call on device {}", role,
-                     **device, *device_);
+                     (*device)->ordinal, device_->ordinal);
     }
     device_ = *device;
   }

@@ -6,6 +6,8 @@
 #include <optional>
 #include <string_view>
 
+#include "cuda/runtime.h"
+
 namespace ferrule {
 
 class Placement {
@@ -14,10 +16,10 @@ class Placement {
   Result<void> add(const Borrow& borrow, std::string_view role);
 
   /// The device of those buffers that are on one.
-  [[nodiscard]] std::optional<int> device() const { return device_; }
+  [[nodiscard]] std::optional<cuda::Device> device() const { return device_; }
 
  private:
-  std::optional<int> device_;
+  std::optional<cuda::Device> device_;
   const std::byte* last_host_ = nullptr;
 };
 

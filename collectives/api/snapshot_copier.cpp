@@ -29,8 +29,8 @@ Result<void> SnapshotCopier::run(const Tensors& tensors, CudaStream stream, cons
   const auto placement = placement_of(tensors);
   if (!placement) return placement.error();
   std::shared_ptr<cuda::Lease> lease;
-  if (const std::optional<int> device = placement->device()) {
-    auto taken = cuda::Lease::take(copier_, *device, stream);
+  if (const auto device = placement->device()) {
+    auto taken = cuda::Lease::take(copier_, {device->context, stream});
     if (!taken) return taken.error();
     lease = std::move(*taken);
     if (auto ready = lease->await_ready(never, stop_); !ready) return ready;

@@ -33,7 +33,7 @@ class SnapshotCopier {
   Result<void> run(const Tensors& tensors, CudaStream stream, const Copies& copies);
 
   std::stop_token stop_;
-  cuda::Copier copier_{[](const Error&) {}};
+  cuda::Copier copier_{0, [](const Error&) {}};
 };
 
 }  // namespace ferrule::publishing

@@ -31,6 +31,7 @@ void detail::Operation::complete(Result<void> result) noexcept {
 
 void detail::Operation::on_returned() noexcept {
   const std::shared_ptr<Operation> alive = std::move(self_);
+  released.raise();
   done.set();
 }
 

@@ -15,6 +15,10 @@
 
 namespace ferrule {
 
+namespace cuda {
+class Passage;
+}
+
 /// The group as the caller believes it to be.
 struct View {
   /// Shares the members of `earlier`, if it has the same ones.
@@ -50,7 +54,11 @@ class Operation : public Borrower {
   EpochPtr learned;  ///< The epoch that the caller learns of when it waits, if any.
   std::shared_ptr<const View> view;
   std::shared_ptr<const View> ran_in;  ///< Of the last attempt of a collective.
-  std::shared_ptr<cuda::Lease> lease;  ///< If any of its memory is on a device.
+  std::shared_ptr<cuda::Lease> lease;  ///< If the copier moves any of its memory.
+  /// Of a stream-ordered call: no byte is touched before the first, and the second lets the stream
+  /// go on.
+  cuda::Flag loaded;
+  cuda::Flag released;
   /// The output of a stand-in: see `CollectiveCall::choose_stand_in`. Once the call has committed,
   /// what is meant for a device is copied from here to `mirrored`.
   std::vector<std::byte, Recycling<std::byte>> mirror;
@@ -59,8 +67,9 @@ class Operation : public Borrower {
   // Only the caller's thread touches these, and it clears them when it has waited. So the reactor
   // never drops the last reference to the communicator that owns it.
   std::shared_ptr<CommunicatorImpl> impl;
-  std::shared_ptr<void> device_use;  ///< A `CommunicatorImpl::DeviceUse`, if it has a lease.
-  std::array<Loan, 3> loans;
+  std::shared_ptr<void> device_use;  ///< A `CommunicatorImpl::DeviceUse`, if it uses a device.
+  std::shared_ptr<cuda::Passage> passage;  ///< If it is ordered on a stream.
+  std::array<Loan, 4> loans;
   /// It is so small that the caller's thread turns the reactor itself, and saves two wake-ups.
   bool runs_inline = false;
 

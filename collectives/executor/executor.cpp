@@ -76,6 +76,11 @@ void Executor::start(Job job) {
   if (execution.job.load_lease) await(execution.job.load_lease);
   if (execution.job.store_lease && execution.job.store_lease != execution.job.load_lease)
     await(execution.job.store_lease);
+  for (const cuda::Flag gate : execution.job.gates) {
+    if (gate.is_raised()) continue;
+    ++execution.streams_due;
+    io_.await_flag(gate, key);
+  }
   replay(key);
   execution.is_transfer() ? begin_waves(execution) : beginning_.push(&execution);
 }
@@ -193,8 +198,7 @@ std::size_t Executor::max_waves_of(const Job& job) const {
   }
   const std::size_t wave_bytes = std::max(plan.wave_bytes, max_slot_bytes);
   // Copies to and from a device are two more stages to keep full.
-  const bool staged = job.load_lease || job.store_lease;
-  const std::size_t usual = reach_ != Reach::network && !staged
+  const std::size_t usual = reach_ != Reach::network && !job.is_staged()
                                 ? std::max<std::size_t>(job_bytes_on_one_machine / wave_bytes, 2)
                                 : max_waves_per_job;
   return usual + extra_bytes_ / wave_bytes;
@@ -343,7 +347,7 @@ void Executor::copy_slice(ActiveWave& active, std::uint32_t node) {
   const bool loads = step.kind == Step::Kind::load;
   io_.copy((loads ? job.load_lease : job.store_lease).get(),
            {loads ? cuda::Direction::to_host : cuda::Direction::to_device,
-            wave.address_of(step.target), wave.address_of(step.left), bytes, true},
+            wave.address_of(step.target), wave.address_of(step.left), bytes},
            std::uint64_t{active.id} << 32 | node);
 }
 
@@ -404,8 +408,10 @@ Executor::Destination Executor::find_destination(int rank, const FrameHeader& he
   return {Destination::State::refused};
 }
 
-Slot Executor::take_slot(std::size_t bytes) {
-  Slot slot = slots_.take(bytes);
+Slot Executor::take_slot(const FrameHeader& header, std::size_t bytes) {
+  const auto found = executions_.find(header.call);
+  Slot slot =
+      found != executions_.end() ? found->second.job.take_slot(slots_, bytes) : slots_.take(bytes);
   if (!slot) io_.on_out_of_memory();
   return slot;
 }
@@ -421,7 +427,7 @@ void Executor::on_frame(int rank, const FrameHeader& header, std::span<const std
       active->wave.consume(node, payload.data())) {
     return wake(*active);
   }
-  if (Slot slot = take_slot(payload.size())) {
+  if (Slot slot = take_slot(header, payload.size())) {
     std::memcpy(slot.get(), payload.data(), payload.size());
     accept({rank, header, std::move(slot)});
   }
@@ -442,7 +448,7 @@ std::byte* Executor::place(int rank, const FrameHeader& header) {
       state == Destination::State::found && !active->execution->job.plan->resumable;
   std::byte* place = may_go_direct ? active->wave.claim_output(node) : nullptr;
   if (place == nullptr) {
-    incoming.slot = take_slot(header.length);
+    incoming.slot = take_slot(header, header.length);
     place = incoming.slot.get();
   }
   if (place != nullptr) incoming_[rank].push(std::move(incoming));
@@ -466,7 +472,7 @@ void Executor::on_remote(int rank, const FrameHeader& header, const RemotePayloa
   const bool may_go_direct = state == Destination::State::found && !active->execution->halted;
   std::byte* const output = may_go_direct ? active->wave.claim_output(node) : nullptr;
   if (output == nullptr) {
-    Slot slot = take_slot(header.length);
+    Slot slot = take_slot(header, header.length);
     if (slot && payload.read(slot.get()) == header.length) accept({rank, header, std::move(slot)});
     return;
   }

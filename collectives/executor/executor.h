@@ -28,6 +28,8 @@ class ExecutorIo {
                     std::optional<std::uint64_t> token) = 0;
   /// `on_stream_ready` follows. Likewise.
   virtual void await_stream(cuda::Lease& lease, std::uint64_t key) = 0;
+  /// `on_stream_ready` follows once the flag is raised. Likewise.
+  virtual void await_flag(cuda::Flag flag, std::uint64_t key) = 0;
   /// This executor's share of the job is done, though detached sends may still be on their way. It
   /// may start and release jobs.
   virtual void on_done(std::uint64_t key) = 0;
@@ -162,7 +164,7 @@ class Executor {
   void replay(std::uint64_t key);
   void on_credit(Execution& execution, const Plan::Partner& partner, std::uint32_t waves);
   void on_extent(Execution& execution, const Plan::Partner& partner, const FrameHeader& header);
-  Slot take_slot(std::size_t bytes);
+  Slot take_slot(const FrameHeader& header, std::size_t bytes);
   void begin_waves(Execution& execution);
   void grant_credit(const Execution& execution, std::uint32_t first_begun);
   [[nodiscard]] static std::size_t wave_cost(const Execution& execution);

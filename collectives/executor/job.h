@@ -9,6 +9,8 @@
 
 #include "collectives/executor/plan.h"
 #include "collectives/protocol/resumption.h"
+#include "cuda/flag.h"
+#include "engine/base/slot_pool.h"
 
 namespace ferrule {
 
@@ -52,13 +54,26 @@ struct Job {
   std::byte* residual = nullptr;
   Op op = Op::sum;
   double scale = 1;
+  /// If set, it replaces `scale`. It is one element, and is not read before the first wave begins.
+  const std::byte* factor = nullptr;
   std::uint32_t peers = 1;
   std::optional<std::uint32_t> noise{};  ///< Seeds stochastic rounding.
   /// For its loads and for its stores. They differ only in a message to oneself.
   std::shared_ptr<cuda::Lease> load_lease{};
   std::shared_ptr<cuda::Lease> store_lease{};
+  /// Streams raise these once the buffers of a stream-ordered call are filled. Likewise two.
+  std::array<cuda::Flag, 2> gates{};
   Borrower* borrower = nullptr;            ///< It lives for as long as the job may be rolled back.
   const Resumption* resumption = nullptr;  ///< Likewise. It is read only in the roll-back.
+
+  /// Whether its slices are copied between slots and a device.
+  [[nodiscard]] bool is_staged() const { return load_lease || store_lease; }
+  /// Any number of messages may be in flight, so they leave half of the pinned slots to
+  /// collectives.
+  [[nodiscard]] Slot take_slot(SlotPool& slots, std::size_t bytes) const {
+    if (!is_staged()) return slots.take(bytes);
+    return slots.take_pinned(bytes, (key & transfer_bit) != 0 ? 0.5 : 0);
+  }
 };
 
 }  // namespace ferrule

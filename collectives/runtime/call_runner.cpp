@@ -48,9 +48,12 @@ void CallRunner::start(CollectiveCall& call) {
           .residual = bytes_of(request.options.quantize.residual).data(),
           .op = request.op,
           .scale = request.options.scale,
+          .factor =
+              request.options.factor.count > 0 ? bytes_of(request.options.factor).data() : nullptr,
           .peers = static_cast<std::uint32_t>(call.shape.peers),
           .load_lease = call.lease,
           .store_lease = call.lease,
+          .gates = {call.loaded},
           .borrower = &call,
           .resumption = call.resumption ? &*call.resumption : nullptr};
   if (request.options.quantize.rounding == Rounding::stochastic) {

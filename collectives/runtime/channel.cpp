@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "cuda/copier.h"
 #include "engine/base/diagnostics.h"
 #include "engine/loop/reactor.h"
 
@@ -39,6 +40,8 @@ Channel::Channel(Reactor& reactor, std::uint32_t index, const ChannelOptions& op
           reactor, {[this](std::uint64_t token) { on_device_news(&Executor::on_copied, token); },
                     [this](std::uint64_t key) { on_device_news(&Executor::on_stream_ready, key); },
                     [this] { executors_.on_fence(); }}),
+      gates_(reactor,
+             [this](std::uint64_t key) { on_device_news(&Executor::on_stream_ready, key); }),
       pump_(reactor, [this] { pump(); }),
       resume_(reactor, [this] { pump(); }),
       tell_fault_(reactor,
@@ -83,6 +86,7 @@ bool Channel::end_epoch(std::uint64_t first_failed, const Epoch* next) noexcept 
   if (goes_on) noted = had_memory_for([&] { links_.end_epoch(*next); }) && noted;
   if (!goes_on || !noted) links_.close_all();
   resume_.cancel();
+  gates_.clear();
   fault_.reset();
   if (executor_ == nullptr) return noted;
 
@@ -100,6 +104,7 @@ bool Channel::end_epoch(std::uint64_t first_failed, const Epoch* next) noexcept 
 void Channel::break_down() noexcept {
   broken_ = true;
   sampler_.stop();
+  gates_.clear();
   links_.close_all();
   fault_.reset();
 }
@@ -119,6 +124,7 @@ void Channel::start(Job job) {
 
 void Channel::release(std::uint64_t key) {
   executor_->release(key);
+  gates_.expect_soon();
   if ((key & transfer_bit) != 0) pump_.schedule();
 }
 
@@ -202,7 +208,9 @@ void Channel::copy(cuda::Lease* lease, const cuda::Copy& copy, std::optional<std
 }
 
 void Channel::await_stream(cuda::Lease& lease, std::uint64_t key) {
-  memory_.keep_slots();
+  if (Memory pinned = lease.copier().take_slots(index_); pinned.size() > 0) {
+    memory_.slots.add_pinned(std::move(pinned));
+  }
   device_copies_.await_stream(lease, key);
 }
 

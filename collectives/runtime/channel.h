@@ -11,6 +11,7 @@
 #include "collectives/runtime/executors.h"
 #include "collectives/runtime/link_table.h"
 #include "collectives/runtime/probe_frames.h"
+#include "collectives/runtime/stream_gates.h"
 #include "collectives/telemetry/flow_sampler.h"
 
 namespace ferrule {
@@ -82,6 +83,7 @@ class Channel final : LinkHandler, ExecutorIo {
   void copy(cuda::Lease* lease, const cuda::Copy& copy,
             std::optional<std::uint64_t> token) override;
   void await_stream(cuda::Lease& lease, std::uint64_t key) override;
+  void await_flag(cuda::Flag flag, std::uint64_t key) override { gates_.add(flag, key); }
   void on_done(std::uint64_t key) override;
   void on_mismatch(std::uint64_t key, int rank, const std::string& detail) override;
   void on_violation(int rank, const std::string& detail) override;
@@ -92,6 +94,7 @@ class Channel final : LinkHandler, ExecutorIo {
   Callbacks callbacks_;
   ChannelMemory memory_;
   DeviceCopies device_copies_;
+  StreamGates gates_;
   ProbeFrames probes_;
   Deferred pump_;
   Timer resume_;

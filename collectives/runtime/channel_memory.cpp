@@ -29,9 +29,9 @@ void ChannelMemory::clear() {
 }
 
 void ChannelMemory::trim() {
-  if (!keeps_slots_) slots.trim();
+  slots.trim();
   undo_pages.trim();
-  if ((!keeps_slots_ && slots.can_shrink()) || undo_pages.can_shrink() || is_busy_()) {
+  if (slots.can_shrink() || undo_pages.can_shrink() || is_busy_()) {
     timer_.fire_by(Clock::now() + trim_interval_);
   }
 }

@@ -17,8 +17,6 @@ class ChannelMemory {
   void note_use() {
     if (!timer_.is_set()) timer_.fire_by(Clock::now() + trim_interval_);
   }
-  /// The copier keeps the pages of slots registered with CUDA, so from now on they stay mapped.
-  void keep_slots() { keeps_slots_ = true; }
   void clear();
 
   SlotPool slots;
@@ -30,7 +28,6 @@ class ChannelMemory {
   Duration trim_interval_;
   std::function<bool()> is_busy_;
   Timer timer_;
-  bool keeps_slots_ = false;
 };
 
 }  // namespace ferrule

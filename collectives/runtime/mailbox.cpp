@@ -18,7 +18,7 @@ std::uint64_t shape_of(const Borrow& data) {
 
 std::string describe_shape(std::uint64_t shape) {
   const auto type = static_cast<DataType>(shape & 0xff);
-  return fmt::format("{} x {}", shape >> 8, type <= DataType::float64 ? name_of(type) : "?");
+  return fmt::format("{} x {}", shape >> 8, type <= DataType::float8_e5m2 ? name_of(type) : "?");
 }
 
 Error mismatch_of(std::uint64_t sent, std::uint64_t expected) {
@@ -234,12 +234,14 @@ void Mailbox::start_job(int sender, std::uint64_t number, Transmission* send,
   if (send != nullptr) {
     job.input = bytes_of(send->data).data();
     job.load_lease = send->lease;
+    job.gates[0] = send->loaded;
     job.borrower = send;
     if (receive == nullptr) builder.send(input, rank_of(send->peer));
   }
   if (receive != nullptr) {
     job.output = const_cast<std::byte*>(bytes_of(receive->data).data());
     job.store_lease = receive->lease;
+    job.gates[1] = receive->loaded;
     send != nullptr ? builder.copy(input, output) : builder.receive(sender, data.count, 1, output);
   }
   job.plan = std::make_shared<const Plan>(builder.schedule,

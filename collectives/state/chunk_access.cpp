@@ -20,7 +20,7 @@ void ChunkAccess::append_hashes(std::span<const Chunk> chunks, std::vector<Hash>
         continue;
       }
       if (size > room.size()) break;
-      lease_->copy({cuda::Direction::to_host, room.data(), chunk.bytes.data(), size, true});
+      lease_->copy({cuda::Direction::to_host, room.data(), chunk.bytes.data(), size});
       batch.emplace_back(room.first(size));
       room = room.subspan(size);
     }

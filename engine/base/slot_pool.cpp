@@ -42,9 +42,33 @@ Slot SlotPool::take(std::size_t bytes) {
   return slot;
 }
 
+void SlotPool::add_pinned(Memory memory) {
+  FERRULE_ASSERT(pinned_.size() == 0);
+  // It is kept first, since it must not be unmapped while it is pinned.
+  pinned_ = std::move(memory);
+  held_bytes_ += pinned_.size();
+  FreeList& free = free_[pinned_class];
+  free.slots.reserve(pinned_.size() / max_slot_bytes);
+  while ((free.cut + 1) * max_slot_bytes <= pinned_.size()) {
+    free.slots.push_back(pinned_.data() + free.cut++ * max_slot_bytes);
+  }
+}
+
+Slot SlotPool::take_pinned(std::size_t bytes, double share_to_leave) {
+  FERRULE_ASSERT(bytes <= max_slot_bytes);
+  FreeList& free = free_[pinned_class];
+  if (static_cast<double>(free.slots.size()) <= share_to_leave * static_cast<double>(free.cut)) {
+    return take(bytes);
+  }
+  Slot slot(free.slots.back(), ReturnSlot{this, pinned_class});
+  free.slots.pop_back();
+  return slot;
+}
+
 void SlotPool::trim() {
+  const auto pageable = std::span(free_).subspan(pinned_class + 1);
   for (auto& [start, page] : pages_) page.unused_slots = 0;
-  for (const FreeList& free : free_) {
+  for (const FreeList& free : pageable) {
     for (const std::byte* slot : std::span(free.slots).first(free.untouched)) {
       ++page_of(slot).unused_slots;
     }
@@ -52,7 +76,7 @@ void SlotPool::trim() {
   const auto is_unused = [&](const Page& page) {
     return page.unused_slots == page.slots && page.memory.data() != reserved_;
   };
-  for (FreeList& free : free_) {
+  for (FreeList& free : pageable) {
     free.cut -=
         std::erase_if(free.slots, [&](std::byte* slot) { return is_unused(page_of(slot)); });
     free.untouched = free.slots.size();
@@ -64,6 +88,8 @@ void SlotPool::trim() {
 
 void SlotPool::clear() {
   for (const auto& [start, page] : pages_) held_bytes_ -= page.memory.size();
+  held_bytes_ -= pinned_.size();
+  pinned_ = Memory();
   pages_.clear();
   reserved_ = nullptr;
   uncut_ = {};

@@ -42,6 +42,12 @@ class SlotPool {
   /// Empty if memory is exhausted. `bytes` is at most `max_slot_bytes`.
   [[nodiscard]] Slot take(std::size_t bytes);
 
+  /// Adds memory that is pinned for copies with a device. Only `take_pinned` hands it out, and only
+  /// `clear` frees it.
+  void add_pinned(Memory memory);
+  /// A pinned slot if more than that share of them is free, and otherwise as `take`.
+  [[nodiscard]] Slot take_pinned(std::size_t bytes, double share_to_leave);
+
   /// Frees the pages of which no slot has been in use since the last call.
   void trim();
   [[nodiscard]] bool can_shrink() const { return pages_.size() > (reserved_ != nullptr ? 1 : 0); }
@@ -63,6 +69,10 @@ class SlotPool {
     std::size_t untouched = 0;  ///< How many at the bottom have lain there since `trim`.
   };
 
+  /// No slot is as small as 2^0 bytes, so the pinned ones have that list. All are of the largest
+  /// size.
+  static constexpr std::size_t pinned_class = 0;
+
   Result<void> add_page(std::size_t size);
   Page& page_of(const std::byte* slot) { return std::prev(pages_.upper_bound(slot))->second; }
 
@@ -70,6 +80,7 @@ class SlotPool {
   std::map<const std::byte*, Page> pages_;
   const std::byte* reserved_ = nullptr;
   std::span<std::byte> uncut_;
+  Memory pinned_;
   std::array<FreeList, std::bit_width(max_slot_bytes)> free_;
 };
 

@@ -46,7 +46,9 @@ enum {
   FERRULE_FLOAT16,
   FERRULE_BFLOAT16,
   FERRULE_FLOAT32,
-  FERRULE_FLOAT64
+  FERRULE_FLOAT64,
+  FERRULE_FLOAT8_E4M3,
+  FERRULE_FLOAT8_E5M2
 };
 
 enum {
@@ -257,6 +259,9 @@ typedef struct ferrule_call_options {
   double top_k;
   int value_bits;
   uint8_t unused_too[4];
+  ferrule_buffer factor;
+  bool stream_ordered;
+  uint8_t unused_last[7];
 } ferrule_call_options;
 
 typedef struct ferrule_reduced_range {
@@ -281,6 +286,11 @@ void ferrule_call_options_init(ferrule_call_options* options, size_t struct_size
 bool ferrule_ready(const ferrule_pending* pending);
 bool ferrule_ready_within(const ferrule_pending* pending, int64_t timeout);
 ferrule_status ferrule_wait(ferrule_pending* pending, const ferrule_report** out);
+
+/* As the beginning and the end of a `StreamBatch`. Each begin needs its end on the same thread. */
+void ferrule_stream_batch_begin(void);
+ferrule_status ferrule_stream_batch_end(void);
+ferrule_status ferrule_reserve_pinned(ferrule_communicator* comm, int device, size_t bytes);
 
 ferrule_pending* ferrule_all_reduce(ferrule_communicator* comm, ferrule_buffer input,
                                     ferrule_buffer output, uint8_t op,

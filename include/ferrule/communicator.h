@@ -142,6 +142,11 @@ class Communicator {
   /// It succeeds on all survivors or on none, and is `peer_lost` if a member is lost meanwhile.
   Result<Communicator> split(int color, int key);
 
+  /// Pins host memory now, until the process has `bytes` for its stream-ordered calls. A call that
+  /// finds too little pins more, which takes time. `device` is one that the program uses. If this
+  /// fails, the communicator stays as it was.
+  Result<void> reserve_pinned(int device, std::size_t bytes);
+
   /// Waits for the operations in flight, leaves the group, and gives back its threads, descriptors
   /// and pooled memory.
   void close();
@@ -215,7 +220,7 @@ class Communicator {
 
   /// Between two peers, outside the order of collectives. A send ends when the matching receive has
   /// the data. Messages of one sender and tag match in order, and must agree in count and type.
-  /// Of the options only `timeout` and `stream` apply.
+  /// Of the options only `timeout`, `stream` and `stream_ordered` apply.
   Pending send(const Send& message, const CallOptions& options = {});
   Pending receive(const Receive& message, const CallOptions& options = {});
 

@@ -47,6 +47,21 @@ class DeviceBuffer {
   std::size_t size_;
 };
 
+/// While one exists, this thread's stream-ordered calls run side by side, on whatever streams and
+/// communicators. Without it each call waits for the one before it on its stream, so a send would
+/// hold up the receive that its peer waits for. Batches nest, and the outermost one counts.
+///
+/// The calls of a batch all read their inputs before any writes its output. They hold their streams
+/// from the end of the batch, or from when this thread waits for one of them.
+class StreamBatch {
+ public:
+  StreamBatch() noexcept;
+  StreamBatch(const StreamBatch&) = delete;
+  StreamBatch& operator=(const StreamBatch&) = delete;
+  /// On the thread that made it.
+  ~StreamBatch();
+};
+
 template <Element T>
 Borrow borrow_device(const T* data, std::size_t count) {
   return {data, count, data_type_of<T>(), MemoryKind::device};

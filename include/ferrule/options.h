@@ -169,6 +169,13 @@ struct CallOptions {
   std::optional<std::chrono::milliseconds> timeout{};
   /// A call on device memory starts behind the work that is queued on this stream.
   CudaStream stream = nullptr;
+  /// The call on device memory also holds `stream` until its result is in place, as a kernel would.
+  /// Work that is queued behind it needs no `wait`, and may be another such call on the same
+  /// buffers. A failure lets the stream go on, and `wait` reports it. See docs/cuda.md.
+  bool stream_ordered = false;
+  /// Takes the place of `scale`: one element of the call's own type, which is lent like the input.
+  /// It may be on a device only in a `stream_ordered` call.
+  Borrow factor{};
 };
 
 }  // namespace ferrule

@@ -21,6 +21,8 @@ enum class DataType : std::uint8_t {
   bfloat16,
   float32,
   float64,
+  float8_e4m3,
+  float8_e5m2,
 };
 
 enum class Op : std::uint8_t {
@@ -32,7 +34,7 @@ enum class Op : std::uint8_t {
   bit_and,  ///< Integers only, as are the next two.
   bit_or,
   bit_xor,
-  premul_sum,  ///< Floats only: the sum of each peer's input times its `CallOptions::scale`.
+  premul_sum,  ///< The sum of each peer's input times its `CallOptions::scale` or `factor`.
 };
 
 /// How values cross the network. docs/quantization.md has the formats and their errors.
@@ -55,17 +57,27 @@ struct BFloat16 {
   std::uint16_t bits;
 };
 
+/// Storage for OCP's E4M3 format, which has no infinities. PyTorch calls it `float8_e4m3fn`.
+struct Float8E4M3 {
+  std::uint8_t bits;
+};
+
+/// Storage for OCP's E5M2 format, which is the upper half of a binary16.
+struct Float8E5M2 {
+  std::uint8_t bits;
+};
+
 constexpr bool is_floating(DataType type) { return type >= DataType::float16; }
 
 constexpr std::size_t size_of(DataType type) {
-  constexpr std::size_t sizes[] = {1, 1, 2, 2, 4, 4, 8, 8, 2, 2, 4, 8};
+  constexpr std::size_t sizes[] = {1, 1, 2, 2, 4, 4, 8, 8, 2, 2, 4, 8, 1, 1};
   return sizes[static_cast<std::size_t>(type)];
 }
 
 constexpr std::string_view name_of(DataType type) {
-  constexpr std::string_view names[] = {"int8",    "uint8",    "int16",   "uint16",
-                                        "int32",   "uint32",   "int64",   "uint64",
-                                        "float16", "bfloat16", "float32", "float64"};
+  constexpr std::string_view names[] = {
+      "int8",   "uint8",   "int16",    "uint16",  "int32",   "uint32",      "int64",
+      "uint64", "float16", "bfloat16", "float32", "float64", "float8_e4m3", "float8_e5m2"};
   return names[static_cast<std::size_t>(type)];
 }
 
@@ -85,7 +97,8 @@ template <class T>
 concept Element =
     (std::is_integral_v<T> && !std::is_same_v<T, bool> && sizeof(T) <= 8) ||
     std::is_same_v<T, std::byte> || std::is_same_v<T, Float16> || std::is_same_v<T, BFloat16> ||
-    std::is_same_v<T, float> || std::is_same_v<T, double>;
+    std::is_same_v<T, float> || std::is_same_v<T, double> || std::is_same_v<T, Float8E4M3> ||
+    std::is_same_v<T, Float8E5M2>;
 
 template <Element T>
 constexpr DataType data_type_of() {
@@ -93,6 +106,8 @@ constexpr DataType data_type_of() {
   if (std::is_same_v<T, BFloat16>) return DataType::bfloat16;
   if (std::is_same_v<T, float>) return DataType::float32;
   if (std::is_same_v<T, double>) return DataType::float64;
+  if (std::is_same_v<T, Float8E4M3>) return DataType::float8_e4m3;
+  if (std::is_same_v<T, Float8E5M2>) return DataType::float8_e5m2;
   if (sizeof(T) == 1) return std::is_signed_v<T> ? DataType::int8 : DataType::uint8;
   if (sizeof(T) == 2) return std::is_signed_v<T> ? DataType::int16 : DataType::uint16;
   if (sizeof(T) == 4) return std::is_signed_v<T> ? DataType::int32 : DataType::uint32;

@@ -150,6 +150,7 @@ class RepairGroup {
                                },
                                true});
     }
+    void await_flag(cuda::Flag, std::uint64_t) override { FAIL(); }
     void await_stream(cuda::Lease&, std::uint64_t) override { FAIL(); }
     void on_done(std::uint64_t) override { --peer.workers_at_work; }
     void on_mismatch(std::uint64_t, int, const std::string& detail) override { FAIL() << detail; }

@@ -144,6 +144,7 @@ class Network {
       network.copies_.push_back({this, copy, token.value_or(0)});
       if (!token) network.carry_out_last_copy();
     }
+    void await_flag(cuda::Flag, std::uint64_t) override { FAIL(); }
     void await_stream(cuda::Lease&, std::uint64_t) override { FAIL(); }
     void on_done(std::uint64_t) override {
       done = true;

@@ -262,6 +262,7 @@ class Peer final : LedgerIo, ExecutorIo, MailboxIo {
   void copy(cuda::Lease*, const cuda::Copy&, std::optional<std::uint64_t>) override {
     std::abort();
   }
+  void await_flag(cuda::Flag, std::uint64_t) override { std::abort(); }
   void await_stream(cuda::Lease&, std::uint64_t) override { std::abort(); }
   void on_done(std::uint64_t key) override {
     (key & transfer_bit) != 0 ? mailbox_.on_done(key) : ledger_.on_held(key, now);

@@ -41,12 +41,13 @@ BELOW: dict[str, list[str]] = {
     ],
     "collectives/api": ["collectives/runtime", "master/status"],
     "c": ["include/ferrule"],
+    "nccl": ["cuda"],
     "python/native": ["collectives/api"],
     "examples": ["include/ferrule"],
     "bench/harness": ["include/ferrule"],
     "bench/lab": ["bench/harness"],
-    "bench/backends": ["bench/harness"],
-    "bench/backends/ferrule": ["bench/harness", "simd"],
+    "bench/backends": ["bench/harness", "cuda"],
+    "bench/backends/ferrule": ["bench/harness", "simd", "cuda"],
     "bench": ["simd"],
 }
 

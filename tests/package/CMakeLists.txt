@@ -1,5 +1,5 @@
 set(same_flags "-DCMAKE_BUILD_TYPE=${CMAKE_BUILD_TYPE} -DFERRULE_WERROR=${FERRULE_WERROR} \
--DFERRULE_CUDA=${FERRULE_CUDA} -DCMAKE_CXX_COMPILER=${CMAKE_CXX_COMPILER} \
+-DCMAKE_CXX_COMPILER=${CMAKE_CXX_COMPILER} \
 -DCMAKE_CXX_COMPILER_LAUNCHER=${CMAKE_CXX_COMPILER_LAUNCHER}")
 foreach(case find_package cpack_and_pkg_config add_subdirectory fetch_content)
   add_test(NAME package.${case}
