@@ -12,3 +12,9 @@ add_test(NAME soak
   COMMAND ferrule-soak --seconds 12 --fault-interval-ms 300 --peer-timeout-ms 2000)
 # A peer that is killed later would never get to report a race in its exit status.
 set_tests_properties(soak PROPERTIES TIMEOUT 180 ENVIRONMENT TSAN_OPTIONS=halt_on_error=1)
+
+add_dependencies(ferrule-soak cuda_mock)
+add_test(NAME soak.device
+  COMMAND ferrule-soak --device --seed 2 --seconds 8 --fault-interval-ms 300 --peer-timeout-ms 2000)
+set_tests_properties(soak.device PROPERTIES TIMEOUT 180
+  ENVIRONMENT "TSAN_OPTIONS=halt_on_error=1;LD_LIBRARY_PATH=$<TARGET_FILE_DIR:cuda_mock>")

@@ -19,6 +19,7 @@ Runs a master and 3 to 6 peers on loopback under random faults, and checks every
   --fault-interval-ms N   the mean time between faults (1000)
   --peer-timeout-ms N     the heartbeat deadline; a peer hangs after 20 of them (1000)
   --no-secret             run without a secret, and so without TLS
+  --device                make half of the calls on CUDA memory, ordered on a stream
   --verbose               log each fault, and the decisions of the master and the peers
 )";
 
@@ -49,6 +50,8 @@ Settings parse_flags(int argc, char** argv) {
       settings.peer_timeout = milliseconds(number(100, 60'000));
     } else if (flag == "--no-secret") {
       settings.secret.clear();
+    } else if (flag == "--device") {
+      settings.device = true;
     } else if (flag == "--verbose") {
       settings.verbose = true;
     } else {

@@ -168,7 +168,7 @@ class Worker {
     while (trials.size() < round.calls) {
       trials.emplace_back(group, random.next(), 3 * settings_.peer_timeout, fragile);
     }
-    for (Trial& trial : trials) trial.start();
+    for (Trial& trial : trials) trial.start(settings_.device);
     Result<void> result;
     if (!fragile && orders_.leave.exchange(false)) {
       group.close();
@@ -230,8 +230,8 @@ class Worker {
     ::malloc_trim(0);
     Reading reading = read_resources(::getpid());
     const Statistics statistics = group.statistics();
-    reading.pools_kib =
-        static_cast<long>((statistics.staging_bytes + statistics.undo_bytes) / 1024);
+    reading.pools_kib = static_cast<long>(
+        (statistics.staging_bytes + statistics.undo_bytes + statistics.pinned_bytes) / 1024);
     reading.memory_kib -= reading.pools_kib;
     send({.kind = Event::Kind::reading, .reading = reading});
   }

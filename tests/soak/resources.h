@@ -16,7 +16,8 @@ namespace ferrule::soak {
 
 struct Reading {
   long memory_kib = 0;  ///< Resident and private: the shared rings come and go with the links.
-  long pools_kib = 0;   ///< A peer's slots and undo pages, which are taken out of the above.
+  long pools_kib =
+      0;  ///< A peer's slots, undo pages and pinned memory, which the above leaves out.
   long threads = 0;
   long descriptors = 0;
 };

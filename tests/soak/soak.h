@@ -36,6 +36,7 @@ struct Settings {
   milliseconds fault_interval{1000};
   milliseconds peer_timeout{1000};
   std::string secret = "the secret of the soak test";  ///< Empty for a run without TLS.
+  bool device = false;
   bool verbose = false;
 
   /// A group made by `split` can lose its quorum, and holds its members up for this long.

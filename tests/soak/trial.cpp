@@ -163,7 +163,22 @@ double Trial::scale_of(std::size_t rank) const {
   return op_ == Op::premul_sum ? static_cast<double>(1 + (*members_)[rank].id % 3) : 1;
 }
 
-void Trial::start() {
+template <class Lent>
+Lent Trial::lend(Words words) {
+  const Lent borrow{words.data(), words.size(), type_};
+  return twins_ ? twins_->lend(borrow) : borrow;
+}
+
+void Trial::start(bool may_use_device) {
+  if (may_use_device && Random(seed_ + 1, (*members_)[rank_].id).one_in(2)) {
+    twins_.emplace();
+    twins_->add(memory_);
+    twins_->add(separate_output_);
+    twins_->add(residual_);
+    options_.quantize.residual = twins_->lend(options_.quantize.residual);
+    options_.stream = twins_->stream();
+    options_.stream_ordered = true;
+  }
   if (kind_ != send_receive) {
     pending_ = start_collective();
     return;
@@ -171,14 +186,15 @@ void Trial::start() {
   const auto to = static_cast<int>((rank_ + root_) % size_);
   const auto from = static_cast<int>((rank_ + size_ - root_) % size_);
   const auto tag = static_cast<std::uint32_t>(seed_);
-  sent_ = communicator_.send({{input_.data(), count_, type_}, to, tag}, options_);
-  pending_ = communicator_.receive(
-      {{output_.data(), count_, type_}, from_any_ ? any_rank : from, tag}, options_);
+  const StreamBatch side_by_side;
+  sent_ = communicator_.send({lend<Borrow>(input_), to, tag}, options_);
+  pending_ =
+      communicator_.receive({lend<BorrowMut>(output_), from_any_ ? any_rank : from, tag}, options_);
 }
 
 Pending Trial::start_collective() {
-  const Borrow input{input_.data(), input_.size(), type_};
-  const BorrowMut output{output_.data(), output_.size(), type_};
+  const auto input = lend<Borrow>(input_);
+  const auto output = lend<BorrowMut>(output_);
   const auto root = static_cast<int>(root_);
   switch (kind_) {
     case all_reduce:
@@ -216,7 +232,10 @@ Pending Trial::start_collective() {
   }
 }
 
-Outcome Trial::finish() { return kind_ == send_receive ? finish_transfer() : finish_collective(); }
+Outcome Trial::finish() {
+  if (twins_) twins_->fetch();
+  return kind_ == send_receive ? finish_transfer() : finish_collective();
+}
 
 Outcome Trial::finish_collective() {
   const Result<Report> report = std::move(*pending_).wait();

@@ -7,6 +7,7 @@
 #include <span>
 #include <vector>
 
+#include "tests/soak/device_twins.h"
 #include "tests/soak/soak.h"
 
 namespace ferrule::soak {
@@ -21,7 +22,8 @@ class Trial {
   /// lose its quorum (`fragile`), and a receive from any rank.
   Trial(Communicator& communicator, std::uint64_t seed, milliseconds patience, bool fragile);
 
-  void start();
+  /// With `may_use_device`, this peer makes every other call on device memory, in stream order.
+  void start(bool may_use_device);
   /// Waits, and fails the process on a wrong bit, a changed input or an error that cannot be.
   Outcome finish();
 
@@ -35,6 +37,8 @@ class Trial {
   void choose_sizes(Random& random);
   void choose_quantization(Random& random);
   void lay_out();
+  template <class Lent>
+  Lent lend(Words words);
   Pending start_collective();
   Outcome finish_collective();
   Outcome finish_transfer();
@@ -81,6 +85,7 @@ class Trial {
   std::vector<float> residual_;
   Words input_;
   Words output_;
+  std::optional<DeviceTwins> twins_;
   Error error_;
   std::optional<Pending> sent_;
   std::optional<Pending> pending_;
