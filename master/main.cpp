@@ -8,6 +8,7 @@
 #include <cerrno>
 #include <cmath>
 #include <csignal>
+#include <filesystem>
 #include <optional>
 
 #include "engine/base/diagnostics.h"
@@ -60,15 +61,35 @@ int run_master(const ferrule::MasterOptions& options, const std::optional<std::s
   return 0;
 }
 
+int print(std::string_view text, const char* failure) {
+  if (std::fwrite(text.data(), 1, text.size(), stdout) != text.size() || std::fflush(stdout) != 0) {
+    return fail(ferrule::system_error(failure, errno));
+  }
+  return 0;
+}
+
 int run_status(const std::string& master, const std::string& secret_file,
                std::string (*view)(const ferrule::Status&)) {
   const auto status = ferrule::fetch_status(master, secret_file);
   if (!status) return fail(status.error());
-  const std::string text = view(*status);
-  if (std::fwrite(text.data(), 1, text.size(), stdout) != text.size() || std::fflush(stdout) != 0) {
-    return fail(ferrule::system_error("cannot write the status", errno));
+  return print(view(*status), "cannot write the status");
+}
+
+int run_nccl_path() {
+  std::error_code error;
+  const auto command = std::filesystem::read_symlink("/proc/self/exe", error);
+  if (error) return fail(ferrule::system_error("cannot tell where this command is", error.value()));
+  const auto libraries = command.parent_path().parent_path() / "lib";
+  // An installation has it in the first, and a build tree or a wheel in the second.
+  for (const char* folder : {"ferrule", "nccl"}) {
+    const auto library = libraries / folder / "libnccl.so.2";
+    if (std::filesystem::exists(library, error)) {
+      return print(library.string() + "\n", "cannot write the path");
+    }
   }
-  return 0;
+  return fail(ferrule::make_error(ferrule::ErrorCode::system,
+                                  "there is no libnccl.so.2 in {0}/ferrule or {0}/nccl",
+                                  libraries.string()));
 }
 
 }  // namespace
@@ -124,7 +145,12 @@ int main(int argc, char** argv) {
         ->type_name("FILE");
   }
 
+  const CLI::App* nccl_path =
+      app.add_subcommand("nccl-path", "Print the path of the library that stands in for NCCL")
+          ->ignore_case();
+
   CLI11_PARSE(app, argc, argv);
+  if (nccl_path->parsed()) return run_nccl_path();
   if (status->parsed()) {
     return run_status(address, options.secret_file,
                       as_json      ? ferrule::status_json

@@ -17,6 +17,8 @@ endif()
 
 set_target_properties(_native PROPERTIES INSTALL_RPATH $ORIGIN/lib)
 set_target_properties(ferrule_command PROPERTIES INSTALL_RPATH $ORIGIN/../lib)
+set_target_properties(ferrule_nccl PROPERTIES INSTALL_RPATH $ORIGIN/..)
+install(TARGETS ferrule_nccl LIBRARY DESTINATION ferrule/lib/nccl NAMELINK_SKIP)
 install(TARGETS _native DESTINATION ferrule)
 install(TARGETS ferrule_command DESTINATION ferrule/bin)
 # auditwheel adds the libraries that are linked. This one is loaded at run time.

@@ -1,0 +1,219 @@
+#include "nccl/comm.h"
+
+#include <algorithm>
+#include <utility>
+
+namespace ferrule::nccl {
+namespace {
+
+/// Enough for the usual buckets of gradients, so that the first steps need not pin any.
+constexpr std::size_t pinned_at_first = std::size_t{64} << 20;
+
+Failure not_ready() {
+  return {ncclInvalidArgument,
+          "the communicator is still being made; end the group, or wait until "
+          "ncclCommGetAsyncError no longer says ncclInProgress"};
+}
+
+}  // namespace
+
+void Comm::form(Formation formation, const std::shared_ptr<Comm>& parent) {
+  std::shared_ptr<void> parent_is_busy;
+  if (parent && !parent->is_blocking) {
+    const auto count = [parent](int change) {
+      const std::lock_guard lock(parent->mutex_);
+      parent->forming_children_ += change;
+    };
+    count(1);
+    parent_is_busy = std::shared_ptr<void>(nullptr, [count](void*) { count(-1); });
+  }
+  former_ = std::jthread([this, formation = std::move(formation),
+                          parent_is_busy = std::move(parent_is_busy),
+                          orphaned = parent ? parent->aborted_.get_token() : std::stop_token()] {
+    const std::stop_callback on_orphaned(orphaned, [this] { stop_.request_stop(); });
+    run(formation);
+  });
+}
+
+void Comm::run(const Formation& formation) noexcept {
+  try {
+    membership_.emplace(formation(stop_.get_token()));
+    on_stop_.emplace(stop_.get_token(), [this] { membership_->communicator.abort(); });
+    const auto& [roster, communicator] = *membership_;
+    log(Level::info, "rank {} of {} on device {} has joined {} at {}, {}", roster.rank,
+        roster.ranks, device.ordinal(), roster.options.group, roster.options.master,
+        roster.options.encrypt ? "encrypted" : "with data in the clear");
+    const auto pinned = membership_->communicator.reserve_pinned(device.ordinal(), pinned_at_first);
+    if (!pinned) log(Level::info, "no memory is pinned yet: {}", pinned.error().message);
+  } catch (...) {
+    fail(Failure::current());
+  }
+  const std::lock_guard lock(mutex_);
+  phase_ = Phase::open;
+  formed_.notify_all();
+}
+
+void Comm::await_formed() {
+  std::unique_lock lock(mutex_);
+  formed_.wait(lock, [this] { return phase_ != Phase::forming; });
+  if (failure_) throw Failure(*failure_);
+}
+
+const Roster& Comm::roster() const {
+  const std::lock_guard lock(mutex_);
+  if (phase_ == Phase::forming) throw not_ready();
+  if (!membership_) throw failure_.value_or(not_ready());
+  return membership_->roster;
+}
+
+Communicator& Comm::communicator() {
+  reap();
+  const std::lock_guard lock(mutex_);
+  if (failure_) throw Failure(*failure_);
+  if (phase_ == Phase::forming || !membership_) throw not_ready();
+  if (phase_ != Phase::open) {
+    throw Failure(ncclInvalidUsage, "the communicator has been {}",
+                  phase_ == Phase::revoked ? "revoked" : "finalized");
+  }
+  return membership_->communicator;
+}
+
+std::string Comm::number(const std::string& occasion) {
+  return fmt::format("{} #{}", occasion, ++occasions_[occasion]);
+}
+
+void Comm::keep(std::list<Flight> flights) {
+  const std::lock_guard lock(mutex_);
+  flights_.splice(flights_.end(), flights);
+}
+
+/// The lock is held throughout, so that whoever finds a call gone also finds its failure.
+void Comm::reap() {
+  std::unique_lock lock(mutex_);
+  std::optional<Failure> first;
+  for (auto flight = flights_.begin(); flight != flights_.end() && !failure_;) {
+    if (!flight->pending.ready()) {
+      ++flight;
+      continue;
+    }
+    const Result<Report> outcome = std::move(flight->pending).wait();
+    flight = flights_.erase(flight);
+    if (!outcome && phase_ != Phase::revoked) failure_ = first = Failure(outcome.error());
+  }
+  lock.unlock();
+  if (!first) return;
+  report("a call has failed", *first);
+  stop_.request_stop();
+}
+
+/// It comes back now and then, since a later call may fail while the oldest waits.
+void Comm::await_oldest() {
+  std::list<Flight> oldest;
+  std::unique_lock lock(mutex_);
+  if (flights_.empty()) return;
+  oldest.splice(oldest.end(), flights_, flights_.begin());
+  lock.unlock();
+  std::ignore = oldest.front().pending.ready_within(std::chrono::milliseconds(100));
+  lock.lock();
+  flights_.splice(flights_.begin(), oldest);
+}
+
+void Comm::await_sends(std::size_t most) {
+  const auto has_room = [&] {
+    const std::lock_guard lock(mutex_);
+    return failure_ || flights_.size() <= most ||
+           std::cmp_less_equal(std::ranges::count(flights_, true, &Flight::is_send), most);
+  };
+  while (!has_room()) {
+    // The oldest call may be a receive that only a later send brings about, so it is not awaited.
+    std::this_thread::sleep_for(std::chrono::microseconds(200));
+    reap();
+  }
+}
+
+void Comm::flush() {
+  for (;; await_oldest()) {
+    reap();
+    const std::lock_guard lock(mutex_);
+    if (failure_) throw Failure(*failure_);
+    if (flights_.empty()) return;
+  }
+}
+
+ncclResult_t Comm::state() {
+  reap();
+  const std::lock_guard lock(mutex_);
+  if (phase_ == Phase::forming) return ncclInProgress;
+  if (failure_) return failure_->code();
+  const bool is_flushing = !is_blocking && phase_ == Phase::finalized && !flights_.empty();
+  return is_flushing || forming_children_ > 0 ? ncclInProgress : ncclSuccess;
+}
+
+void Comm::fail(const Failure& failure) noexcept {
+  {
+    const std::lock_guard lock(mutex_);
+    if (failure_ || phase_ == Phase::revoked) return;
+    failure_ = failure;
+  }
+  report("the communicator has failed", failure);
+  stop_.request_stop();
+}
+
+void Comm::finalize() {
+  std::ignore = communicator();
+  const std::lock_guard lock(mutex_);
+  phase_ = Phase::finalized;
+}
+
+void Comm::stop_and_drain() {
+  stop_.request_stop();
+  std::list<Flight> ended;  // Dropping them waits, so they go after the lock.
+  std::unique_lock lock(mutex_);
+  formed_.wait(lock, [this] { return phase_ != Phase::forming; });
+  ended.swap(flights_);
+}
+
+void Comm::revoke() {
+  std::ignore = roster();
+  {
+    const std::lock_guard lock(mutex_);
+    phase_ = Phase::revoked;
+    failure_.reset();
+  }
+  stop_and_drain();
+}
+
+void Comm::close() {
+  try {
+    await_formed();
+    flush();
+  } catch (const Failure&) {
+    // It was reported when it happened, and is no reason to keep the communicator.
+    return stop_and_drain();
+  }
+  if (stop_.stop_requested() || !membership_) return;
+  membership_->communicator.close();
+  const auto& offer = membership_->roster.own_offer;
+  // The master answers on its own thread, after it has told the others that this rank has left.
+  if (offer && offer->master.peers() > 0) offer->is_left_behind = true;
+}
+
+void Comm::abort() {
+  {
+    const std::lock_guard lock(mutex_);
+    if (!failure_) failure_ = Failure(ncclInvalidUsage, "the communicator was aborted");
+  }
+  aborted_.request_stop();
+  stop_and_drain();
+}
+
+void Comm::leave_at_exit() {
+  reap();
+  std::unique_lock lock(mutex_);
+  const bool is_idle = phase_ != Phase::forming && flights_.empty();
+  lock.unlock();
+  if (is_idle) return close();
+  stop_.request_stop();
+}
+
+}  // namespace ferrule::nccl
