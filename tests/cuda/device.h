@@ -4,6 +4,7 @@
 
 #include <sys/wait.h>
 
+#include <thread>
 #include <vector>
 
 #include "tests/cuda/driver_api.h"

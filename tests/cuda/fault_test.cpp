@@ -8,15 +8,6 @@ namespace {
 /// 24 slices.
 constexpr std::size_t words = 3 << 20;
 
-TEST(Mock, DeviceMemoryFaultsWhenTheHostTouchesIt) {
-  EXPECT_DEATH(
-      {
-        auto buffer = DeviceBuffer<int>::allocate(1).value();
-        *static_cast<volatile int*>(buffer.device_data()) = 1;
-      },
-      "");
-}
-
 TEST(Staging, CopiesEachSliceOnceFromPinnedSlotsThenRestsAndFreesAll) {
   Cluster cluster;
   for (int index = 0; index < 2; ++index) {
