@@ -8,18 +8,19 @@ target_link_libraries(ferrule_bench_harness
   PRIVATE CLI11::CLI11 nlohmann_json::nlohmann_json)
 ferrule_parses_flags(harness/options.cpp)
 
-add_library(ferrule_bench_program OBJECT
-  backends/ferrule/main.cpp backends/ferrule/ferrule_backend.cpp backends/ferrule/recovery.cpp
-  backends/ferrule/sync.cpp)
-target_link_libraries(ferrule_bench_program PUBLIC ferrule_bench_harness ferrule::ferrule)
-if(FERRULE_CUDA)
-  target_sources(ferrule_bench_program PRIVATE backends/ferrule/device.cpp)
-  target_link_libraries(ferrule_bench_program PRIVATE CUDA::cudart_static)
-else()
-  target_sources(ferrule_bench_program PRIVATE backends/ferrule/no_device.cpp)
+add_library(ferrule_bench_backend OBJECT
+  backends/ferrule/device_backend.cpp backends/ferrule/ferrule_backend.cpp)
+target_link_libraries(ferrule_bench_backend
+  PUBLIC ferrule_bench_harness ferrule::ferrule ${CMAKE_DL_LIBS})
+
+add_executable(ferrule-bench backends/ferrule/main.cpp backends/ferrule/device.cpp
+  backends/ferrule/recovery.cpp backends/ferrule/sync.cpp)
+target_link_libraries(ferrule-bench PRIVATE ferrule_bench_backend)
+
+if(FERRULE_BUILD_TESTS)  # They bring NVIDIA's nccl.h.
+  add_executable(ferrule-bench-nccl backends/ferrule/nccl.cpp)
+  target_link_libraries(ferrule-bench-nccl PRIVATE ferrule_bench_backend cuda_headers)
 endif()
-add_executable(ferrule-bench)
-target_link_libraries(ferrule-bench PRIVATE ferrule_bench_program)
 
 add_executable(ferrule-lab-switch lab/lab_switch.cpp)
 target_include_directories(ferrule-lab-switch PRIVATE ${PROJECT_SOURCE_DIR})

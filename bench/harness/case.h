@@ -68,6 +68,8 @@ struct Case {
   [[nodiscard]] std::size_t input_count() const { return count * input_parts(); }
   [[nodiscard]] std::size_t output_count() const { return count * output_parts(); }
   [[nodiscard]] std::size_t part_bytes() const { return count * size_of(type); }
+  [[nodiscard]] std::size_t input_bytes() const { return part_bytes() * input_parts(); }
+  [[nodiscard]] std::size_t output_bytes() const { return part_bytes() * output_parts(); }
   /// The size in the sense of nccl-tests: that of the larger of input and output.
   [[nodiscard]] std::size_t bytes() const { return part_bytes() * (split() ? peers : 1); }
 

@@ -80,6 +80,11 @@ void add_process_flags(CLI::App& app, Options& options) {
   add_parsed(app, "-T,--timeout", options.timeout, parse_duration, "Longest wait [300s]");
 }
 
+void add_master_flag(CLI::App& app, Options& options) {
+  app.add_option("--master", options.join.master, "Be one of the peers, at this HOST:PORT")
+      ->excludes("--pin");
+}
+
 void add_ferrule_flags(CLI::App& app, Options& options, Sweep& sweep) {
   auto* quantize =
       add_parsed(app, "--quantize", sweep.codec, parse_codec, "A codec, such as int8 [none]");
@@ -87,8 +92,7 @@ void add_ferrule_flags(CLI::App& app, Options& options, Sweep& sweep) {
          "--stochastic", [&options] { options.rounding = Rounding::stochastic; },
          "Round stochastically")
       ->needs(quantize);
-  app.add_option("--master", options.join.master, "Be one of the peers, at this HOST:PORT")
-      ->excludes("--pin");
+  add_master_flag(app, options);
   add_parsed(app, "--device", options.on_device, parse_device, "Buffers on cpu or cuda [cpu]");
   add_off_switch(app, "--no-restore", options.restore, "Keep no undo copy in place");
   app.add_flag("--resume", options.resume, "all_reduce, recovery: use OnPeerLoss::resume");
@@ -164,6 +168,10 @@ std::optional<Options> parse(Program program, int argc, char** argv) {
     add_ferrule_flags(app, options, sweep);
     add_network_flags(app, options);
   }
+  if (program == Program::nccl) {
+    add_master_flag(app, options);
+    app.add_option("--library", options.library, "The NCCL to load")->capture_default_str();
+  }
   if (program == Program::gloo) {
     add_store_flags(app, options);
     add_tuning_flags(app, options, {"ring", "bcube", "chunked", "halving"});
@@ -205,9 +213,11 @@ std::optional<Options> parse(Program program, int argc, char** argv) {
   if (is_ferrule && (options.sync || sweep.collective != Collective::all_reduce)) {
     refuse(app, {"--resume"}, "applies only to all_reduce and recovery");
   }
-  if (is_ferrule && app.count("--master") > 0 && options.join.master.empty()) {
+  if ((is_ferrule || program == Program::nccl) && app.count("--master") > 0 &&
+      options.join.master.empty()) {
     throw std::invalid_argument("--master must not be empty");
   }
+  if (options.library.empty()) throw std::invalid_argument("--library must not be empty");
   if (options.rank >= options.peers) throw std::invalid_argument("--rank must be below --peers");
   if (options.segment_bytes == 0) throw std::invalid_argument("--segment must not be 0");
   if (!options.out_of_place && !shape_of(sweep.collective).has_in_place) {

@@ -15,7 +15,7 @@
 
 namespace ferrule::bench {
 
-enum class Program : std::uint8_t { ferrule, mpi, gloo, raw, floor };
+enum class Program : std::uint8_t { ferrule, mpi, gloo, raw, floor, nccl };
 
 struct Options {
   std::string program;
@@ -46,6 +46,9 @@ struct Options {
   std::optional<double> moment;  ///< Of the signal, as a fraction of an ordinary operation.
   bool optimize_ring = false;
   std::string trace_path;
+
+  // NCCL.
+  std::string library = "libnccl.so.2";
 
   // Gloo across hosts. Without a store it starts all its peers itself.
   std::string store_path;

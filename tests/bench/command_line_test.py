@@ -180,16 +180,36 @@ class Processes(Test):
 
 
 class Device(Test):
+    ON_MOCK = f"env LD_LIBRARY_PATH={PROGRAMS.parent}/lib/mock"
+    NCCL = f"{ON_MOCK} ferrule-bench-nccl --library {PROGRAMS.parent}/lib/nccl/libnccl.so.2"
+
     def test_every_collective_is_checked_beside_its_baselines(self) -> None:
         for name in SHAPES:
             arguments = f"{name} --peers 3 -b 1200K -e 1200K --device CUDA"
-            (result,) = self.results(arguments, "ferrule-bench-double")
-            for row in (result, result["baselines"]["copy_all"], result["baselines"]["host"]):
+            (result,) = self.results(arguments, f"{self.ON_MOCK} ferrule-bench")
+            self.assertEqual(list(result["baselines"]), ["ordered", "copy_all", "host"])
+            for row in (result, *result["baselines"].values()):
                 self.assertEqual(row["out_of_place"]["wrong"], 0)
 
-    def test_no_device_is_a_clear_error(self) -> None:
-        self.assert_refused("all_reduce --device cuda", "CUDA: ", "env CUDA_VISIBLE_DEVICES=")
+    def test_every_collective_of_nccl_is_checked(self) -> None:
+        for name in sorted(SHAPES.keys() - {"scan"}):
+            (result,) = self.results(f"{name} --peers 3 -r 1 -b 12K -e 12K", self.NCCL)
+            self.assertEqual(result["out_of_place"]["wrong"], 0)
+        rows = self.results("all_reduce -d all -o all -b 4K -e 4K --in-place", self.NCCL)
+        self.assertEqual([row["in_place"]["wrong"] for row in rows], [0] * 10 * 5)
+
+    def test_what_is_missing_is_named(self) -> None:
+        without_device = f"{self.ON_MOCK} CUDA_VISIBLE_DEVICES="
+        self.assert_refused("all_reduce --device cuda", "no CUDA-capable device", without_device)
         self.assert_refused("all_reduce --device tpu", "tpu")
+        for arguments, cause in {
+            "all_reduce --library nowhere.so": "cannot load NCCL: nowhere.so",
+            "all_reduce --library libm.so.6": "ncclGetVersion",
+            "scan": "this library has no scan",
+        }.items():
+            done = run(arguments, self.NCCL)
+            self.assertEqual(done.returncode, 1)
+            self.assertIn(cause, done.stderr)
 
 
 class Recovery(Test):

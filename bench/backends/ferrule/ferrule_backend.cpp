@@ -58,8 +58,10 @@ std::optional<History> FerruleBackend::history() {
   return history;
 }
 
-Result<Report> FerruleBackend::run(const Call& call, MemoryKind memory) {
-  Result<Report> report = dispatch(call, memory);
+Result<Report> FerruleBackend::run(const Call& call, const Location& location) {
+  call_options_.stream = location.stream;
+  call_options_.stream_ordered = location.stream_ordered;
+  Result<Report> report = dispatch(call, location.memory);
   if (report) attempts_ = std::max(attempts_, report->attempts);
   return report;
 }
@@ -132,6 +134,16 @@ void start_local_group(Children& children, const Options& options,
     Communicator communicator = join_group(options, join);
     body(communicator);
   });
+}
+
+void run_peers(const Options& options, const std::function<void(Communicator&)>& body) {
+  if (!options.join.master.empty()) {
+    Communicator communicator = join_group(options, options.join);
+    return body(communicator);
+  }
+  Children children(options);
+  start_local_group(children, options, body);
+  children.wait();
 }
 
 }  // namespace ferrule::bench

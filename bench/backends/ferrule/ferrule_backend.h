@@ -11,6 +11,13 @@
 
 namespace ferrule::bench {
 
+/// Where the memory of a call is, and how a call on a device relates to the stream.
+struct Location {
+  MemoryKind memory = MemoryKind::host;
+  CudaStream stream = nullptr;
+  bool stream_ordered = false;
+};
+
 class FerruleBackend final : public Backend {
  public:
   /// Collective if the options ask to optimise the ring.
@@ -24,7 +31,7 @@ class FerruleBackend final : public Backend {
   std::optional<History> history() override;
 
   /// One operation of any collective.
-  Result<Report> run(const Call& call, MemoryKind memory = MemoryKind::host);
+  Result<Report> run(const Call& call, const Location& location = {});
 
  private:
   Result<Report> dispatch(const Call& call, MemoryKind memory);
@@ -42,5 +49,8 @@ Communicator join_group(const Options& options, JoinOptions join);
 /// Starts a master on a free loopback port, and the peers. Each is named after its first rank.
 void start_local_group(Children& children, const Options& options,
                        const std::function<void(Communicator&)>& body);
+
+/// Joins at the options' master as one peer, or else starts a local group and waits for its end.
+void run_peers(const Options& options, const std::function<void(Communicator&)>& body);
 
 }  // namespace ferrule::bench

@@ -23,13 +23,8 @@ int main(int argc, char** argv) {
       run_recovery(options);
     } else if (options.sync) {
       run_sync(options);
-    } else if (options.join.master.empty()) {
-      Children children(options);
-      start_local_group(children, options, run_peer);
-      children.wait();
     } else {
-      ferrule::Communicator communicator = join_group(options, options.join);
-      run_peer(communicator);
+      run_peers(options, run_peer);
     }
   });
 }
