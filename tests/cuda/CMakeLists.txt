@@ -4,12 +4,16 @@ add_library(cuda_test_bodies OBJECT declarations_test.cpp device_test.cpp ordere
 target_link_libraries(cuda_test_bodies PUBLIC ferrule_test_support cuda_headers ${CMAKE_DL_LIBS})
 
 # The mock is loaded with the program, so it is the libcuda.so.1 that Ferrule then opens.
-add_executable(ferrule_cuda_tests fault_test.cpp ordered_fault_test.cpp)
+add_executable(ferrule_cuda_tests
+  fault_test.cpp mock_test.cpp ordered_fault_test.cpp resources_test.cpp)
 target_link_libraries(ferrule_cuda_tests PRIVATE cuda_mock cuda_test_bodies)
 gtest_discover_tests(ferrule_cuda_tests TEST_PREFIX cuda. PROPERTIES TIMEOUT 300)
 
 if(NOT FERRULE_SANITIZE)
-  add_executable(ferrule_gpu_tests)
+  add_executable(ferrule_gpu_tests no_driver_test.cpp)
   target_link_libraries(ferrule_gpu_tests PRIVATE cuda_test_bodies)
   gtest_discover_tests(ferrule_gpu_tests TEST_PREFIX gpu. PROPERTIES LABELS gpu TIMEOUT 300)
+
+  add_test(NAME cuda.kit COMMAND Python3::Interpreter ${CMAKE_CURRENT_SOURCE_DIR}/kit/kit_test.py)
+  set_tests_properties(cuda.kit PROPERTIES TIMEOUT 300 ENVIRONMENT BUILD=${PROJECT_BINARY_DIR})
 endif()
