@@ -14,7 +14,7 @@ constexpr bool same(Enum value, int number) {
 
 // Both languages count up, so the last of each list stands for all of it.
 static_assert(same(ErrorCode::no_state, FERRULE_NO_STATE) &&
-              same(DataType::float64, FERRULE_FLOAT64) &&
+              same(DataType::float8_e5m2, FERRULE_FLOAT8_E5M2) &&
               same(Op::premul_sum, FERRULE_PREMUL_SUM) && same(Codec::bf16, FERRULE_CODEC_BF16) &&
               same(Algorithm::hierarchical, FERRULE_ALGORITHM_HIERARCHICAL) &&
               same(TopologyMode::fixed, FERRULE_TOPOLOGY_FIXED) &&

@@ -19,6 +19,7 @@ namespace ferrule::cuda {
 
 using Status = int;                        // CUresult
 using DeviceAddress = unsigned long long;  // CUdeviceptr
+using HostFunction = void (*)(void*);      // CUhostFn
 
 // Each entry has the member of `Driver`, the symbol, and its parameters. All return a `Status`.
 #define FERRULE_CUDA_FUNCTIONS(X)                                                                \
@@ -40,6 +41,7 @@ using DeviceAddress = unsigned long long;  // CUdeviceptr
   X(get_device_address, cuMemHostGetDevicePointer_v2, DeviceAddress*, void*, unsigned)           \
   X(copy_to_host, cuMemcpyDtoHAsync_v2, void*, DeviceAddress, std::size_t, CUstream_st*)         \
   X(copy_to_device, cuMemcpyHtoDAsync_v2, DeviceAddress, const void*, std::size_t, CUstream_st*) \
+  X(run_on_host, cuLaunchHostFunc, CUstream_st*, HostFunction, void*)                            \
   X(create_stream, cuStreamCreate, CUstream_st**, unsigned)                                      \
   X(destroy_stream, cuStreamDestroy_v2, CUstream_st*)                                            \
   X(synchronize_stream, cuStreamSynchronize, CUstream_st*)                                       \

@@ -21,22 +21,40 @@ Result<std::shared_ptr<Passage>> Passage::open(PinnedArena& arena, Queue queue, 
   return passage;
 }
 
+Result<std::size_t> Passage::enqueue_part(Copy copy) const {
+  const bool to_host = copy.direction == Direction::to_host;
+  const std::size_t direct =
+      holds_stream() ? arena_->direct_bytes({to_host ? copy.target : copy.source, copy.bytes})
+                     : copy.bytes;
+  copy.bytes = direct > 0 ? direct : std::min(copy.bytes, room_.window.size());
+  std::byte* const window = room_.window.data();
+  Result<void> outcome;
+  if (direct > 0) {
+    outcome = enqueue_copy(queue_, copy);
+  } else if (to_host) {
+    outcome = enqueue_copy(queue_, {copy.direction, window, copy.source, copy.bytes});
+    if (outcome) outcome = enqueue_host_copy(queue_, copy.target, {window, copy.bytes});
+  } else {
+    outcome = enqueue_host_copy(queue_, window, {copy.source, copy.bytes});
+    if (outcome) outcome = enqueue_copy(queue_, {copy.direction, copy.target, window, copy.bytes});
+  }
+  if (!outcome) return outcome.error();
+  return copy.bytes;
+}
+
 Result<void> Passage::enqueue_copies(Direction direction) const {
   for (Copy rest : copies_) {
     while (rest.direction == direction && rest.bytes > 0) {
-      const std::byte* host = direction == Direction::to_host ? rest.target : rest.source;
-      Copy part = rest;
-      if (is_pinned()) part.bytes = arena_->contiguous_bytes({host, rest.bytes});
-      if (auto enqueued = enqueue_copy(queue_, part); !enqueued) return enqueued;
-      rest = {direction, rest.target + part.bytes, rest.source + part.bytes,
-              rest.bytes - part.bytes};
+      const auto bytes = enqueue_part(rest);
+      if (!bytes) return bytes.error();
+      rest = {direction, rest.target + *bytes, rest.source + *bytes, rest.bytes - *bytes};
     }
   }
   return {};
 }
 
 Result<void> Passage::conclude(Flag flag) const {
-  return is_pinned() ? enqueue_raise(queue_, flag) : synchronize(queue_);
+  return holds_stream() ? enqueue_raise(queue_, flag) : synchronize(queue_);
 }
 
 Result<void> Passage::load(std::vector<Copy> copies) {
@@ -49,11 +67,14 @@ Result<void> Passage::load(std::vector<Copy> copies) {
 }
 
 Result<void> Passage::store() {
-  if (is_pinned()) outcome_ = enqueue_wait(queue_, room_.released);
+  if (holds_stream()) {
+    arena_->begin_wait(room_);
+    outcome_ = enqueue_wait(queue_, room_.released);
+  }
   if (outcome_) outcome_ = enqueue_copies(Direction::to_device);
   if (outcome_) outcome_ = conclude(room_.finished);
   // After a failure nobody knows when the stream lets go of the room, so it is never used again.
-  if (outcome_ && is_pinned()) arena_->pass_on(room_);
+  if (outcome_ && holds_stream()) arena_->pass_on(room_);
   stored_ = true;
   return outcome_;
 }

@@ -4,7 +4,8 @@
 // `released`, copy the outputs, raise `finished`. In between, an ordinary call runs on the host
 // memory. That call makes no CUDA call, so it goes on whatever holds the driver's locks.
 //
-// If no memory can be pinned, the caller's thread waits in the stream's place.
+// If the arena has no room, as when nothing can be pinned, the caller's thread waits in the
+// stream's place.
 #pragma once
 
 #include "cuda/pinned_arena.h"
@@ -20,8 +21,8 @@ class Passage {
   [[nodiscard]] Flag loaded() const { return room_.loaded; }
   [[nodiscard]] Flag released() const { return room_.released; }
   [[nodiscard]] Context context() const { return queue_.context; }
-  /// Whether `store` may come before the call has ended.
-  [[nodiscard]] bool is_pinned() const { return arena_ != nullptr; }
+  /// If not, `store` must not come before the call has ended.
+  [[nodiscard]] bool holds_stream() const { return arena_ != nullptr; }
 
   /// Enqueues the copies to the host, and keeps those to the device for `store`.
   Result<void> load(std::vector<Copy> copies);
@@ -37,6 +38,8 @@ class Passage {
 
  private:
   explicit Passage(Queue queue) : queue_(queue) {}
+  /// Returns how many of the first bytes it has taken.
+  Result<std::size_t> enqueue_part(Copy copy) const;
   Result<void> enqueue_copies(Direction direction) const;
   /// Ends the work that has been enqueued with a flag, or else waits for it.
   Result<void> conclude(Flag flag) const;

@@ -11,6 +11,10 @@
 namespace ferrule::cuda {
 namespace {
 
+constexpr std::size_t max_arena_bytes = std::size_t{64} << 30;
+constexpr std::size_t max_pinned_arena_bytes = std::size_t{8} << 30;
+constexpr std::size_t window_count = 8;
+constexpr std::size_t window_bytes = 4 * mib;
 constexpr std::size_t growth_bytes = 16 * mib;
 constexpr std::size_t room_alignment = 256;
 /// Calls that their streams have not passed. A driver's launch queue holds far fewer.
@@ -50,109 +54,166 @@ PinnedArena::~PinnedArena() {
 }
 
 Result<void> PinnedArena::reserve(Context context, std::size_t bytes) {
-  const std::lock_guard lock(mutex_);
-  return grow(context, bytes);
-}
-
-Result<void> PinnedArena::grow(Context context, std::size_t bytes) {
-  if (bytes > max_arena_bytes) {
+  if (bytes > max_pinned_arena_bytes) {
     return invalid("{} bytes cannot be pinned, since the limit is {} GiB", bytes,
-                   max_arena_bytes >> 30);
+                   max_pinned_arena_bytes >> 30);
   }
-  if (auto pinned = pin_words(context); !pinned) return pinned;
-  if (bytes <= pinned_bytes_) return {};
-  if (base_ == nullptr) base_ = map_aligned(max_arena_bytes, PROT_NONE);
-  if (base_ == nullptr) return system_error("cannot reserve addresses for pinned memory", errno);
-  const std::span more(base_ + pinned_bytes_, aligned(bytes, growth_bytes) - pinned_bytes_);
-  if (::mprotect(more.data(), more.size(), PROT_READ | PROT_WRITE) != 0) {
-    return system_error("cannot allocate memory to pin", errno);
-  }
-  pins_.reserve(pins_.size() + 1);
-  auto pinned = pin(context, more);
-  if (!pinned) {
-    ::madvise(more.data(), more.size(), MADV_DONTNEED);
-    return pinned.error();
-  }
-  pins_.push_back(std::move(*pinned));
-  pinned_bytes_ += more.size();
-  return {};
+  const std::lock_guard lock(mutex_);
+  if (auto pinned = pin_fixtures(context); !pinned) return pinned;
+  if (auto grown = grow(bytes); !grown) return grown;
+  was_refused_ = false;
+  return pin_if_safe(context);
 }
 
-Result<void> PinnedArena::pin_words(Context context) {
-  if (words_pin_) return {};
+/// No call has a room before these, so no stream waits.
+Result<void> PinnedArena::pin_fixtures(Context context) {
+  if (fixtures_pin_) return {};
   static_assert(max_rooms * sizeof(Words) <= huge_page_bytes);
   free_words_.reserve(max_rooms);
-  // Only from this size on does it have pages of its own.
-  auto memory = Memory::allocate(huge_page_bytes);
+  auto memory = Memory::allocate(window_count * window_bytes + huge_page_bytes);
   if (!memory) return memory.error();
   auto pinned = pin(context, memory->bytes());
   if (!pinned) return pinned.error();
-  words_ = std::move(*memory);
-  words_pin_ = std::move(*pinned);
+  fixtures_ = std::move(*memory);
+  fixtures_pin_ = std::move(*pinned);
+  all_pinned_bytes_ += fixtures_.size();
+  std::byte* const words = fixtures_.data() + window_count * window_bytes;
   for (std::size_t index = 0; index < max_rooms; ++index) {
-    free_words_.push_back(new (words_.data() + index * sizeof(Words)) Words());
+    free_words_.push_back(new (words + index * sizeof(Words)) Words());
   }
+  return {};
+}
+
+Result<void> PinnedArena::grow(std::size_t bytes) {
+  if (bytes <= mapped_bytes_) return {};
+  if (bytes > max_arena_bytes) {
+    return invalid("the calls in flight need more than {} GiB", max_arena_bytes >> 30);
+  }
+  if (base_ == nullptr) base_ = map_aligned(max_arena_bytes, PROT_NONE);
+  bytes = aligned(bytes, growth_bytes);
+  if (base_ == nullptr || ::mprotect(base_, bytes, PROT_READ | PROT_WRITE) != 0) {
+    return system_error(fmt::format("cannot allocate {} bytes", bytes), errno);
+  }
+  mapped_bytes_ = bytes;
+  return {};
+}
+
+Result<void> PinnedArena::pin_if_safe(Context context) {
+  const std::size_t wanted = std::min(mapped_bytes_, max_pinned_arena_bytes);
+  const auto holds_a_stream = [](const Hold& hold) {
+    return hold.stage != Hold::Stage::loading && !hold.room.released.is_raised();
+  };
+  if (wanted == pinned_bytes_ || was_refused_ || std::ranges::any_of(holds_, holds_a_stream)) {
+    return {};
+  }
+  pins_.reserve(pins_.size() + 1);
+  auto pinned = pin(context, {base_ + pinned_bytes_, base_ + wanted});
+  was_refused_ = !pinned;
+  if (!pinned) return pinned.error();
+  pins_.push_back(std::move(*pinned));
+  all_pinned_bytes_ += wanted - std::exchange(pinned_bytes_, wanted);
   return {};
 }
 
 void PinnedArena::forget_finished() {
   holds_.remove_if([&](const Hold& hold) {
-    const bool is_over = hold.passed_on && hold.finished.is_raised();
+    const bool is_over = hold.stage == Hold::Stage::passed_on && hold.room.finished.is_raised();
     if (is_over) free_words_.push_back(hold.words);
     return is_over;
   });
 }
 
-Result<PinnedArena::Room> PinnedArena::take(Queue queue, std::size_t bytes) {
+bool PinnedArena::Hold::is_on(Queue other) const {
   const bool is_per_thread = reinterpret_cast<std::uintptr_t>(queue.stream) == per_thread_stream;
-  const std::thread::id owner = is_per_thread ? std::this_thread::get_id() : std::thread::id();
-  const std::lock_guard lock(mutex_);
-  forget_finished();
+  return queue == other && (!is_per_thread || caller == std::this_thread::get_id());
+}
 
-  Flag previous;
+/// The lowest one that no call is using when the stream gets there.
+std::size_t PinnedArena::find_place(Queue queue, std::size_t bytes) const {
   std::vector<std::pair<std::size_t, std::size_t>> busy;
   for (const Hold& hold : holds_) {
-    if (hold.passed_on && hold.queue == queue && hold.owner == owner) {
-      previous = hold.finished;
-    } else {
-      busy.emplace_back(hold.start, hold.end);
-    }
+    if (hold.stage == Hold::Stage::passed_on && hold.is_on(queue)) continue;
+    busy.emplace_back(hold.room.memory.data() - base_, hold.room.memory.size());
   }
   std::sort(busy.begin(), busy.end());
-  std::size_t start = 0;
-  for (const auto& [from, to] : busy) {
-    if (start + bytes <= from) break;
-    start = std::max(start, aligned(to, room_alignment));
+  std::size_t place = 0;
+  for (const auto& [start, size] : busy) {
+    if (place + bytes <= start) break;
+    place = std::max(place, aligned(start + size, room_alignment));
+  }
+  return place;
+}
+
+/// A window is in use only during a copy, so the calls of one stream can share it. They cannot if
+/// two threads enqueue them at the same time.
+std::span<std::byte> PinnedArena::find_window(Queue queue) const {
+  for (std::size_t index = 0; index < window_count; ++index) {
+    const auto window = fixtures_.bytes().subspan(index * window_bytes, window_bytes);
+    const auto is_in_the_way = [&](const Hold& hold) {
+      const bool is_in_turn =
+          hold.stage == Hold::Stage::passed_on || hold.caller == std::this_thread::get_id();
+      return hold.room.window.data() == window.data() && !(hold.is_on(queue) && is_in_turn);
+    };
+    if (std::ranges::none_of(holds_, is_in_the_way)) return window;
+  }
+  return {};
+}
+
+Result<PinnedArena::Room> PinnedArena::take(Queue queue, std::size_t bytes) {
+  const std::lock_guard lock(mutex_);
+  if (const auto pinned = pin_fixtures(queue.context); !pinned) return pinned.error();
+  forget_finished();
+  if (free_words_.empty()) return invalid("{} stream-ordered calls are queued", max_rooms);
+  const std::size_t place = find_place(queue, bytes);
+  if (const auto grown = grow(place + bytes); !grown) return grown.error();
+  if (const auto pinned = pin_if_safe(queue.context); !pinned) {
+    log_debug("large stream-ordered calls make one more copy: {}", pinned.error().message);
   }
 
-  if (auto grown = grow(queue.context, start + bytes); !grown) return grown.error();
-  if (free_words_.empty()) return invalid("{} stream-ordered calls are queued", max_rooms);
   Words& words = *free_words_.back();
   const std::uint32_t ticket = words.finished + 1;
-  holds_.push_back({queue, owner, start, start + bytes, &words, {&words.finished, ticket}});
+  Room room{.memory = {base_ + place, bytes},
+            .loaded = {&words.loaded, ticket},
+            .released = {&words.released, ticket},
+            .finished = {&words.finished, ticket}};
+  if (place + bytes > pinned_bytes_) {
+    room.window = find_window(queue);
+    if (room.window.empty()) return invalid("{} streams lack pinned memory", window_count);
+  }
+  for (const Hold& hold : holds_) {
+    if (hold.stage == Hold::Stage::passed_on && hold.is_on(queue))
+      room.previous = hold.room.finished;
+  }
+  holds_.push_back({room, &words, queue, std::this_thread::get_id()});
   free_words_.pop_back();
-  return Room{{base_ + start, bytes},
-              {&words.loaded, ticket},
-              {&words.released, ticket},
-              {&words.finished, ticket},
-              previous};
+  return room;
+}
+
+std::list<PinnedArena::Hold>::iterator PinnedArena::hold_of(const Room& room) {
+  const auto found = std::find_if(holds_.rbegin(), holds_.rend(), [&](const Hold& hold) {
+    return hold.room.finished.word == room.finished.word;
+  });
+  return std::prev(found.base());
+}
+
+void PinnedArena::begin_wait(const Room& room) {
+  const std::lock_guard lock(mutex_);
+  hold_of(room)->stage = Hold::Stage::waiting;
 }
 
 void PinnedArena::pass_on(const Room& room) {
   const std::lock_guard lock(mutex_);
-  const auto hold = std::find_if(holds_.rbegin(), holds_.rend(), [&](const Hold& each) {
-    return each.finished.word == room.finished.word;
-  });
-  hold->passed_on = true;
-  holds_.splice(holds_.end(), holds_, std::prev(hold.base()));
+  const auto hold = hold_of(room);
+  hold->stage = Hold::Stage::passed_on;
+  holds_.splice(holds_.end(), holds_, hold);
 }
 
-std::size_t PinnedArena::contiguous_bytes(std::span<const std::byte> memory) const {
+std::size_t PinnedArena::direct_bytes(std::span<const std::byte> memory) const {
   const std::lock_guard lock(mutex_);
   const auto next = std::find_if(pins_.begin(), pins_.end(),
                                  [&](const Pin& each) { return each.get() > memory.data(); });
-  if (next == pins_.end()) return memory.size();
-  return std::min<std::size_t>(memory.size(), next->get() - memory.data());
+  const std::byte* end = next != pins_.end() ? next->get() : base_ + pinned_bytes_;
+  return std::clamp<std::ptrdiff_t>(end - memory.data(), 0, std::ssize(memory));
 }
 
 }  // namespace ferrule::cuda

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <cerrno>
+#include <cstring>
 #include <map>
 #include <mutex>
 
@@ -200,6 +201,22 @@ Result<void> enqueue_copy(Queue queue, const Copy& copy) {
   return run(queue.context, "copy to the device", [&](const Driver& cuda) {
     return cuda.copy_to_device(address_of(copy.target), copy.source, copy.bytes, queue.stream);
   });
+}
+
+/// The driver may run the host functions of all streams in one queue, which is harmless for one
+/// that waits for nothing.
+Result<void> enqueue_host_copy(Queue queue, std::byte* target, std::span<const std::byte> source) {
+  using Order = std::pair<std::byte*, std::span<const std::byte>>;
+  const HostFunction carry_out = [](void* given) {
+    const std::unique_ptr<Order> order(static_cast<Order*>(given));
+    std::memcpy(order->first, order->second.data(), order->second.size());
+  };
+  auto order = std::make_unique<Order>(target, source);
+  auto enqueued = run(queue.context, "copy on the host", [&](const Driver& cuda) {
+    return cuda.run_on_host(queue.stream, carry_out, order.get());
+  });
+  if (enqueued) std::ignore = order.release();
+  return enqueued;
 }
 
 Result<void> enqueue_raise(Queue queue, Flag flag) {

@@ -86,6 +86,8 @@ Result<void> synchronize(Queue queue);
 // These add work to a stream. A flag lies in pinned memory.
 
 Result<void> enqueue_copy(Queue queue, const Copy& copy);
+/// A thread of the driver's copies from host memory to host memory.
+Result<void> enqueue_host_copy(Queue queue, std::byte* target, std::span<const std::byte> source);
 Result<void> enqueue_raise(Queue queue, Flag flag);
 Result<void> enqueue_wait(Queue queue, Flag flag);
 

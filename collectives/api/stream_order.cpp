@@ -19,7 +19,7 @@ struct OpenCall {
 
   void close() const noexcept {
     if (impl->inherited()) return;
-    if (!passage->is_pinned()) impl->await(*operation, never);
+    if (!passage->holds_stream()) impl->await(*operation, never);
     std::ignore = impl->guarded([&] {
       auto stored = passage->store();
       if (!stored) impl->drop_out({}, stored.error());

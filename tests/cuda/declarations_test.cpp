@@ -15,6 +15,11 @@ struct Plain {
   using Type = std::conditional_t<std::is_enum_v<T> && sizeof(T) == sizeof(int), int, T>;
 };
 
+template <>
+struct Plain<void> {
+  using Type = void;
+};
+
 template <class T>
 requires std::is_enum_v<T>
 struct Plain<T*> {

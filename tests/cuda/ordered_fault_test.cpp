@@ -105,6 +105,23 @@ TEST(OrderedOnMock, WithoutPinnedMemoryTheThreadWaitsInThePlaceOfTheStream) {
   });
 }
 
+TEST(OrderedOnMock, ARefusedGrowthStillReturnsAtOnce) {
+  Cluster cluster;
+  cluster.spawn_group(2, [&](Communicator& comm) {
+    comm.reserve_pinned(0, 0).value();
+    cuda_mock_controls()->refuse_pinning = 1;
+    auto buffer = to_device(ramp(ordered_words, comm.rank() + 1));
+    const OwnStream own;
+    if (comm.rank() == 1) cluster.await_flag(0);
+    Pending pending = comm.all_reduce(borrow_mut(buffer), Op::sum, ordered_on(own));
+    cluster.flags[0] = 1;
+    EXPECT_TRUE(succeeds(std::move(pending).wait()));
+    EXPECT_TRUE(to_host(buffer) == ramp(ordered_words, 3));
+    EXPECT_EQ(cuda_mock_controls()->pageable_copies, 0);
+    EXPECT_TRUE(fails(comm.reserve_pinned(0, 1), ErrorCode::system, {"cannot pin"}));
+  });
+}
+
 TEST(OrderedOnMock, AFailedCopyFailsOnePeerAndIsNamed) {
   for (const long copies : {0, 1}) {
     for (const bool fatal : {false, true}) {

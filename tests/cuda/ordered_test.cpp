@@ -1,6 +1,7 @@
 // Calls that are ordered on a stream. These run on the mock, and on a GPU if there is one.
 #include "tests/cuda/ordered.h"
 
+#include <barrier>
 #include <cmath>
 #include <future>
 #include <thread>
@@ -56,7 +57,7 @@ TEST_F(Ordered, CallsOnOneBufferReturnAtOnceAndHoldTheStream) {
       EXPECT_FALSE(calls.front().ready_within(20ms));
       EXPECT_FALSE(own.idle());
       // The whole queue has one call's memory.
-      EXPECT_EQ(comm.statistics().pinned_bytes, 16U << 20);
+      EXPECT_EQ(comm.statistics().pinned_bytes, (34U + 16) << 20);
       cluster.flags[0] = 1;
     }
     own.synchronize();
@@ -117,19 +118,54 @@ TEST_F(Ordered, AQuantisedCallGivesTheBitsOfHostBuffers) {
   });
 }
 
-TEST_F(Ordered, ACallLargerThanThePinnedMemoryPinsMore) {
+TEST_F(Ordered, NothingIsPinnedWhileAStreamWaits) {
   Cluster cluster;
-  cluster.spawn_group(2, [](Communicator& comm) {
+  cluster.spawn_group(2, [&](Communicator& comm) {
     const OwnStream own;
     auto small = to_device(ramp(9, comm.rank() + 1));
-    auto large = to_device(ramp(5 << 20, comm.rank() + 1));
+    auto large = to_device(ramp((11 << 19) + 1, comm.rank() + 1));
+    if (comm.rank() == 1) cluster.await_flag(0);
     std::vector<Pending> calls;
     calls.push_back(comm.all_reduce(borrow_mut(small), Op::sum, ordered_on(own)));
+    const std::uint64_t pinned = comm.statistics().pinned_bytes;
     calls.push_back(comm.all_reduce(borrow_mut(large), Op::sum, ordered_on(own)));
+    if (comm.rank() == 0) {
+      comm.reserve_pinned(0, 30 << 20).value();
+      EXPECT_EQ(comm.statistics().pinned_bytes, pinned);
+      cluster.flags[0] = 1;
+    }
     expect_success(calls);
     EXPECT_EQ(to_host(small), ramp(9, 3));
     EXPECT_TRUE(to_host(large) == ramp(large.size(), 3));
-    EXPECT_EQ(comm.statistics().pinned_bytes, 32U << 20);
+
+    // The next call finds no stream waiting, and its copies span the old pin and the new one.
+    comm.all_reduce(borrow_mut(large), Op::sum, ordered_on(own)).wait().value();
+    EXPECT_EQ(comm.statistics().pinned_bytes, pinned + (16 << 20));
+    EXPECT_TRUE(to_host(large) == ramp(large.size(), 6));
+  });
+}
+
+TEST_F(Ordered, PeersOnThreadsOfOneProcessOutgrowThePinnedMemory) {
+  if (devices < 3) GTEST_SKIP() << "each thread needs a device";
+  Cluster cluster;
+  cluster.spawn([&] {
+    constexpr std::size_t count = 3 << 20;
+    std::barrier together(3);
+    std::vector<std::jthread> threads;
+    for (int rank = 0; rank < 3; ++rank) {
+      threads.emplace_back([&, rank] {
+        Communicator comm = Communicator::join(cluster.options_for(rank, 3)).value();
+        auto buffer = to_device(ramp(count, rank + 1), rank);
+        const OwnStream own(rank);
+        std::vector<Pending> calls;
+        for (int call = 0; call < 2; ++call) {
+          calls.push_back(comm.all_reduce(borrow_mut(buffer), Op::sum, ordered_on(own)));
+        }
+        expect_success(calls);
+        EXPECT_TRUE(to_host(buffer) == ramp(count, 18));
+        together.arrive_and_wait();
+      });
+    }
   });
 }
 
