@@ -27,16 +27,16 @@ void Comm::form(Formation formation, const std::shared_ptr<Comm>& parent) {
     count(1);
     parent_is_busy = std::shared_ptr<void>(nullptr, [count](void*) { count(-1); });
   }
-  former_ = std::jthread([this, formation = std::move(formation),
-                          parent_is_busy = std::move(parent_is_busy),
-                          orphaned = parent ? parent->aborted_.get_token() : std::stop_token()] {
-    const std::stop_callback on_orphaned(orphaned, [this] { stop_.request_stop(); });
-    run(formation);
-  });
+  const std::stop_token orphaned = parent ? parent->aborted_.get_token() : std::stop_token();
+  former_ =
+      std::jthread([this, formation = std::move(formation), orphaned,
+                    parent_is_busy = std::move(parent_is_busy)] { run(formation, orphaned); });
 }
 
-void Comm::run(const Formation& formation) noexcept {
+void Comm::run(const Formation& formation, const std::stop_token& orphaned) noexcept {
   try {
+    // This ends before the phase changes, since the program may then abort the parent at once.
+    const std::stop_callback on_orphaned(orphaned, [this] { stop_.request_stop(); });
     membership_.emplace(formation(stop_.get_token()));
     on_stop_.emplace(stop_.get_token(), [this] { membership_->communicator.abort(); });
     const auto& [roster, communicator] = *membership_;
@@ -212,8 +212,13 @@ void Comm::leave_at_exit() {
   std::unique_lock lock(mutex_);
   const bool is_idle = phase_ != Phase::forming && flights_.empty();
   lock.unlock();
-  if (is_idle) return close();
-  stop_.request_stop();
+  if (is_idle) {
+    close();
+  } else {
+    stop_.request_stop();
+  }
+  // It may be pinning memory, which must be over before the driver shuts down.
+  former_.join();
 }
 
 }  // namespace ferrule::nccl

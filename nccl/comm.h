@@ -72,7 +72,7 @@ class Comm {
  private:
   enum class Phase : std::uint8_t { forming, open, finalized, revoked };
 
-  void run(const Formation& formation) noexcept;
+  void run(const Formation& formation, const std::stop_token& orphaned) noexcept;
   void reap();
   void await_oldest();
   void stop_and_drain();

@@ -75,7 +75,7 @@ void cancel(const Arrival& arrival) {
   arrival.comm->abort();
   if (!arrival.is_awaited) return;
   remove_handle(*arrival.comm);
-  *arrival.handle = nullptr;
+  hand_out(*arrival.handle, nullptr);
 }
 
 }  // namespace

@@ -10,4 +10,9 @@ ncclComm_t add_handle(const std::shared_ptr<Comm>& comm);
 std::shared_ptr<Comm> find_comm(ncclComm_t handle);
 void remove_handle(const Comm& comm);
 
+/// Another thread of the program may be watching the place, in order to abort an init.
+inline void hand_out(ncclComm_t& place, ncclComm_t handle) {
+  __atomic_store_n(&place, handle, __ATOMIC_RELEASE);
+}
+
 }  // namespace ferrule::nccl

@@ -24,7 +24,8 @@ bool blocks(const ncclConfig_t* config, bool by_default) {
 }
 
 ncclComm_t& cleared(ncclComm_t* made) {
-  return required(made, "place for the communicator") = nullptr;
+  hand_out(required(made, "place for the communicator"), nullptr);
+  return *made;
 }
 
 /// The program has the handle before the call blocks, so that another thread can abort it.
@@ -32,7 +33,7 @@ void begin_forming(Group& group, ncclComm_t& made, const std::shared_ptr<Comm>& 
                    Comm::Formation formation, const std::shared_ptr<Comm>& parent = nullptr) {
   comm->form(std::move(formation), parent);
   group.add(Arrival{comm, &made, (parent ? parent : comm)->is_blocking});
-  __atomic_store_n(&made, add_handle(comm), __ATOMIC_RELEASE);
+  hand_out(made, add_handle(comm));
 }
 
 void init_rank(Group& group, ncclComm_t& made, int ranks, const ncclUniqueId& id, int rank,

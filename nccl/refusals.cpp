@@ -51,6 +51,9 @@ REFUSE(ncclGetMultimemDeviceLeInfo, device_api)
 REFUSE(ncclGetMultimemDevicePointer, device_api)
 REFUSE(ncclGetPeerDeviceLeInfo, device_api)
 REFUSE(ncclGetPeerDevicePointer, device_api)
+REFUSE(ncclGinBarrierCreateRequirement, device_api)
+REFUSE(ncclLLA2ACreateRequirement, device_api)
+REFUSE(ncclLsaBarrierCreateRequirement, device_api)
 
 REFUSE(ncclParamBind, parameters)
 REFUSE(ncclParamGet, parameters)
@@ -72,6 +75,23 @@ REFUSE(ncclEpCreateHandle, experts)
 REFUSE(ncclEpDispatch, experts)
 REFUSE(ncclEpGroupDestroy, experts)
 REFUSE(ncclEpHandleDestroy, experts)
+
+#undef REFUSE
+
+struct Team {
+  int ranks, rank, stride;
+};
+
+// These have no code to return, so their team has no ranks.
+#define REFUSE(function)                                      \
+  extern "C" [[gnu::visibility("default")]] Team function() { \
+    unsupported(#function, device_api);                       \
+    return {};                                                \
+  }
+
+REFUSE(ncclTeamLsa)
+REFUSE(ncclTeamRail)
+REFUSE(ncclTeamWorld)
 
 #undef REFUSE
 

@@ -5,6 +5,7 @@ import http.client
 import json
 import os
 import pathlib
+import shutil
 import socket
 import subprocess
 import tempfile
@@ -46,6 +47,17 @@ def fetch(page, path, method="GET", **headers):
 
 
 class Command(unittest.TestCase):
+    def test_prints_the_path_of_the_nccl_library(self):
+        library = pathlib.Path(FERRULE).resolve().parents[1] / "lib/nccl/libnccl.so.2"
+        self.assertEqual(run("NCCL-Path").stdout, f"{library}\n")
+        with tempfile.TemporaryDirectory() as folder:
+            programs = pathlib.Path(folder, "bin")
+            programs.mkdir()
+            command = [shutil.copy(FERRULE, programs), "nccl-path"]
+            alone = subprocess.run(command, capture_output=True, text=True, timeout=60)
+        self.assertEqual((alone.returncode, alone.stdout), (1, ""))
+        self.assertIn("there is no libnccl.so.2", alone.stderr)
+
     def test_serves_until_terminated(self):
         command = [FERRULE, "master", "--listen", " [::1]:0 "]
         with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as master:

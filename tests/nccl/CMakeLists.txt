@@ -1,7 +1,7 @@
 enable_language(C)
 
 add_executable(ferrule_nccl_tests
-  collectives.c failures.c harness.c main.c membership.c settings.c streams.c values.c)
+  arguments.c collectives.c failures.c harness.c main.c membership.c settings.c streams.c values.c)
 target_compile_definitions(ferrule_nccl_tests PRIVATE _GNU_SOURCE)
 target_include_directories(ferrule_nccl_tests PRIVATE ${PROJECT_SOURCE_DIR})
 # The mock only lends its symbols to the linker. With no path to it in the program, the loader takes

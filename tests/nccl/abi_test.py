@@ -52,7 +52,8 @@ def facts_to_compare():
     for struct, fields in FIELDS.items():
         for field in fields if struct in known else []:
             if field in known:
-                facts += [f"offsetof({struct}, {field})", f"typeid({struct}::{field}).name()"]
+                facts.append(f"offsetof({struct}, {field})")
+                facts.append(f"typeid(decltype({struct}::{field})).name()")
     return [*facts, "sizeof(ncclUniqueId)", "alignof(ncclUniqueId)"]
 
 
@@ -62,7 +63,8 @@ def evaluate(facts, header):
     with tempfile.TemporaryDirectory() as folder:
         source, program = Path(folder, "facts.cpp"), Path(folder, "facts")
         source.write_text(f"{includes}int main() {{\n{lines}}}\n")
-        run(COMPILER, "-std=c++20", "-w", "-isystem", CUDA_FOLDER, source, "-o", program)
+        flags = ["-std=c++20", "-w", "-DNCCL_OS_LINUX", "-isystem", CUDA_FOLDER]
+        run(COMPILER, *flags, source, "-o", program)
         # NVIDIA's structs have their version in their name.
         printed = re.sub(r"\d+(nccl[A-Za-z]*Config)_(t|v\d{5})", r"\1", run(program))
     return dict(zip(facts, printed.split(), strict=True))
@@ -92,7 +94,7 @@ class Abi(unittest.TestCase):
         rest = {name for name in self.exported if name.startswith("nccl")} - functions_in(OURS)
         self.assertIn("ncclCommGrow", rest)
         for name in rest - {"ncclGroupSimulateEnd"}:
-            self.assertEqual(library[name](), INVALID_USAGE, name)
+            self.assertEqual(library[name](), 0 if "Team" in name else INVALID_USAGE, name)
             message = library.ncclGetLastError(None).decode()
             self.assertRegex(message, f"^{name}: Ferrule does not support .")
 

@@ -9,8 +9,13 @@ void test_one_device(void);
 // streams.c
 void test_queued(void);
 void test_messages(void);
+void test_many_sends(void);
+void test_no_pinning(void);
 void test_capture(void);
+
+// arguments.c
 void test_arguments(void);
+void test_configured(void);
 
 // membership.c
 void test_split(void);

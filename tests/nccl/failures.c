@@ -1,12 +1,10 @@
 // Whatever goes wrong, every stream goes on, and every rank hears of it.
-#include <dlfcn.h>
 #include <pthread.h>
 #include <signal.h>
 #include <time.h>
 
 #include "cases.h"
 #include "harness.h"
-#include "tests/cuda/mock/controls.h"
 
 /// Ferrule's own limit for a silent peer. A death must be noticed without it.
 enum { peer_timeout_seconds = 10 };
@@ -165,12 +163,6 @@ static void claim_the_same_rank(int rank, int ranks) {
 void test_mismatch(void) {
   run_processes(3, send_another_size);
   run_processes(2, claim_the_same_rank);
-}
-
-static struct CudaMockControls* mock(void) {
-  struct CudaMockControls* (*controls)(void);
-  *(void**)&controls = dlsym(RTLD_DEFAULT, "cuda_mock_controls");
-  return controls();
 }
 
 static void* free_memory(void* memory) {

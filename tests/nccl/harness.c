@@ -1,5 +1,6 @@
 #include "harness.h"
 
+#include <dlfcn.h>
 #include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -34,6 +35,12 @@ void expect_cuda(const char* file, int line, const char* call, CUresult got) {
 }
 
 bool last_error_says(const char* words) { return strstr(ncclGetLastError(NULL), words) != NULL; }
+
+struct CudaMockControls* mock(void) {
+  struct CudaMockControls* (*controls)(void);
+  *(void**)&controls = dlsym(RTLD_DEFAULT, "cuda_mock_controls");
+  return controls != NULL ? controls() : NULL;
+}
 
 void pause_briefly(void) { usleep(500); }
 

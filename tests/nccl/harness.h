@@ -7,6 +7,8 @@
 #include <stdbool.h>
 #include <stddef.h>
 
+#include "tests/cuda/mock/controls.h"
+
 enum { max_ranks = 4 };
 
 #define CHECK(condition) ((condition) ? (void)0 : fail(__FILE__, __LINE__, "not true: " #condition))
@@ -25,6 +27,8 @@ void expect_code(const char* file, int line, const char* call, ncclResult_t code
 void expect_cuda(const char* file, int line, const char* call, CUresult got);
 bool last_error_says(const char* words);
 void pause_briefly(void);
+/// It is null on a real driver.
+struct CudaMockControls* mock(void);
 
 /// What this process is doing, for the message of a failure.
 extern char activity[200];

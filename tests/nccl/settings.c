@@ -1,4 +1,5 @@
 // The environment variables.
+#include <dlfcn.h>
 #include <netinet/in.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -59,8 +60,10 @@ static bool joins_with_log(struct Rank* self, const char* words) {
 
 static void set_debug(const char* level) {
   setenv("NCCL_DEBUG", level, 1);
-#pragma GCC diagnostic ignored "-Wdeprecated-declarations"
-  ncclResetDebugInit();
+  // Some releases of nccl.h make this call an empty macro.
+  void (*reset)(void);
+  *(void**)&reset = dlsym(RTLD_DEFAULT, "ncclResetDebugInit");
+  reset();
 }
 
 static void check_encryption(int rank, int ranks, const char* words) {
@@ -99,6 +102,22 @@ static void join_with_the_users_secret(int rank, int ranks) {
   check_encryption(rank, ranks, ", encrypted");
 }
 
+/// An older nccl.h has neither this call nor its struct. abi_test.py checks them in a newer one.
+static void join_with_the_programs_key(int rank, int ranks) {
+  struct {
+    size_t size;
+    unsigned magic, version;
+    int mode;
+    const char* key;
+  } config = {sizeof(config), 0xcafebeef, 23203, 1, "too short"};
+  ncclResult_t (*set_encryption)(const void*);
+  *(void**)&set_encryption = dlsym(RTLD_DEFAULT, "ncclSetEncryption");
+  REFUSED(ncclInvalidArgument, "32 bytes", set_encryption(&config));
+  config.key = "a key of more than 32 bytes that only this test uses";
+  NCCL(set_encryption(&config));
+  check_encryption(rank, ranks, ", encrypted");
+}
+
 static void join_with_options(int rank, int ranks) {
   setenv("FERRULE_TRANSPORT", "tcp", 1);
   setenv("FERRULE_NCCL_OPTIONS",
@@ -111,6 +130,7 @@ static void join_with_options(int rank, int ranks) {
 void test_secret(void) {
   run_processes(2, join_with_the_ids_secret);
   run_processes(2, join_with_the_users_secret);
+  run_processes(2, join_with_the_programs_key);
   run_processes(2, join_with_options);
 }
 

@@ -1,7 +1,4 @@
-// The order of calls on a stream, groups of messages, and calls that are refused.
-#include <stdlib.h>
-#include <string.h>
-
+// The order of calls on a stream, groups of messages, and streams that are being captured.
 #include "cases.h"
 #include "harness.h"
 
@@ -91,6 +88,45 @@ void test_messages(void) {
   for (int ranks = 1; ranks <= max_ranks; ++ranks) run_processes(ranks, exchange_messages);
 }
 
+/// Ferrule takes 4,096 unfinished sends, and a program that runs further ahead must wait, not fail.
+/// One stream could not hold that many.
+static void send_far_ahead(int rank, int ranks) {
+  enum { streams = 32, count = 4200 };
+  static int values[count];
+  const struct Rank self = join(rank, ranks);
+  for (int index = 0; index < count; ++index) values[index] = rank == 0 ? index : -1;
+  int* data = allocate(&self, sizeof(values));
+  upload(&self, data, values, sizeof(values));
+  if (rank == 0) {
+    mock()->one_queue = 0;
+    CUstream lanes[streams];
+    for (int lane = 0; lane < streams; ++lane) CUDA(cuStreamCreate(&lanes[lane], 0));
+    for (int index = 0; index < count; ++index, ++shared->flag) {
+      NCCL(ncclSend(data + index, 1, ncclInt, 1, self.comm, lanes[index % streams]));
+    }
+  } else {
+    AWAIT(shared->flag >= 4096);
+    CHECK(shared->flag == 4096);
+    for (int index = 0; index < count; ++index) {
+      NCCL(ncclRecv(data + index, 1, ncclInt, 0, self.comm, self.stream));
+    }
+  }
+  NCCL(ncclCommFinalize(self.comm));
+  download(&self, values, data, sizeof(values));
+  for (int index = 0; index < count; ++index) CHECK(values[index] == index);
+  NCCL(ncclCommDestroy(self.comm));
+}
+
+void test_many_sends(void) { run_processes(2, send_far_ahead); }
+
+static void exchange_without_pinning(int rank, int ranks) {
+  mock()->refuse_pinning = 1;
+  exchange_messages(rank, ranks);
+  CHECK(mock()->pageable_copies > 0);
+}
+
+void test_no_pinning(void) { run_processes(3, exchange_without_pinning); }
+
 static void call_while_capturing(int rank, int ranks) {
   const struct Rank self = join(rank, ranks);
   int* data = device_int(&self, 1);
@@ -114,93 +150,3 @@ static void call_while_capturing(int rank, int ranks) {
 }
 
 void test_capture(void) { run_processes(2, call_while_capturing); }
-
-static void pass_bad_calls(const struct Rank* self) {
-  const ncclResult_t bad = ncclInvalidArgument;
-  ncclComm_t comm = self->comm;
-  CUstream stream = self->stream;
-  int* data = allocate(self, 64 * sizeof(int));
-  int on_host = 1;
-  REFUSED(bad, "null", ncclAllReduce(data, data, 1, ncclInt, ncclSum, NULL, stream));
-  REFUSED(bad, "null", ncclAllReduce(NULL, data, 1, ncclInt, ncclSum, comm, stream));
-  REFUSED(bad, "type 12", ncclAllReduce(data, data, 1, ncclNumTypes, ncclSum, comm, stream));
-  REFUSED(bad, "operator 5", ncclAllReduce(data, data, 1, ncclInt, ncclNumOps, comm, stream));
-  REFUSED(bad, "32 TiB", ncclAllGather(data, data, (size_t)-1, ncclInt, comm, stream));
-  REFUSED(bad, "device or managed", ncclBcast(&on_host, 1, ncclInt, 0, comm, stream));
-  REFUSED(bad, "overlap", ncclAllReduce(data, data + 1, 8, ncclInt, ncclSum, comm, stream));
-  REFUSED(bad, "overlap", ncclAllGather(data, data, 8, ncclInt, comm, stream));
-  REFUSED(bad, "root is 2", ncclBcast(data, 1, ncclInt, 2, comm, stream));
-  REFUSED(bad, "peer is -1", ncclRecv(data, 1, ncclInt, -1, comm, stream));
-  REFUSED(ncclInvalidUsage, "itself", ncclSend(data, 1, ncclInt, self->rank, comm, stream));
-  REFUSED(ncclInvalidUsage, "no group", ncclGroupEnd());
-  if (count_devices() > 1) {
-    const struct Rank elsewhere = open_device(0, 1, self->device + 1);
-    int* foreign = device_int(&elsewhere, 0);
-    REFUSED(bad, "is on device", ncclBcast(foreign, 1, ncclInt, 0, comm, stream));
-  }
-
-  ncclRedOp_t op;
-  NCCL(ncclRedOpCreatePreMulSum(&op, &on_host, ncclInt, ncclScalarHostImmediate, comm));
-  REFUSED(bad, "made for int32", ncclAllReduce(data, data, 1, ncclFloat, op, comm, stream));
-  NCCL(ncclRedOpDestroy(op, comm));
-  REFUSED(bad, "operator", ncclRedOpDestroy(op, comm));
-  REFUSED(bad, "operator", ncclRedOpDestroy(ncclSum, comm));
-
-  // None of a group's calls starts if one is refused.
-  NCCL(ncclGroupStart());
-  NCCL(ncclAllReduce(data, data, 8, ncclInt, ncclMin, comm, stream));
-  EXPECT(bad, ncclBcast(data, 1, ncclInt, 9, comm, stream));
-  REFUSED(bad, "root is 9", ncclGroupEnd());
-  NCCL(ncclGroupStart());
-  for (int index = 0; index <= 4096; ++index) NCCL(ncclSend(data, 1, ncclInt, 0, comm, stream));
-  REFUSED(ncclInvalidUsage, "4097 sends", ncclGroupEnd());
-  ncclSimInfo_t estimate = NCCL_SIM_INFO_INITIALIZER;
-  NCCL(ncclGroupStart());
-  NCCL(ncclAllReduce(data, data, 8, ncclInt, ncclMin, comm, stream));
-  REFUSED(ncclInvalidUsage, "simulating", ncclGroupSimulateEnd(&estimate));
-
-  ncclWindow_t window;
-  REFUSED(ncclInvalidUsage, "ncclCommWindowRegister: Ferrule does not support",
-          ncclCommWindowRegister(comm, data, 64, &window, 0));
-  void* registration = NULL;
-  NCCL(ncclCommRegister(comm, data, 64, &registration));
-  NCCL(ncclCommDeregister(comm, registration));
-}
-
-static void pass_bad_formations(const struct Rank* self) {
-  const ncclResult_t bad = ncclInvalidArgument;
-  ncclComm_t made = self->comm;
-  const ncclUniqueId foreign = {{0}};
-  REFUSED(bad, "every rank must load", ncclCommInitRank(&made, 1, foreign, 0));
-  CHECK(made == NULL);
-  REFUSED(bad, "no rank 2 among 2", ncclCommInitRank(&made, 2, shared->id, 2));
-  REFUSED(bad, "null", ncclCommInitRank(NULL, 1, shared->id, 0));
-  ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
-  config.blocking = 2;
-  REFUSED(bad, "0 or 1", ncclCommInitRankConfig(&made, 1, shared->id, 0, &config));
-  memset(&config, 0, sizeof(config));
-  REFUSED(bad, "NCCL_CONFIG_INITIALIZER", ncclCommSplit(self->comm, 0, 0, &made, &config));
-  int ranks[] = {self->rank, 7};
-  REFUSED(bad, "is excluded", ncclCommShrink(self->comm, ranks, 1, &made, NULL, NCCL_SHRINK_ABORT));
-  REFUSED(bad, "no rank 7", ncclCommShrink(self->comm, ranks + 1, 1, &made, NULL, 0));
-  ncclComm_t pair[2];
-  const int devices[] = {0, 1000};
-  REFUSED(bad, "no device 1000", ncclCommInitAll(pair, 2, devices));
-  CHECK(pair[0] == NULL && pair[1] == NULL);
-}
-
-/// Only one rank makes the bad calls, so the sum also shows that the other never heard of them.
-static void pass_bad_arguments(int rank, int ranks) {
-  const struct Rank self = join(rank, ranks);
-  if (rank == 1) {
-    pass_bad_calls(&self);
-    pass_bad_formations(&self);
-  }
-  CHECK(sum_of(&self, 21) == 42);
-  NCCL(ncclCommDestroy(self.comm));
-  REFUSED(ncclInvalidArgument, "destroyed", ncclCommDestroy(self.comm));
-  NCCL(ncclCommDestroy(NULL));
-  NCCL(ncclCommAbort(NULL));
-}
-
-void test_arguments(void) { run_processes(2, pass_bad_arguments); }

@@ -60,6 +60,9 @@ class Package(unittest.TestCase):
         [shared] = prefix.rglob("libferrule_c.so")
         exported = run("nm", "-Dj", "--defined-only", shared).split()
         self.assertEqual([name for name in exported if not name.startswith("ferrule_")], [])
+        [nccl] = prefix.rglob("libnccl*")
+        self.assertEqual(nccl, prefix / "lib/ferrule/libnccl.so.2")
+        self.assertEqual(run(prefix / "bin/ferrule", "nccl-path"), f"{nccl.resolve()}\n")
 
     def test_cpack_and_pkg_config(self):
         run("cpack", "--config", BUILD / "CPackConfig.cmake", "-B", self.folder)
@@ -70,6 +73,8 @@ class Package(unittest.TestCase):
         for listing in (run("dpkg-deb", "-c", deb), run("rpm", "-qlp", rpm)):
             for name in ("/usr/bin/ferrule", "/libferrule.a", "/ferrule-master.service"):
                 self.assertIn(name, listing)
+            self.assertIn("/usr/lib/ferrule/libnccl.so.2", listing)
+        self.assertNotIn("nccl", run("rpm", "-qp", "--provides", rpm))
 
         prefix = self.folder / "unpacked"
         prefix.mkdir()
