@@ -8,6 +8,10 @@ add_executable(ferrule_cuda_tests
   fault_test.cpp mock_test.cpp ordered_fault_test.cpp resources_test.cpp)
 target_link_libraries(ferrule_cuda_tests PRIVATE cuda_mock cuda_test_bodies)
 gtest_discover_tests(ferrule_cuda_tests TEST_PREFIX cuda. PROPERTIES TIMEOUT 300)
+# The tests that hold a stream would hang on a GPU if they freed or pinned memory meanwhile.
+add_test(NAME cuda.blocking_calls COMMAND ferrule_cuda_tests --gtest_filter=Device.*Stream*)
+set_tests_properties(cuda.blocking_calls PROPERTIES
+  TIMEOUT 300 ENVIRONMENT MOCK_CUDA_TRAPS=blocking_calls)
 
 if(NOT FERRULE_SANITIZE)
   add_executable(ferrule_gpu_tests no_driver_test.cpp)

@@ -12,7 +12,14 @@ namespace {
 /// The type with `int` in the place of an enumeration, which is passed in the same way.
 template <class T>
 struct Plain {
-  using Type = std::conditional_t<std::is_enum_v<T> && sizeof(T) == sizeof(int), int, T>;
+  using Type = T;
+};
+
+template <class T>
+requires std::is_enum_v<T>
+struct Plain<T> {
+  static_assert(sizeof(T) == sizeof(int));
+  using Type = int;
 };
 
 template <>

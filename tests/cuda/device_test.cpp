@@ -188,6 +188,8 @@ TEST_F(Device, AForkedChildIsRefused) {
 TEST_F(Device, AStreamThatNeverEndsCannotHangACall) {
   Cluster cluster;
   cluster.spawn_group(2, [](Communicator& comm) {
+    // The first call pins memory, and for that a driver may wait for all streams.
+    expect_device_sum(comm, 9);
     auto buffer = to_device(ramp(many, 1));
     auto state = SharedState::create({{"weights", borrow_mut(buffer)}}).value();
     {

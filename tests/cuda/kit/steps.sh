@@ -51,7 +51,7 @@ step_sanitizer() {
     record sanitizer 'not run' "neither the machine nor the kit has compute-sanitizer"
     return
   fi
-  # Each program gets half of the time, so that a slow first one does not keep the second from running.
+  # Each program gets half of the time, so that the second runs even if the first is slow.
   deadline=$((began + (limit + 1) / 2))
   start ferrule_gpu_tests --gtest_color=no --gtest_filter="$filter"
   record_sanitized record_tests sanitizer/tests $?
@@ -93,19 +93,21 @@ step_python() {
 find_nvidia_nccl() {
   {
     echo "$kit/nvidia/libnccl.so.2"
-    timeout 20 python3 -c 'import sys; [print(f"{p}/nvidia/nccl/lib/libnccl.so.2") for p in sys.path]'
+    timeout 20 python3 -c 'import sys; print(*sys.path, sep="\n")' |
+      sed 's|$|/nvidia/nccl/lib/libnccl.so.2|'
     /sbin/ldconfig -p | sed -n 's/^.libnccl\.so\.2 .*=> //p'
   } 2>/dev/null | while read -r library; do
     [ ! -e "$library" ] || echo "$library"
   done | head -n 1
 }
 
-# Runs a benchmark, and appends a line to $times for its row and for each baseline: the name, and the
-# microseconds out of place and in place.
+# Runs a benchmark, and appends a line to $times for its row and for each baseline: the name, and
+# the microseconds out of place and in place.
 measure() {
   name=$1 benchmark=$2
   shift 2
-  start "$benchmark" all_reduce -b "$size" -e "$size" --peers "$peers" -n 10 -w 2 -T 60 "$@" || return
+  start "$benchmark" all_reduce -b "$size" -e "$size" --peers "$peers" -n 10 -w 2 -T 60 "$@" ||
+    return
   awk -v name="$name" '
     NF == 13 && $1 ~ /^[0-9]+$/ { print name, $6, $10 }
     NF == 10 && $1 == "#" && $3 ~ /^[0-9]/ { print $2, $3, $7 }' "$output" >>"$times"
@@ -146,7 +148,8 @@ step_bench() {
   for part in $parts; do
     case $broken in *$part*) ;; *) record "bench/$part" passed "every result was right" ;; esac
   done
-  [ -n "$nvidia" ] || record bench/nvidia 'not run' "NVIDIA's NCCL was not found; pack it with --nccl"
+  [ -n "$nvidia" ] ||
+    record bench/nvidia 'not run' "NVIDIA's NCCL was not found; pack it with --nccl"
   awk -f "$kit/verdict.awk" -v size="$size" -v peers="$peers" -v devices="${devices%% *}" \
     "$times" >"$scratch/verdict"
 }

@@ -1,5 +1,5 @@
-# Judges the two targets. Each line of the input has a name, and its microseconds out of place and in
-# place in one round. A speed is that of the medians, in the placement that is worse for Ferrule.
+# Judges the two targets. Each line of the input has a name, and its microseconds out of place and
+# in place in one round. A speed is that of the medians, in the placement that is worse for Ferrule.
 
 {
   round = ++rounds[$1]
@@ -41,7 +41,8 @@ function judge(label, name, rival, needed, may_tie,    out, within, speed, met) 
 }
 
 END {
-  printf "\nAll-reduce of %s among %d peers over TCP, median ms out of place and in place:\n", size, peers
+  printf "\nAll-reduce of %s among %d peers over TCP, median ms out of place and in place:\n",
+    size, peers
   for (at = 1; at <= named; ++at) {
     name = names[at]
     printf "  %-24s %10.2f %10.2f\n", name, median(name, "out") / 1000, median(name, "in") / 1000
@@ -54,7 +55,7 @@ END {
   judge("Ferrule's libnccl.so.2", "libnccl", "nvidia", 1, 0)
   if (tolower(size) !~ /^ *(256 *m(i?b)?|268435456) *$/) print "The targets are set for 256M."
   if (devices < peers) {
-    print "Peers shared a GPU. NCCL's kernels then take turns on it, so NCCL may be slower than with"
-    print "a GPU for each peer. All copies also shared that GPU's link to the host."
+    print "Peers shared a GPU. NCCL's kernels then take turns on it, so NCCL may be slower than"
+    print "with a GPU for each peer. All copies also shared that GPU's link to the host."
   }
 }
