@@ -35,6 +35,7 @@ from ferrule._records import (
     TopologyLevel,
 )
 from ferrule._state import SharedState
+from ferrule._streams import stream_batch
 
 __version__ = "0.1.0"
 __all__ = [
@@ -73,4 +74,5 @@ __all__ = [
     "TopologyLevel",
     "Unreachable",
     "shared_array",
+    "stream_batch",
 ]

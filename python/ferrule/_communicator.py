@@ -7,11 +7,11 @@ import threading
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterable
-from typing import Self, Unpack
+from typing import Any, Self, Unpack
 
 from ferrule import _native
 from ferrule._errors import Error, InvalidArgument
-from ferrule._memory import Array, add_stream
+from ferrule._memory import Array
 from ferrule._operations import Operations, refuse
 from ferrule._options import CallOptions, JoinOptions, Seconds, for_native, milliseconds
 from ferrule._pending import Pending
@@ -26,6 +26,7 @@ from ferrule._records import (
     Topology,
 )
 from ferrule._state import SharedState
+from ferrule._streams import Stream, add_stream
 
 
 class Communicator(Operations[Report]):
@@ -112,6 +113,7 @@ class Communicator(Operations[Report]):
         strategy: str = "popular",
         timeout: Seconds | None = None,
         progress: Callable[[int, int], object] | None = None,
+        stream: Stream | None = None,
     ) -> SyncReport:
         """Collective. Elects the winning state, and brings every member to it.
 
@@ -124,7 +126,9 @@ class Communicator(Operations[Report]):
                 raise InvalidArgument(f"the state is a {type(state).__name__}, not a SharedState")
             if progress is not None and not callable(progress):
                 raise InvalidArgument(f"`progress` is a {type(progress).__name__}, not a callable")
-            options = for_native({"strategy": strategy, "timeout": timeout, "progress": progress})
+            options = for_native(
+                {"strategy": strategy, "timeout": timeout, "progress": progress, "stream": stream}
+            )
             lent = state._follow()
             add_stream(options, *lent)
         except Exception as error:
@@ -188,6 +192,20 @@ class Communicator(Operations[Report]):
             return type(self)(self._member.split(color, key))
         except TypeError:
             refuse(self._member, "split", InvalidArgument("color and key must be 32-bit integers"))
+
+    def reserve_pinned(self, device: Any, size: int) -> None:
+        """Pins host memory now, until the process has `size` bytes for its stream-ordered calls.
+
+        `device` is one that the program uses, as a number or as a `torch.device` with an index.
+        """
+        try:
+            is_named = getattr(device, "type", None) == "cuda"
+            self._member.reserve_pinned(device.index if is_named else device, size)
+        except TypeError:
+            raise InvalidArgument(
+                f"`reserve_pinned` takes the number of a CUDA device and a number of bytes, "
+                f"and not {device!r} and {size!r}"
+            ) from None
 
     def close(self) -> None:
         """Waits for the operations in flight, then leaves the group."""

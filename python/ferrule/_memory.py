@@ -1,5 +1,6 @@
 """Finds the memory of an array, or refuses an array whose bytes are not plainly its values."""
 
+import math
 import sys
 from typing import Any, TypeAlias
 
@@ -7,15 +8,19 @@ import numpy as np
 
 from ferrule._errors import InvalidArgument
 
-# A NumPy array, a PyTorch tensor, or an object with the buffer protocol.
+# A NumPy array, a PyTorch tensor, or anything with the buffer protocol or the CUDA array interface.
 Array: TypeAlias = Any
 
 # The address, the count, the type, the CUDA device or None, and what keeps the memory alive.
-Lent: TypeAlias = tuple[int, int, int, Any, object]
+Lent: TypeAlias = tuple[int, int, int, Any, Any]
+
+# In place of the device of an array that is no tensor, since its interface does not name one.
+FOREIGN_DEVICE = "cuda"
 
 _NAMES = (
-    "int8 uint8 int16 uint16 int32 uint32 int64 uint64 float16 bfloat16 float32 float64".split()
-)
+    "int8 uint8 int16 uint16 int32 uint32 int64 uint64 float16 bfloat16 float32 float64 "
+    "float8_e4m3fn float8_e5m2"
+).split()
 _type_numbers: dict[object, int] = {}
 
 
@@ -52,11 +57,47 @@ def _lend_tensor(torch: Any, tensor: Any, role: str) -> Lent:
     return tensor.data_ptr(), count, number, tensor.device if tensor.is_cuda else None, storage
 
 
+def _is_in_c_order(shape: tuple[int, ...], strides: tuple[int, ...], item_size: int) -> bool:
+    for length, stride in zip(reversed(shape), reversed(strides), strict=True):
+        if length > 1 and stride != item_size:
+            return False
+        item_size *= length
+    return True
+
+
+def _lend_device_array(array: Any, interface: Any, role: str, writes: bool) -> Lent:
+    try:
+        dtype, shape = np.dtype(interface["typestr"]), tuple(map(int, interface["shape"]))
+        address, is_read_only = int(interface["data"][0]), interface["data"][1]
+        strides = interface.get("strides")
+        is_contiguous = strides is None or _is_in_c_order(shape, tuple(strides), dtype.itemsize)
+        if min(address, *shape, 0) < 0:
+            raise ValueError("its address or a length is negative")
+    except (LookupError, TypeError, ValueError) as error:
+        raise InvalidArgument(
+            f"the `__cuda_array_interface__` of the {role} is malformed: {error!r}"
+        ) from None
+    if interface.get("mask") is not None:
+        raise InvalidArgument(f"the {role} is a masked array")
+    # The interface shows a type that NumPy lacks, such as bfloat16, as raw bytes.
+    number = _type_number(getattr(array, "dtype", dtype) if dtype.kind == "V" else dtype, role)
+    count = math.prod(shape)
+    if count and not is_contiguous:
+        raise InvalidArgument(f"the {role} is not contiguous in C order; use `ascontiguousarray`")
+    if address % dtype.itemsize:
+        raise InvalidArgument(f"the {role} is not aligned; use `copy()`")
+    if writes and is_read_only:
+        raise InvalidArgument(f"the {role} is read-only")
+    return address, count, number, FOREIGN_DEVICE, array
+
+
 def lend(array: Array, role: str, writes: bool) -> Lent:
     if not isinstance(array, np.ndarray):
         torch = sys.modules.get("torch")
         if torch is not None and isinstance(array, torch.Tensor):
             return _lend_tensor(torch, array, role)
+        if (interface := getattr(array, "__cuda_array_interface__", None)) is not None:
+            return _lend_device_array(array, interface, role, writes)
         try:
             array = np.asarray(memoryview(array))
         except (TypeError, ValueError):
@@ -72,11 +113,3 @@ def lend(array: Array, role: str, writes: bool) -> Lent:
     if writes and not flags.writeable:
         raise InvalidArgument(f"the {role} is read-only")
     return array.ctypes.data, array.size, number, None, array
-
-
-def add_stream(options: dict[str, Any], *lents: Lent | None) -> None:
-    """Work on a device starts behind PyTorch's current stream."""
-    for lent in lents:
-        if lent is not None and lent[3] is not None:
-            options["stream"] = sys.modules["torch"].cuda.current_stream(lent[3]).cuda_stream
-            return

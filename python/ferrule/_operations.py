@@ -5,8 +5,9 @@ from typing import Generic, NoReturn, TypeVar, Unpack
 
 from ferrule import _native
 from ferrule._errors import InvalidArgument
-from ferrule._memory import Array, Lent, add_stream, lend
+from ferrule._memory import Array, Lent, lend
 from ferrule._options import CallOptions, Seconds, choose, for_native
+from ferrule._streams import Stream, add_stream
 
 ANY_RANK = -1
 
@@ -29,6 +30,9 @@ class Operations(Generic[Outcome]):
 
     Arrays are used where they lie. They must be contiguous, and their shapes are ignored. Without
     `out` a call works in place. Counts are of elements, with one entry for each rank.
+
+    With `stream_ordered`, a call on device memory holds its stream until its result is in place.
+    The form that blocks then returns once the stream has passed the call.
     """
 
     def __init__(
@@ -56,11 +60,18 @@ class Operations(Generic[Outcome]):
             if output is None and source is None and call not in ("barrier", "count_waiting"):
                 raise InvalidArgument("the array is None")
             native = for_native(options)
-            residual = None
+            residual = factor = None
             if "residual" in native:
                 residual = native["residual"] = lend(native["residual"], "residual", True)
-            add_stream(native, source, output, residual)
-            lent = (source or _nothing_like(output), output or _nothing_like(source), residual)
+            if "factor" in native:
+                factor = native["factor"] = lend(native["factor"], "factor", False)
+            add_stream(native, source, output, residual, factor)
+            lent = (
+                source or _nothing_like(output),
+                output or _nothing_like(source),
+                residual,
+                factor,
+            )
             operation = self._member.start(
                 call, lent, choose("op", op), root, counts, receive_counts, native
             )
@@ -71,10 +82,10 @@ class Operations(Generic[Outcome]):
         return self._conclude(operation)
 
     def _transmit(
-        self, sending: bool, array: Array, rank: int, tag: int, timeout: Seconds | None
+        self, sending: bool, array: Array, rank: int, tag: int, **options: Unpack[CallOptions]
     ) -> Outcome:
         lent = lend(array, "array", not sending)
-        native = for_native({"timeout": timeout})
+        native = for_native(options)
         add_stream(native, lent)
         try:
             operation = self._member.transmit(sending, lent, rank, tag, native)
@@ -192,13 +203,31 @@ class Operations(Generic[Outcome]):
         return self._call("count_waiting", None, None, {})
 
     def send(
-        self, array: Array, to: int, tag: int = 0, *, timeout: Seconds | None = None
+        self,
+        array: Array,
+        to: int,
+        tag: int = 0,
+        *,
+        timeout: Seconds | None = None,
+        stream: Stream | None = None,
+        stream_ordered: bool = False,
     ) -> Outcome:
         """Ends when the matching receive has the data. It is outside the order of collectives."""
-        return self._transmit(True, array, to, tag, timeout)
+        return self._transmit(
+            True, array, to, tag, timeout=timeout, stream=stream, stream_ordered=stream_ordered
+        )
 
     def receive(
-        self, array: Array, source: int = ANY_RANK, tag: int = 0, *, timeout: Seconds | None = None
+        self,
+        array: Array,
+        source: int = ANY_RANK,
+        tag: int = 0,
+        *,
+        timeout: Seconds | None = None,
+        stream: Stream | None = None,
+        stream_ordered: bool = False,
     ) -> Outcome:
         """Messages of one sender and tag match in order, and must agree in count and type."""
-        return self._transmit(False, array, source, tag, timeout)
+        return self._transmit(
+            False, array, source, tag, timeout=timeout, stream=stream, stream_ordered=stream_ordered
+        )

@@ -8,6 +8,7 @@ from typing import Any, TypeAlias, TypedDict
 
 from ferrule._errors import InvalidArgument
 from ferrule._memory import Array
+from ferrule._streams import Stream
 
 Seconds: TypeAlias = float | timedelta
 
@@ -82,6 +83,9 @@ class CallOptions(TypedDict, total=False):
     between_sites: bool
     top_k: float | None
     value_bits: int
+    stream: Stream | None
+    stream_ordered: bool
+    factor: Array | None
 
 
 # In the order of the C++ enumerators.

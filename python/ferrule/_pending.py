@@ -12,7 +12,8 @@ from ferrule._records import Report
 class Pending:
     """Keeps its arrays alive; leave them alone until `wait` has returned. Dropping it waits.
 
-    Any thread may wait, any number of times.
+    Any thread may wait, any number of times. Work that is queued behind a stream-ordered call may
+    use its device arrays without any wait, but the `Pending` must be kept, or the host would block.
     """
 
     __slots__ = ("__weakref__", "_lock", "_operation", "_outcome", "_member")

@@ -12,9 +12,9 @@ from typing import Any, Self, Unpack
 
 from ferrule import _native
 from ferrule._errors import Closed, InvalidArgument
-from ferrule._memory import add_stream
 from ferrule._options import Seconds, TopicOptions, for_native, milliseconds
 from ferrule._state import SharedState
+from ferrule._streams import add_stream
 
 _THREADS_END_WITHIN_S = 2
 

@@ -8,6 +8,7 @@
 
 #include "collectives/api/feed.h"
 #include "collectives/api/internals.h"
+#include "cuda/runtime.h"
 #include "python/native/member.h"
 #include "python/native/options.h"
 #include "python/native/publishing.h"
@@ -21,11 +22,26 @@ using Counts = std::optional<std::vector<std::size_t>>;
 /// The package lets one thread at a time in, except that `expire` may meet `ready`.
 class Operation {
  public:
-  Operation(Pending pending, std::shared_ptr<Records> records, nb::object owners)
-      : records_(std::move(records)), owners_(std::move(owners)), pending_(std::move(pending)) {}
-  Operation(Operation&&) = default;
+  /// Any call of CUDA's can block, so `start` runs without the GIL if the options name a stream.
+  template <class Start>
+  static Operation begin(const Member& member, const nb::tuple& lent, const nb::dict& given,
+                         const Start& start) {
+    const CallOptions options = to_call_options(given);
+    if (!given.contains("stream")) return {start(options), member.records, lent, false};
+    std::optional<Pending> pending;
+    run_unlocked([&] { pending.emplace(start(options)); });
+    return {std::move(*pending), member.records, lent, true};
+  }
+
+  Operation(Operation&& other) noexcept
+      : records_(std::move(other.records_)),
+        owners_(std::move(other.owners_)),
+        pending_(std::move(other.pending_)),
+        holds_device_(std::exchange(other.holds_device_, false)) {}
   ~Operation() {
-    if (!pending_.ready()) destroy_unlocked([this] { std::ignore = std::move(pending_).wait(); });
+    // On a device, even the wait for a call that is ready can block.
+    if (!holds_device_ && pending_.ready()) return;
+    destroy_unlocked([this] { std::ignore = std::move(pending_).wait(); });
   }
 
   bool ready(std::int64_t timeout_ms) {
@@ -41,15 +57,26 @@ class Operation {
     run_unlocked([this] { detail::Internals::expire(pending_); });
   }
 
+  /// For an ordered call whose memory is freed in stream order, as PyTorch's allocator does.
+  void disown() { owners_.reset(); }
+
   nb::object wait() {
+    holds_device_ = false;
     const nb::object owners = std::move(owners_);
     return records_->of(unlocked([this] { return std::move(pending_).wait(); }));
   }
 
  private:
+  Operation(Pending pending, std::shared_ptr<Records> records, nb::object owners, bool holds_device)
+      : records_(std::move(records)),
+        owners_(std::move(owners)),
+        pending_(std::move(pending)),
+        holds_device_(holds_device) {}
+
   std::shared_ptr<Records> records_;
   nb::object owners_;  // Of the memory that is lent, so it outlives `pending_`.
   Pending pending_;
+  bool holds_device_;
 };
 
 Pending start(Communicator& comm, std::string_view call, BorrowMut read, BorrowMut output, Op op,
@@ -105,6 +132,10 @@ void bind_membership(nb::class_<Member>& member) {
              const SyncOptions options = to_sync_options(given);
              return self.records->of(unlocked([&] { return self.comm.sync(state, options); }));
            })
+      .def("reserve_pinned",
+           [](Member& self, int device, std::size_t bytes) {
+             unlocked([&] { return self.comm.reserve_pinned(device, bytes); });
+           })
       .def("resume_among_same_members",
            [](Member& self) { detail::Internals::resume_among_same_members(self.comm); })
       .def("set_passes_state_on",
@@ -135,24 +166,56 @@ void bind_operations(nb::class_<Member>& member) {
       .def(
           "start",
           [](Member& self, std::string_view call, const nb::tuple& lent, std::uint8_t op, int rank,
-             const Counts& counts, const Counts& receive_counts, const nb::dict& options) {
-            return Operation(start(self.comm, call, to_borrow(lent[0]), to_borrow(lent[1]), Op{op},
-                                   rank, counts, receive_counts, to_call_options(options)),
-                             self.records, lent);
+             const Counts& counts, const Counts& receive_counts, const nb::dict& given) {
+            const BorrowMut input = to_borrow(lent[0]);
+            const BorrowMut output = to_borrow(lent[1]);
+            return Operation::begin(self, lent, given, [&](const CallOptions& options) {
+              return start(self.comm, call, input, output, Op{op}, rank, counts, receive_counts,
+                           options);
+            });
           },
           nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg().none(), nb::arg().none(), nb::arg())
       .def("transmit",
            [](Member& self, bool sending, const nb::tuple& lent, int rank, std::uint32_t tag,
               const nb::dict& given) {
              const BorrowMut data = to_borrow(lent);
-             const CallOptions options = to_call_options(given);
              const Borrow read{data.data, data.count, data.type, data.memory};
-             return Operation(sending ? self.comm.send({read, rank, tag}, options)
-                                      : self.comm.receive({data, rank, tag}, options),
-                              self.records, lent);
+             return Operation::begin(self, lent, given, [&](const CallOptions& options) {
+               return sending ? self.comm.send({read, rank, tag}, options)
+                              : self.comm.receive({data, rank, tag}, options);
+             });
            })
       .def("refuse", [](Member& self, std::string_view cause) {
         run_unlocked([&] { std::ignore = self.comm.refuse(cause).wait(); });
+      });
+}
+
+void bind_streams(nb::module_& module) {
+  // A batch belongs to its thread, so Python gets no object that another thread could drop.
+  static thread_local std::size_t depth = 0;
+  static thread_local StreamBatch* batch = nullptr;
+  module
+      .def("begin_stream_batch",
+           [] {
+             if (depth == 0) batch = new StreamBatch;
+             ++depth;
+           })
+      .def("end_stream_batch",
+           [] {
+             if (depth == 0) {
+               raise({ErrorCode::invalid_argument,
+                      "a stream batch must end on the thread that began it"});
+             }
+             if (--depth == 0) run_unlocked([] { delete std::exchange(batch, nullptr); });
+           })
+      // The stream lasts as long as the process, since PyTorch's allocator keeps its handle.
+      .def("create_stream", [](int device) {
+        cuda::Stream stream = unlocked([&]() -> Result<cuda::Stream> {
+          const auto context = cuda::primary_context(device);
+          if (!context) return context.error();
+          return cuda::make_stream(*context);
+        });
+        return reinterpret_cast<std::uintptr_t>(stream.release());
       });
 }
 
@@ -178,6 +241,7 @@ NB_MODULE(_native, module) {  // NOLINT(performance-unnecessary-value-param)
   nb::class_<Operation>(module, "Operation")
       .def("ready", &Operation::ready)
       .def("expire", &Operation::expire)
+      .def("disown", &Operation::disown)
       .def("wait", &Operation::wait);
 
   nb::class_<SharedState>(module, "State")
@@ -205,5 +269,6 @@ NB_MODULE(_native, module) {  // NOLINT(performance-unnecessary-value-param)
   bind_membership(member);
   bind_views(member);
   bind_operations(member);
+  bind_streams(module);
   bind_publishing(module);
 }

@@ -24,6 +24,9 @@ void assign(T& field, nb::handle value) {
     };
   } else if constexpr (std::is_same_v<T, BorrowMut>) {
     field = to_borrow(value);
+  } else if constexpr (std::is_same_v<T, Borrow>) {
+    const BorrowMut read = to_borrow(value);
+    field = {read.data, read.count, read.type, read.memory};
   } else {
     field = nb::cast<T>(value);
   }
@@ -120,6 +123,7 @@ CallOptions to_call_options(const nb::dict& given) {
     field("quantize", self.quantize.codec), field("rounding", self.quantize.rounding);
     field("residual", self.quantize.residual), field("between_sites", self.quantize.between_sites);
     field("top_k", self.quantize.top_k), field("value_bits", self.quantize.value_bits);
+    field("stream_ordered", self.stream_ordered), field("factor", self.factor);
   });
 }
 

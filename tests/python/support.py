@@ -26,6 +26,13 @@ context.set_forkserver_preload(
 )
 
 
+def start_afresh(monkeypatch, **environment):
+    """The test's children are then new programs, for variables that only the loader reads."""
+    monkeypatch.setitem(globals(), "context", multiprocessing.get_context("spawn"))
+    for name, value in environment.items():
+        monkeypatch.setenv(name, str(value))
+
+
 def eventually(condition):
     deadline = time.monotonic() + PATIENCE_S
     while not condition():

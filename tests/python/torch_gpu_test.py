@@ -1,19 +1,35 @@
 """The backend and the elastic optimisers on a GPU, against the same work on the CPU."""
 
+import subprocess
+import sys
+
 import pytest
 import torch
 import torch.distributed as dist
 from elastic_support import METHODS, draw, results_of, wait_for_newcomer, wrap
-from support import die, eventually
+from support import die, eventually, start_afresh
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
+import ferrule
+
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")]
 
 RANKS = 3
 BUSY_CYCLES = 20_000_000  # About 10 ms.
+ORDERED = {"pg_options": {"stream_ordered": True}}
+
+
+@pytest.fixture(params=["blocking", "ordered", "nccl"])
+def way(request, monkeypatch):
+    """The arguments of a process group. All its ranks share one GPU, which NCCL itself refuses."""
+    if request.param != "nccl":
+        return {"pg_options": {"stream_ordered": request.param == "ordered"}}
+    library = subprocess.check_output([sys.executable, "-m", "ferrule", "nccl-path"], text=True)
+    start_afresh(monkeypatch, LD_PRELOAD=library.strip())
+    return {"backend": "nccl"}
 
 
 def late(values, device):
@@ -38,8 +54,11 @@ def collectives(rank, device):
             for count in (1, 3_000_001)
             for dtype in (torch.float32, torch.bfloat16, torch.int64)
         ]
+        strided = own(300, 400).T  # PyTorch's backend for NCCL refuses it.
         seen += [
-            after(dist.all_reduce, own(300, 400).T),
+            after(
+                dist.all_reduce, strided.contiguous() if dist.get_backend() == "nccl" else strided
+            ),
             after(dist.broadcast, own(500_000), 1),
             after(dist.all_gather_into_tensor, own(RANKS * 100_000), own(100_000)),
             after(dist.reduce_scatter_tensor, own(100_000), own(RANKS * 100_000)),
@@ -52,9 +71,78 @@ def collectives(rank, device):
         return seen, torch.stack(parts).tolist(), doubled.tolist()
 
 
-def test_collectives_wait_for_their_stream_and_give_what_the_cpu_gets(cluster):
-    on_gpu, on_cpu = (cluster.run_torch(RANKS, collectives, each) for each in ("cuda", "cpu"))
-    assert on_gpu == on_cpu
+def test_collectives_wait_for_their_stream_and_give_what_the_cpu_gets(cluster, way):
+    on_gpu = cluster.run_torch(RANKS, collectives, "cuda", **way)
+    assert on_gpu == cluster.run_torch(RANKS, collectives, "cpu")
+
+
+def ahead_of_a_late_peer(rank, invitation):
+    tensor, other = torch.ones(1 << 20, device="cuda"), torch.zeros(4, device="cuda")
+    # A kernel's first launch may wait for all streams, so each of them runs once beforehand.
+    dist.all_reduce(tensor.add_(0), async_op=True).wait()
+    assert other.add_(1).tolist() == [1] * 4
+    if rank == 1:
+        eventually(invitation.exists)
+    work = dist.all_reduce(tensor, async_op=True)
+    assert other.add_(1).tolist() == [2] * 4  # Compute overlaps with the call.
+    work.wait()
+    tensor.add_(1)
+    if rank == 0:
+        assert not work.is_completed() and not torch.cuda.current_stream().query()
+        invitation.touch()
+    return set(tensor.tolist())
+
+
+def test_an_ordered_wait_holds_the_stream_and_not_the_host(cluster, tmp_path):
+    results = cluster.run_torch(2, ahead_of_a_late_peer, tmp_path / "invitation", **ORDERED)
+    assert results == [{5}] * 2
+
+
+def exchange(rank):
+    sent, got = late(torch.full((70_000,), rank), "cuda"), torch.full((70_000,), -1, device="cuda")
+    operations = [dist.P2POp(dist.irecv, got, 1 - rank), dist.P2POp(dist.isend, sent, 1 - rank)]
+    for work in dist.batch_isend_irecv(operations):
+        work.wait()
+    return set(got.tolist())
+
+
+def test_a_batch_of_messages_ends(cluster, way):
+    assert cluster.run_torch(2, exchange, **way) == [{1}, {0}]
+
+
+def losing(rank):
+    tensor = torch.ones(1 << 20, device="cuda")
+    dist.barrier()
+    if rank == 2:
+        [dist.recv(torch.empty(1), source) for source in (0, 1)]
+        die()
+    dist.all_reduce(tensor)
+    dist.isend(torch.empty(1), 2)
+    torch.cuda.synchronize()
+    with pytest.raises(ferrule.PeerLost, match="global rank 2"):
+        dist.all_reduce(tensor)
+    return True
+
+
+def test_a_lost_peer_releases_an_ordered_stream(cluster):
+    assert cluster.run_torch(RANKS, losing, **ORDERED) == [True, True, None]
+
+
+def on_the_second_gpu(rank):
+    """No thread selects a device, so each starts on the first."""
+    tensor = torch.ones(300, 400, device="cuda:1").T
+    future = dist.all_reduce(tensor, async_op=True).get_future()
+    future.then(lambda done: done.value()[0] * 2).wait()
+    dist.all_gather([torch.empty_like(tensor) for _ in range(2)], tensor)
+    dist.barrier()
+    return [torch._C._cuda_hasPrimaryContext(device) for device in (0, 1)]
+
+
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+@pytest.mark.parametrize("is_ordered", [False, True])
+def test_no_context_appears_on_a_gpu_without_tensors(cluster, is_ordered):
+    results = cluster.run_torch(2, on_the_second_gpu, pg_options={"stream_ordered": is_ordered})
+    assert results == [[False, True]] * 2
 
 
 def network(device):
@@ -73,6 +161,7 @@ def weights_of(model):
 
 
 def parallel(rank, kind):
+    torch.cuda.set_device(0)  # Or a mesh would look for one GPU for each rank.
     device, model = "cuda", network("cuda")
     if kind == "ddp":
         model = DistributedDataParallel(model, bucket_cap_mb=1)
@@ -90,9 +179,9 @@ def parallel(rank, kind):
 
 
 @pytest.mark.parametrize("kind", ["ddp", "fsdp"])
-def test_parallel_training_is_plain_training_on_the_whole_batch(cluster, kind):
+def test_parallel_training_is_plain_training_on_the_whole_batch(cluster, way, kind):
     expected = cluster.spawn(parallel, 0, "plain").result()
-    for weights in cluster.run_torch(RANKS, parallel, kind):
+    for weights in cluster.run_torch(RANKS, parallel, kind, **way):
         torch.testing.assert_close(weights, expected, rtol=0, atol=1e-5)
 
 

@@ -22,6 +22,11 @@ def in_place(device, comm):
         whole = torch.full((1 << 16,), comm.rank + 1, dtype=dtype, device=device)
         comm.all_reduce(whole[8:])
         assert whole[7] == comm.rank + 1 and (whole[8:] == 3).all()
+    for dtype in (torch.float8_e4m3fn, torch.float8_e5m2):
+        values, factor = torch.tensor([[1.5, -3], [0.25, 2]])[comm.rank], torch.tensor([2.0])
+        small = values.to(device, dtype)
+        comm.all_reduce(small, "premul_sum", factor=factor.to(dtype))
+        assert small.float().tolist() == [3.5, -2]
     weight = torch.nn.Parameter(torch.full((4,), float(comm.rank), device=device))
     state = ferrule.SharedState({"weight": weight})
     weight.data = weight.data + 5  # The state follows the tensor to its new memory.
@@ -44,7 +49,7 @@ def unusable(comm):
         (torch.ones(4).to_sparse(), "sparse"),
         (torch.ones(4, device="meta"), "meta"),
         (torch.ones(4, dtype=torch.bool), "bool"),
-        (torch.ones(4).to(torch.float8_e5m2), "float8"),
+        (torch.ones(4).to(torch.float8_e5m2fnuz), "float8_e5m2fnuz"),
         (freed, "freed"),
     ]:
         with pytest.raises(ferrule.InvalidArgument, match=words):

@@ -20,7 +20,9 @@ from torch._C import _distributed_c10d as c10d
 import ferrule
 from ferrule.torch._calls import Calls
 from ferrule.torch._fixed_group import FixedGroup
+from ferrule.torch._messages import Batches
 from ferrule.torch._monitored_barrier import MonitoredBarrier
+from ferrule.torch._ordered_work import OrderedWork
 from ferrule.torch._rendezvous import Founding
 from ferrule.torch._work import Done, Work
 
@@ -50,7 +52,8 @@ class _Common(Calls):
     def _found(self, founding: Founding, options: dict[str, Any]) -> None:
         self._founding, self._pg_options = founding, options
         self._group = FixedGroup(founding, options)
-        self._monitored_barrier = MonitoredBarrier(self._group, self.send, self.recv)
+        self._monitored_barrier = MonitoredBarrier(self._group)
+        self._batches = Batches(self._group)
 
     def _part(self, store: Any, ranks: Sequence[int], name: str, timeout: timedelta) -> Founding:
         return dataclasses.replace(
@@ -113,6 +116,16 @@ class Backend(_Common, c10d.Backend):
     def __init__(self, founding: Founding, options: dict[str, Any]) -> None:
         c10d.Backend.__init__(self, founding.rank, founding.size)
         self._found(founding, options)
+
+    @property
+    def supports_coalescing(self) -> bool:
+        return self._batches.is_asked_for()
+
+    def start_coalescing(self) -> None:
+        self._batches.begin()
+
+    def end_coalescing(self) -> dist.Work:
+        return self._batches.end()
 
     def split(self, store: Any, ranks: Sequence[int], opts: Any) -> Self | None:
         if self._founding.rank not in ranks:
@@ -240,4 +253,4 @@ def _hide_from_the_compiler(*classes: type) -> None:
             vars(function)["_torchdynamo_disable"] = True
 
 
-_hide_from_the_compiler(Calls, _Common, Backend, ProcessGroup, NamedGroup, Work, Done)
+_hide_from_the_compiler(Calls, _Common, Backend, ProcessGroup, NamedGroup, Work, OrderedWork, Done)

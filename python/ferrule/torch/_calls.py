@@ -11,10 +11,11 @@ from torch import Tensor
 from torch._C._distributed_c10d import AllgatherOptions
 
 import ferrule
-from ferrule.torch import _sparse
+from ferrule.torch import _cuda, _sparse
 from ferrule.torch._fixed_group import FixedGroup
+from ferrule.torch._messages import Batches, Message
 from ferrule.torch._staging import Staging, counts_of
-from ferrule.torch._work import Done, Work, is_only_being_sent
+from ferrule.torch._work import Done, is_only_being_sent
 
 _Op: Any = dist.ReduceOp.RedOpType
 _OPS = {
@@ -46,8 +47,27 @@ def _reduction(opts: Any, tensor: Tensor) -> dict[str, Any]:
     if tensor.is_complex() and op not in ("sum", "avg", "premul_sum"):
         raise ferrule.InvalidArgument(f"{op} is not defined on {tensor.dtype}")
     if op == "premul_sum":
-        return {"op": op, "scale": float(reduce_op.__getstate__()[1])}
+        return {"op": op, "scale": reduce_op.__getstate__()[1]}
     return {"op": op}
+
+
+def _device_factors(opts: Any) -> list[Tensor]:
+    """The factor of a pre-multiplied sum, if that is on a device."""
+    reduce_op: Any = getattr(opts, "reduceOp", None)
+    if reduce_op is None or reduce_op.op != _Op.PREMUL_SUM:
+        return []
+    factor = reduce_op.__getstate__()[1]
+    return [factor] if isinstance(factor, Tensor) and _cuda.device_of(factor) else []
+
+
+def _scaled(given: dict[str, Any], staging: Staging) -> dict[str, Any]:
+    """An ordered call reads a factor on its device in stream order, so the host need not wait."""
+    if (scale := given.pop("scale", None)) is None:
+        return given
+    is_alike = isinstance(scale, Tensor) and scale.dtype == given["array"].dtype
+    if staging.is_ordered and is_alike and _cuda.device_of(scale):
+        return given | {"factor": scale}
+    return given | {"scale": float(scale)}
 
 
 def _only(tensors: Any) -> Tensor:
@@ -90,6 +110,7 @@ class Calls:
     """The methods that PyTorch's backends and process groups have in common."""
 
     _group: FixedGroup
+    _batches: Batches
 
     def _timeout_of(self, opts: Any) -> timedelta:
         timeout: timedelta = getattr(opts, "timeout", _UNSET)
@@ -111,10 +132,12 @@ class Calls:
             start = getattr(group.communicator.start, call)
             pendings, places = [], 0
             try:
-                for given in [self._apart(call, arguments(staging)) for arguments in each]:
+                for given in [self._apart(call, _scaled(of(staging), staging)) for of in each]:
                     places += 1  # Also if it is refused.
                     codec = group.codec_for(call, given.get("array"), given.get("op"))
                     options = group.recovery_for(call) | codec
+                    if staging.is_ordered:
+                        options["stream_ordered"] = True
                     pendings.append(start(timeout=timeout, **options, **given))
             except Exception as error:
                 for _ in range(places, len(each)):
@@ -122,7 +145,12 @@ class Calls:
                 raise
             return pendings
 
-        return group.start(call, lambda s: group.launch(lambda: start_all(s)), reads, writes)
+        def begin(staging: Staging) -> list[ferrule.Pending]:
+            return group.launch(lambda: start_all(staging))
+
+        if group.orders(writes):
+            reads = [*reads, *_device_factors(opts)]
+        return group.start(call, begin, reads, writes, is_async=getattr(opts, "asyncOp", True))
 
     def _apart(self, call: str, given: dict[str, Any]) -> dict[str, Any]:
         """Copies an input that overlaps the output, unless Ferrule has that as a call in place."""
@@ -358,32 +386,20 @@ class Calls:
             opts, timeout = None, opts
 
         def arguments(staging: Staging) -> dict[str, Any]:
-            for work in self._group.collectives_in_flight():
+            for work in self._group.calls_in_flight():
                 staging.afterwards(work.finish)
             return {}
 
         opts = _options(dist.BarrierOptions, opts, timeout=timeout)
         return self._collective("barrier", opts, (), (), arguments)
 
-    def send(self, tensors: list[Tensor], rank: int, tag: int = 0) -> Work:
-        tensor, group = _only(tensors), self._group
+    def send(self, tensors: list[Tensor], rank: int, tag: int = 0) -> dist.Work:
+        return self._batches.add(Message(True, rank, tag, _only(tensors)))
 
-        def begin(staging: Staging) -> list[ferrule.Pending]:
-            array = staging.read(tensor)
-            return group.launch(lambda: [group.communicator.start.send(array, rank, tag)])
+    def recv(self, tensors: list[Tensor], rank: int, tag: int = 0) -> dist.Work:
+        return self._batches.add(Message(False, rank, tag, _only(tensors)))
 
-        return group.start("send", begin, [tensor], ())
-
-    def recv(self, tensors: list[Tensor], rank: int, tag: int = 0) -> Work:
-        tensor, group = _only(tensors), self._group
-
-        def begin(staging: Staging) -> list[ferrule.Pending]:
-            array = staging.write(tensor)
-            return group.launch(lambda: [group.communicator.start.receive(array, rank, tag)])
-
-        return group.start("recv", begin, (), [tensor])
-
-    def recv_anysource(self, tensors: list[Tensor], tag: int = 0) -> Work:
+    def recv_anysource(self, tensors: list[Tensor], tag: int = 0) -> dist.Work:
         return self.recv(tensors, ferrule.ANY_RANK, tag)
 
     # The names by which other versions of PyTorch, or its C++ side, ask for the same.

@@ -10,8 +10,9 @@ import numpy as np
 
 import ferrule
 from ferrule import _native
-from ferrule._memory import Array, add_stream
+from ferrule._memory import Array
 from ferrule._options import for_native
+from ferrule._streams import add_stream
 
 BEAT_S = 0.05  # How often either end looks for news.
 # Members move less than this in less time than it takes to set feeds up.

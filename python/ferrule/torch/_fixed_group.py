@@ -2,13 +2,14 @@
 
 import atexit
 import contextlib
+import logging
 import os
 import sys
 import threading
 import time
 import weakref
 from collections import OrderedDict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from datetime import timedelta
 from typing import Any
 
@@ -19,13 +20,15 @@ import ferrule
 from ferrule._memory import lend
 from ferrule._native import Operation
 from ferrule._options import choose, for_native
-from ferrule.torch import _rendezvous
+from ferrule.torch import _cuda, _rendezvous, _stream_order
 from ferrule.torch._daemons import await_woken, waking
 from ferrule.torch._order import Line, PlaceLost, in_present_turns, note_call
 from ferrule.torch._profiling import begin_range, is_profiling
 from ferrule.torch._quantization import ENCODED_TYPES, quantization_for
 from ferrule.torch._threads import Task, Threads
 from ferrule.torch._work import Begin, Work, users_of
+
+_log = logging.getLogger("ferrule")
 
 _FOREVER = 10**12  # In any unit.
 # How long an exit waits for the receivers of sends.
@@ -40,12 +43,14 @@ _LEAST_QUANTIZED_COUNT = 4096
 
 class FixedGroup:
     def __init__(self, founding: _rendezvous.Founding, options: dict[str, Any]) -> None:
-        """`options` are the `pg_options`: `JoinOptions`, `restore`, `quantize`, `between_sites`."""
+        """`options` are the `pg_options`: `JoinOptions`, and the keys that are taken out here."""
         options = dict(options)
         self._quantization = quantization_for(
             options.pop("quantize", None), options.pop("between_sites", None)
         )
         self.restore = options.pop("restore", False)
+        is_ordered = _stream_order.is_wanted(options.pop("stream_ordered", None), self.restore)
+        self._order = _stream_order.StreamOrder(self.abort) if is_ordered else None
         if self.restore:
             founding.store.set(_RESTORE_KEY, "on some rank")
         self.communicator, self._master = _rendezvous.found(founding, options)
@@ -87,6 +92,10 @@ class FixedGroup:
         is_sum = op in ("sum", "avg", "premul_sum") and tensor.dtype in ENCODED_TYPES
         return self._quantization if is_large and is_sum else {}
 
+    def orders(self, tensors: Sequence[Tensor]) -> bool:
+        """Whether a call on those would be ordered on a stream."""
+        return self._order is not None and _stream_order.device_for(tensors) is not None
+
     def start(
         self,
         name: str,
@@ -94,14 +103,42 @@ class FixedGroup:
         reads: Sequence[Tensor],
         writes: Sequence[Tensor],
         is_slow: bool = False,
+        is_async: bool = True,
+        route: Hashable = None,
     ) -> Work:
-        """`begin` starts its operations through `launch`. If it `is_slow`, it waits for some."""
-        work = Work(self, name, reads, writes)
+        """`begin` starts its operations through `launch`. If it `is_slow`, it waits for some.
+
+        Messages have a `route`, and those with the same one are matched in order.
+        """
+
+        def enter(work: Work) -> None:
+            self._enter(work, begin, reads, writes, is_slow)
+
+        tensors = [*reads, *writes]
+        if self._order is not None:
+            self._order.raise_failure()
+            if not is_slow and (device := _stream_order.device_for(tensors)) is not None:
+                # A call that may begin later cannot count on the current stream's place.
+                is_async = is_async or not self._line.is_clear()
+                return self._order.start(self, name, reads, writes, device, route, is_async, enter)
+        enter(work := Work(self, name, reads, writes))
+        if self._order is not None and _cuda.first_device(tensors) is not None:
+            work.finish()  # Until then, Ferrule would refuse the ordered calls.
+        return work
+
+    def _enter(
+        self,
+        work: Work,
+        begin: Begin,
+        reads: Sequence[Tensor],
+        writes: Sequence[Tensor],
+        is_slow: bool,
+    ) -> None:
         unfinished = self._messages if work.is_message else self._collectives
         if unfinished:
             self._reap(unfinished)
         if is_profiling():
-            work.on_finished = begin_range(f"ferrule:{name}", reads or writes)
+            work.on_finished = begin_range(f"ferrule:{work.name}", reads or writes)
         if work.is_message:
             work.begin(begin)
         else:
@@ -110,7 +147,7 @@ class FixedGroup:
                 work.enter(self._line, begin, reads, is_slow)
             except PlaceLost as error:
                 self.abort()  # Or the others would match it with another call.
-                raise ferrule.OutcomeUnknown(f"{name}: {error}") from None
+                raise ferrule.OutcomeUnknown(f"{work.name}: {error}") from None
         note_call(work)
         with self._lock:
             unfinished[work] = None
@@ -118,7 +155,10 @@ class FixedGroup:
                 work.expire()
         if work.on_finished is not None and not work.is_message:
             self._threads.run(work.finish)  # So the range ends with the call, and not the wait.
-        return work
+
+    def raise_failure(self) -> None:
+        if self._order is not None:
+            self._order.raise_failure()
 
     def launch(self, start: Callable[[], list[ferrule.Pending]]) -> list[ferrule.Pending]:
         with self._lock:
@@ -127,7 +167,9 @@ class FixedGroup:
 
     def all_reduce_now(self, tensor: Tensor, op: str) -> bool:
         """Blocks. False for a call that needs `start`, which takes three times as long if small."""
-        if not tensor.is_cpu or not self._line.is_clear() or is_profiling():
+        if _cuda.device_of(tensor) or not self._line.is_clear() or is_profiling():
+            return False
+        if tensor.itemsize == 1 and tensor.is_floating_point():  # It is reduced as float32.
             return False
         if self._quantization and self.codec_for("all_reduce", tensor, op):
             return False
@@ -137,6 +179,7 @@ class FixedGroup:
             return False
         if users_of and tensor.untyped_storage().data_ptr() in users_of:
             return False
+        self.raise_failure()
         self.collectives_made += 1
         with self._lock:
             self._check_whole()
@@ -162,7 +205,7 @@ class FixedGroup:
                     return
                 if oldest.is_message:  # They end in any order, so another is looked at next time.
                     unfinished.move_to_end(oldest)
-            if not oldest.is_completed():
+            if not oldest.has_ended():
                 return
             self.forget(oldest)
 
@@ -191,8 +234,14 @@ class FixedGroup:
         with self._lock:
             (self._messages if work.is_message else self._collectives).pop(work, None)
 
-    def collectives_in_flight(self) -> list[Work]:
-        return [work for work in self._list(self._collectives) if work.has_begun()]
+    def calls_in_flight(self) -> list[Work]:
+        """Those that a barrier finishes."""
+        return [work for work in self._due() if work.has_begun()]
+
+    def _due(self) -> list[Work]:
+        """The unfinished collectives, and the messages that a stream of the program waits for."""
+        relied_on = [] if self._order is None else self._order.relied_on()
+        return self._list(self._collectives) + [work for work in relied_on if work.is_message]
 
     def _list(self, unfinished: OrderedDict[Work, None]) -> list[Work]:
         with self._lock:
@@ -207,7 +256,7 @@ class FixedGroup:
             work.finish()
             complete()
 
-        if work.is_completed():
+        if work.has_ended():
             complete()
         elif work.is_message:  # It may end at any time, and must not hold the others up.
             self._threads.run(in_present_turns(finish_and_complete))
@@ -220,7 +269,7 @@ class FixedGroup:
 
     def has_ended_collectives(self, deadline: float) -> bool:
         """Waits until then, unless a daemon is blocked in one or the program has given one up."""
-        works = self._list(self._collectives)
+        works = self._due()
         is_hopeless = any(work.is_awaited and not work.is_ready() for work in works)
         return not self._blocking and not is_hopeless and _await_all(works, deadline)
 
@@ -239,12 +288,25 @@ class FixedGroup:
             self.communicator.abort()
 
     def _waiters(self) -> list[int]:
-        in_works = [thread for work in self._unfinished() for thread in work.waiters()]
+        # It takes no lock, since a thread that holds the lock may be blocked until the abort.
+        works = [*self._collectives, *self._messages]
+        in_works = [thread for work in works for thread in work.waiters()]
         return in_works + list(self._blocking.values())
 
     def close(self, abort: bool = False, is_exiting: bool = False) -> None:
+        """Raises the failure of a stream-ordered call, if the program has not heard of it yet."""
         if self not in _open:
             return
+        self._close(abort, is_exiting)
+        self._report_failure(raises=not (abort or is_exiting))
+
+    def _report_failure(self, raises: bool) -> None:
+        if self._order is not None and (failure := self._order.take_unreported_failure()):
+            if raises:
+                raise failure
+            _log.error("a stream-ordered call has failed, and its result is undefined: %s", failure)
+
+    def _close(self, abort: bool, is_exiting: bool) -> None:
         if abort:
             self.abort()
         if self._closer is not None:
@@ -253,16 +315,19 @@ class FixedGroup:
         is_interrupted = any(work.is_interrupted() for work in self._unfinished())
         if not (abort or is_exiting or is_interrupted):
             self._line.drain()
-        for work in self._list(self._collectives):
+        for work in self._due():
             work.finish()
         sends = [work for work in self._list(self._messages) if work.name == "send"]
         if abort or is_exiting or is_interrupted or all(work.is_ready() for work in sends):
             return self._leave(time.monotonic(), joins_threads=not is_interrupted)
         # As in Gloo, this returns at once, and the sends can still be received and waited for.
         deadline = time.monotonic() + self.timeout.total_seconds()
-        self._closer = threading.Thread(
-            target=self._leave, args=(deadline, True), name="ferrule-closer", daemon=True
-        )
+
+        def leave_later() -> None:
+            self._leave(deadline, joins_threads=True)
+            self._report_failure(raises=False)
+
+        self._closer = threading.Thread(target=leave_later, name="ferrule-closer", daemon=True)
         self._closer.start()
         _closers.add(self._closer)
 

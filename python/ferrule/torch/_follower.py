@@ -36,7 +36,7 @@ class Follower:
 
     def __init__(self, training: TrainingState, feeds: Feeds, patience_s: float) -> None:
         self._training, self._feeds, self._patience_s = training, feeds, patience_s
-        self._worker = Worker("ferrule-follower", self._follow)
+        self._worker = Worker("ferrule-follower", self._follow, training.device)
         self._is_ready = threading.Event()
         self.failure: Exception | None = None  # Why this peer cannot join the run at all.
         self._frozen: tuple[Subscription, set[str]] | None = None  # With the names in it.
@@ -47,7 +47,7 @@ class Follower:
         """If it has followed before, it goes on from what it has."""
         self._worker.stop(threading.TIMEOUT_MAX)
         self._is_ready.clear()
-        self._worker = Worker("ferrule-follower", self._follow)
+        self._worker = Worker("ferrule-follower", self._follow, self._training.device)
         self._worker.start()
 
     def is_ready(self, timeout_s: float) -> bool:

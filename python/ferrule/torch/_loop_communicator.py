@@ -66,8 +66,12 @@ class _Gated(Operations[Outcome]):
                 f"{call}: this peer has joined in the middle of a step, and the members have "
                 "already made this call; make it after `step()`"
             )
-        if out is not array or options.get("scale") is not None:
-            values = torch.as_tensor(array).detach().flatten() * options.get("scale", 1)
+        scale: Any = options.get("scale")
+        if (factor := options.get("factor")) is not None:
+            scale = torch.as_tensor(factor).item()
+        if out is not array or scale is not None:
+            values = torch.as_tensor(array).detach().flatten()
+            values = values if scale is None else values * scale
             torch.as_tensor(out).detach().view(-1).copy_(values)
         own = self._member.members()[self._member.rank()]
         report = ferrule.Report((own,), 0, 1, 0, 0, 0, 0)

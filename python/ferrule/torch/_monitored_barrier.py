@@ -5,7 +5,6 @@ made of messages, so it works also while a collective hangs.
 """
 
 import time
-from collections.abc import Callable
 from datetime import timedelta
 
 import torch
@@ -13,18 +12,22 @@ from torch import Tensor
 
 import ferrule
 from ferrule.torch._fixed_group import FixedGroup
+from ferrule.torch._messages import Message, transmit
 from ferrule.torch._work import Work
 
 # PyTorch's tags are below this.
 _FIRST_TAG = 1 << 31
 
-Transmit = Callable[[list[Tensor], int, int], Work]
-
 
 class MonitoredBarrier:
-    def __init__(self, group: FixedGroup, send: Transmit, receive: Transmit) -> None:
-        self._group, self._send, self._receive = group, send, receive
-        self._passed = 0
+    def __init__(self, group: FixedGroup) -> None:
+        self._group, self._passed = group, 0
+
+    def _send(self, tensor: Tensor, rank: int, tag: int) -> Work:
+        return transmit(self._group, Message(True, rank, tag, tensor))
+
+    def _receive(self, tensor: Tensor, rank: int, tag: int) -> Work:
+        return transmit(self._group, Message(False, rank, tag, tensor))
 
     def __call__(self, timeout: timedelta, wait_all_ranks: bool) -> None:
         # A tag of its own, so that a rank that came too late is not taken for one that is on time.
@@ -34,9 +37,9 @@ class MonitoredBarrier:
         if self._group.rank == 0:
             self._monitor(missing, tag, timeout)
         else:
-            report = self._send([missing.new_empty(0)], 0, tag)
+            report = self._send(missing.new_empty(0), 0, tag)
             try:
-                self._receive([missing], 0, tag).wait()
+                self._receive(missing, 0, tag).wait()
             finally:
                 report.expire()
                 report.finish()
@@ -52,13 +55,13 @@ class MonitoredBarrier:
     def _monitor(self, missing: Tensor, tag: int, timeout: timedelta) -> None:
         deadline = time.monotonic() + timeout.total_seconds()
         others = range(1, self._group.size)
-        reports = {rank: self._receive([missing.new_empty(0)], rank, tag) for rank in others}
+        reports = {rank: self._receive(missing.new_empty(0), rank, tag) for rank in others}
         for rank, report in reports.items():
             if not report.is_ready(max(deadline - time.monotonic(), 0)):
                 report.expire()
             report.finish()
             missing[rank] = not report.is_success()
-        verdicts = {rank: self._send([missing], rank, tag) for rank in others}
+        verdicts = {rank: self._send(missing, rank, tag) for rank in others}
         for rank, verdict in verdicts.items():
             if not missing[rank]:
                 verdict.finish()

@@ -61,7 +61,7 @@ class Rounds(Method):
         inner = self._training.inner.optimizer
         if not gradients.are_applied:
             gradients.are_applied = True
-            with self._run.background.sponsor.inner_lock:
+            with self._run.background.sponsor.stepping():
                 if gradients.closure is not None:
                     inner.step(gradients.evaluate)
                 elif not gradients.are_stale and not gradients.have_overflowed:

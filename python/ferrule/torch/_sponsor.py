@@ -15,6 +15,7 @@ from collections.abc import Iterator
 import torch
 
 from ferrule import _native
+from ferrule.torch import _cuda
 from ferrule.torch._feeds import BEAT_S, Feed, Feeds
 from ferrule.torch._offer import TEXT, Offer, encode, fingerprint, name_of_mean
 from ferrule.torch._outer import Arrival, Outer
@@ -68,8 +69,9 @@ class Sponsor:
 
     def __init__(self, training: TrainingState, feeds: Feeds) -> None:
         self._training, self._feeds = training, feeds
-        self._worker = Worker("ferrule-sponsor", self._watch)
-        self.inner_lock = threading.Lock()  # The loop holds it while the inner optimiser steps.
+        self._worker = Worker("ferrule-sponsor", self._watch, training.device)
+        self._inner_lock = threading.Lock()
+        self._stepped: _cuda.Event | None = None  # Behind the last inner step, on its stream.
         self._outer_lock = threading.Lock()
         self._means: _MeanLog | None = None
         self._frozen: dict[str, torch.Tensor] = {}
@@ -88,6 +90,14 @@ class Sponsor:
     def mark(self) -> Mark:
         means = self._means
         return Mark() if means is None else means.mark()
+
+    @contextlib.contextmanager
+    def stepping(self) -> Iterator[None]:
+        """Goes around each inner step."""
+        with self._inner_lock:
+            yield
+            if (device := self._training.device).type == "cuda":
+                self._stepped = _cuda.mark(torch.cuda.current_stream(device))
 
     @contextlib.contextmanager
     def applying(self, arrival: Arrival) -> Iterator[None]:
@@ -151,9 +161,9 @@ class Sponsor:
         feed.append(Transit(self._frozen).arrays)
 
     def _fill_inner(self, feed: Feed) -> None:
-        with self.inner_lock:
-            if (device := self._training.device).type == "cuda":
-                torch.cuda.synchronize(device)  # The last step may be on another stream.
+        with self._inner_lock:
+            if self._stepped is not None:
+                self._stepped.synchronize()  # The last step may be on another stream.
             history = self._training.history  # First, since a load changes it last.
             packed = Packed({"optimiser": self._training.inner.state(), "history": history})
             feed.append({TEXT: bytearray(packed.text())} | Transit(packed.tensors).arrays)

@@ -1,6 +1,5 @@
 """Gives Ferrule flat, contiguous stand-ins for any tensors, and copies results back."""
 
-import contextlib
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 
@@ -8,6 +7,7 @@ import torch
 from torch import Tensor
 
 import ferrule
+from ferrule.torch import _cuda
 
 _NUMERIC = {
     torch.int8,
@@ -55,20 +55,6 @@ def unwrapped(tensor: Tensor) -> Tensor:
     return inner
 
 
-def stream_of(tensors: Sequence[Tensor]) -> torch.cuda.Stream | None:
-    return next((torch.cuda.current_stream(each.device) for each in tensors if each.is_cuda), None)
-
-
-@contextlib.contextmanager
-def on_stream(stream: torch.cuda.Stream | None) -> Iterator[None]:
-    """PyTorch's own context initialises CUDA on the thread's device, even if given no stream."""
-    if stream is None:
-        yield
-        return
-    with torch.cuda.device(stream.device), torch.cuda.StreamContext(stream):
-        yield
-
-
 def _checked(tensors: Sequence[Tensor]) -> list[Tensor]:
     for tensor in tensors:
         if tensor.layout != torch.strided:
@@ -83,13 +69,15 @@ def _checked(tensors: Sequence[Tensor]) -> list[Tensor]:
 class Staging:
     """For one call. A single contiguous tensor is used where it lies."""
 
-    __slots__ = ("_lent", "_reduces", "_steps", "_stream")
+    __slots__ = ("_lent", "_reduces", "_staged", "_steps", "_stream", "is_ordered")
 
     def __init__(self, reduces: bool = False) -> None:
         self._reduces = reduces
         self._lent: set[int] = set()  # The addresses of the tensors that are written in place.
         self._steps: list[Callable[[], None]] = []
-        self._stream: torch.cuda.Stream | None = None
+        self._stream: _cuda.Stream | None = None  # The one that was current at the call.
+        self._staged: _cuda.Event | None = None  # Where that stream was then.
+        self.is_ordered = False  # Whether all of the call is queued on the current stream.
 
     def _type_for(self, tensor: Tensor) -> torch.dtype:
         """Floats of 8 bits are reduced as float32, and so rounded only once."""
@@ -127,6 +115,8 @@ class Staging:
                     tensor.data.copy_(part)
 
         self.afterwards(copy_back, first)
+        if self._stream is not None and not self.is_ordered:
+            self._staged = _cuda.mark(self._stream)
         return as_numbers(flat, self._reduces)
 
     def _stand_in(self, tensors: Sequence[Tensor], keep: bool) -> Tensor:
@@ -140,17 +130,29 @@ class Staging:
     def afterwards(self, step: Callable[[], None], *written: Tensor) -> None:
         """Has `copy_back` run the step, on the stream that is now current for those tensors."""
         self._steps.append(step)
-        self._stream = self._stream or stream_of(written)
+        self._stream = self._stream or _cuda.current_stream(_cuda.first_device(written))
+
+    def run_steps(self) -> None:
+        steps, self._steps = self._steps, []
+        for step in steps:
+            step()
 
     def copy_back(self) -> None:
-        if not self._steps:
-            return
-        with on_stream(self._stream):
-            for step in self._steps:
-                step()
-        if self._stream is not None:
-            self._stream.synchronize()
-        self._steps.clear()
+        """Blocks until the results are in place."""
+        if self._stream is None:
+            return self.run_steps()
+        # Plain copies take a stream of their own, and so pass what the program has queued since
+        # the call. A step that allocates its result must stay on the stream that will use it.
+        stream = self._stream if self._staged is None else _cuda.take_stream(self._stream.device)
+        with _cuda.on_stream(stream):
+            if self._staged is not None:
+                stream.wait_event(self._staged)
+            steps = self._steps  # They keep the stand-ins until the device has read those.
+            self.run_steps()
+            _cuda.mark(stream).synchronize()
+            steps.clear()
+        if self._staged is not None:
+            _cuda.give_back(stream)
 
 
 def _parts(flat: Tensor, tensors: Sequence[Tensor]) -> Iterator[tuple[Tensor, Tensor]]:

@@ -9,6 +9,7 @@ import time
 from collections.abc import Callable, Iterator
 
 import ferrule
+from ferrule.torch._cuda import on_device
 from ferrule.torch._gradients import Gradients
 from ferrule.torch._outer import Outer
 from ferrule.torch._rounds import Rounds
@@ -133,7 +134,7 @@ class Timed(Rounds):
                 return
             self._stands_in = True
             try:
-                with self._run.at_work():
+                with on_device(self._training.device), self._run.at_work():
                     self._end_round()
             except BaseException as error:
                 self._failure = error

@@ -15,9 +15,10 @@ import torch.distributed as dist
 from torch import Tensor
 
 import ferrule
+from ferrule.torch import _cuda
 from ferrule.torch._extents import conflict, extents_of
 from ferrule.torch._order import Line
-from ferrule.torch._staging import Staging, on_stream, stream_of
+from ferrule.torch._staging import Staging
 from ferrule.torch._threads import Task
 
 # Stages the tensors of a call, and starts Ferrule's operations for it.
@@ -70,6 +71,9 @@ class WorkOwner(Protocol):
     def conclude(self, pending: ferrule.Pending) -> ferrule.Report:
         """Waits for the operation, and raises its failure."""
 
+    def raise_failure(self) -> None:
+        """Raises if a stream-ordered call has failed, since nobody may ever wait for that one."""
+
     def expire(self, pending: ferrule.Pending) -> None:
         """Makes a message time out now, unless it has ended."""
 
@@ -92,7 +96,7 @@ class Work(dist.Work):
     ) -> None:
         super().__init__()
         self.name = name
-        self.is_message = name in ("send", "recv")
+        self.is_message = name in ("send", "recv", "send_and_recv")
         self.on_finished: Callable[[], None] | None = None
         self.is_awaited = False  # Whether the program has called `wait`.
         self._group = group
@@ -126,14 +130,11 @@ class Work(dist.Work):
         """Begins in its place among the collectives. If that is later, `wait` raises a refusal."""
         if line.is_clear() and not is_slow:
             return self.begin(begin)
-        stream, begun = stream_of([*self._outputs, *inputs]), threading.Event()
+        stream = _cuda.current_stream(_cuda.first_device([*self._outputs, *inputs]))
+        begun = threading.Event()
 
         def begin_later() -> None:
-            try:
-                with on_stream(stream):
-                    self.begin(begin)
-            except Exception as error:
-                self._failure, self._pendings = error.with_traceback(None), []
+            self._begin_later(begin, stream)
             begun.set()
 
         if (holder := line.enter(begin_later, is_slow)) is not None:
@@ -145,6 +146,13 @@ class Work(dist.Work):
             self._pendings = []
             raise
 
+    def _begin_later(self, begin: Begin, stream: _cuda.Stream | None) -> None:
+        try:
+            with _cuda.on_stream(stream):
+                self.begin(begin)
+        except Exception as error:
+            self._failure, self._pendings = error.with_traceback(None), []
+
     def _claim_memory(self) -> None:
         with _users_lock:
             for extent in self._extents:
@@ -154,7 +162,10 @@ class Work(dist.Work):
         for extent in self._extents:
             for work in tuple(users_of.get(extent.storage, ())):
                 if self._follows(work) and any(conflict(extent, each) for each in work._extents):
-                    work.finish()
+                    self._follow(work)
+
+    def _follow(self, earlier: "Work") -> None:
+        earlier.finish()
 
     def _follows(self, other: "Work") -> bool:
         if other.has_begun():
@@ -219,15 +230,22 @@ class Work(dist.Work):
         finally:
             self._waiters.remove(threading.get_ident())
 
-    def _finish(self) -> None:
+    def _conclude(self) -> None:
         for pending in self._pendings or ():
             try:
                 self._source = self._group.conclude(pending).source
             except ferrule.Error as error:
                 self._failure = self._failure or error.with_traceback(None)
+
+    def _land(self) -> None:
+        """Returns once the results are in the tensors."""
+        self._staging.copy_back()
+
+    def _finish(self) -> None:
+        self._conclude()
         try:
             if self._failure is None:
-                self._staging.copy_back()
+                self._land()
         except RuntimeError as error:
             self._failure = error
         with _users_lock:
@@ -245,22 +263,35 @@ class Work(dist.Work):
     def has_finished(self) -> bool:
         return self._finished and not self._open_futures
 
-    def is_completed(self) -> bool:
+    def has_ended(self) -> bool:
+        """Finishes it if that takes no waiting, and raises nothing."""
         if not self._finished and self.is_ready():
             self.finish()
         return self._finished
+
+    def is_completed(self) -> bool:
+        has_ended = self.has_ended()
+        self._group.raise_failure()
+        return has_ended
 
     def wait(self, timeout: timedelta | None = None) -> bool:
         self.is_awaited = True
         if timeout and (seconds := timeout.total_seconds()) > 0 and not self.is_ready(seconds):
             raise ferrule.Timeout(f"the {self.name} timed out after {seconds:g} s, and goes on")
         self.finish()
+        self._end_wait()
+        return True
+
+    def _end_wait(self) -> None:
         registered, self._registered = self._registered, []
         for tensor in registered:  # Only this takes it out of PyTorch's registry.
             torch.ops._c10d_functional.wait_tensor(tensor)
+        self._raise_failure()
+
+    def _raise_failure(self) -> None:
+        self._group.raise_failure()  # First, since that may be the cause of this call's own.
         if self._failure is not None:
             raise type(self._failure)(*self._failure.args)
-        return True
 
     def synchronize(self) -> None:
         self.wait()
@@ -269,10 +300,10 @@ class Work(dist.Work):
         self.wait()
 
     def is_success(self) -> bool:
-        return self.is_completed() and self._failure is None
+        return self.has_ended() and self._failure is None
 
     def exception(self) -> Exception | None:
-        return self._failure if self.is_completed() else None
+        return self._failure if self.has_ended() else None
 
     def result(self) -> list[Tensor]:
         self.wait()
@@ -285,8 +316,7 @@ class Work(dist.Work):
     _source_rank = source_rank
 
     def get_future(self) -> "torch.futures.Future[Any]":
-        devices: list[Any] = list({tensor.device for tensor in self._outputs if tensor.is_cuda})
-        finished: torch.futures.Future[None] = torch.futures.Future(devices=devices)
+        finished, device = _cuda.new_future(self._outputs), _cuda.first_device(self._outputs)
         # Only an exception from a callback reaches C++ as a failure. `set_exception` crashes DDP.
         future = finished.then(lambda _: self.result())
         # DDP's own reducer asks from C++, where no callback makes a collective. Its buckets need
@@ -295,7 +325,8 @@ class Work(dist.Work):
         is_for_python = caller is not None and "get_future" in caller.f_code.co_names
 
         def complete() -> None:
-            finished.set_result(None)
+            with _cuda.on_device(device):
+                finished.set_result(None)
             self._open_futures.pop()
 
         self._open_futures.append(None)

@@ -5,6 +5,10 @@ import os
 import threading
 from collections.abc import Callable
 
+import torch
+
+from ferrule.torch._cuda import on_device
+
 # A worker notices within a beat, unless it is copying tensors or dialling the master.
 _STOPS_WITHIN_S = 1
 _ENDS_WITHIN_S = 30
@@ -18,7 +22,9 @@ class Stopped(Exception):
 
 
 class Worker:
-    def __init__(self, name: str, work: Callable[[], None]) -> None:
+    def __init__(self, name: str, work: Callable[[], None], device: torch.device) -> None:
+        """`device` is that of the tensors that the work uses."""
+        self._device = device
         self._stop = threading.Event()
         self._thread = threading.Thread(target=self._run, args=(work,), name=name, daemon=True)
 
@@ -28,7 +34,8 @@ class Worker:
 
     def _run(self, work: Callable[[], None]) -> None:
         try:
-            work()
+            with on_device(self._device):
+                work()
         except Stopped:
             pass
         finally:
