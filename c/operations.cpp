@@ -36,21 +36,23 @@ std::span<const size_t> counts_of(const size_t* counts, size_t ranks) {
   return {counts, counts != nullptr ? ranks : 0};
 }
 
-/// One batch stands for all of this thread's nested ones.
-thread_local std::optional<StreamBatch> stream_batch;
+/// One batch stands for all of this thread's nested ones. It has no destructor, which at the end of
+/// the thread would run after that of the library's own record of the batch.
+alignas(StreamBatch) thread_local std::byte stream_batch[sizeof(StreamBatch)];
 thread_local std::size_t stream_batch_depth = 0;
 
 }  // namespace
 
 void ferrule_stream_batch_begin() {
-  if (stream_batch_depth++ == 0) stream_batch.emplace();
+  if (stream_batch_depth++ == 0) new (stream_batch) StreamBatch();
 }
 
 ferrule_status ferrule_stream_batch_end() {
   if (stream_batch_depth == 0) {
     return fail(ErrorCode::invalid_argument, "this thread has not begun a stream batch");
   }
-  if (--stream_batch_depth == 0) stream_batch.reset();
+  if (--stream_batch_depth == 0)
+    std::destroy_at(std::launder(reinterpret_cast<StreamBatch*>(stream_batch)));
   return FERRULE_OK;
 }
 

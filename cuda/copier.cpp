@@ -33,8 +33,9 @@ void Copier::attempt(const Function& step) {
 Result<const Streams*> Copier::prepare(Context context) {
   const std::lock_guard lock(preparing_);
   if (!thread_.joinable()) {
-    if (const auto started = start(context); !started) return started.error();
+    if (const auto started = start(); !started) return started.error();
   }
+  if (!block_.pin && !was_refused_) try_to_pin(context);
   Streams& streams = streams_[context];
   for (Stream& stream : streams) {
     if (stream) continue;
@@ -45,38 +46,40 @@ Result<const Streams*> Copier::prepare(Context context) {
   return &streams;
 }
 
-Result<void> Copier::start(Context context) {
-  pins_.reserve(slots_.size() + 1);
-  auto window = Memory::allocate(huge_page_bytes);
-  if (!window) return window.error();
+Result<void> Copier::start() {
+  if (!arena_) arena_ = PinnedArena::share();
+  auto memory = Memory::allocate(huge_page_bytes + reactors_ * slot_bytes());
+  if (!memory) return memory.error();
+  block_.memory = std::move(*memory);
   auto thread = start_thread([this] { run(); });
   if (!thread) return thread.error();
   thread_ = std::move(*thread);
-  window_ = std::move(*window);
-  if (!try_pin(context, window_)) return {};
-  for (Memory& slots : slots_) {
-    const std::size_t share = max_pinned_slot_bytes / slots_.size() / huge_page_bytes;
-    auto memory = Memory::allocate(
-        std::clamp(share * huge_page_bytes, huge_page_bytes, slot_bytes_per_reactor));
-    if (!memory) break;
-    slots = std::move(*memory);
-    if (try_pin(context, slots)) continue;
-    slots = Memory();
-    break;
-  }
   return {};
 }
 
-/// Copies through pageable memory are slower, and give the same bytes.
-bool Copier::try_pin(Context context, const Memory& memory) {
-  auto pinned = pin(context, memory.bytes());
-  if (!pinned) {
-    log_debug("copies with the device use pageable memory: {}", pinned.error().message);
-    return false;
-  }
-  pins_.push_back(std::move(*pinned));
-  pinned_bytes_ += memory.size();
-  return true;
+/// Until it succeeds, copies go through pageable memory. They are slower, and give the same bytes.
+void Copier::try_to_pin(Context context) {
+  const auto tried = arena_->pin_if_safe(context, block_);
+  was_refused_ = !tried;
+  if (!tried) log_debug("copies with the device use pageable memory: {}", tried.error().message);
+  if (block_.pin) pinned_bytes_ = block_.memory.size();
+}
+
+std::size_t Copier::slot_bytes() const {
+  const std::size_t pages =
+      max_pinned_slot_bytes / huge_page_bytes / std::max<std::size_t>(reactors_, 1);
+  return std::clamp(pages * huge_page_bytes, huge_page_bytes, slot_bytes_per_reactor);
+}
+
+std::span<std::byte> Copier::slots(std::size_t reactor) const {
+  if (pinned_bytes_ == 0) return {};
+  return block_.memory.bytes().subspan(huge_page_bytes + reactor * slot_bytes(), slot_bytes());
+}
+
+void Copier::free_memory() {
+  if (!arena_) return;
+  pinned_bytes_ = 0;
+  std::exchange(arena_, nullptr)->retire(std::move(block_));
 }
 
 void Copier::stop() {
@@ -88,10 +91,6 @@ void Copier::stop() {
   ordered_.notify_one();
   thread_.join();
   streams_.clear();
-  pins_.clear();
-  window_ = Memory();
-  for (Memory& slots : slots_) slots = Memory();
-  pinned_bytes_ -= pinned_bytes();
 }
 
 void Copier::submit(Order order) {

@@ -12,7 +12,7 @@
 #include <vector>
 
 #include "cuda/lease.h"
-#include "engine/base/counters.h"
+#include "cuda/pinned_arena.h"
 #include "engine/base/fifo.h"
 #include "engine/base/memory.h"
 
@@ -23,13 +23,18 @@ class Copier {
   /// `on_failure` runs once, on the copier's thread. From then on copies are still tried, so that
   /// inputs can be restored, but none is reported as done. It pins slots for so many `reactors`.
   Copier(std::size_t reactors, std::function<void(const Error&)> on_failure)
-      : on_failure_(std::move(on_failure)), slots_(reactors) {}
+      : on_failure_(std::move(on_failure)), reactors_(reactors) {}
   Copier(const Copier&) = delete;
   Copier& operator=(const Copier&) = delete;
-  ~Copier() { stop(); }
+  ~Copier() {
+    stop();
+    free_memory();
+  }
 
-  /// Finishes the copies, and unpins the memory.
+  /// Finishes the copies.
   void stop();
+  /// After `stop`, once no slot is in use.
+  void free_memory();
 
   /// Drops the earlier `when_ready` tasks. Runs `done` when the earlier copies have ended, and
   /// starts nothing that comes later until then.
@@ -37,13 +42,14 @@ class Copier {
 
   // These two are there once a lease has been taken.
 
-  /// Memory for the copies of the calling thread. It is pinned, unless CUDA refused that.
-  [[nodiscard]] std::span<std::byte> window() const { return window_.bytes(); }
-  /// Pinned memory for that reactor, which must keep it until after `stop`. It is empty if CUDA
-  /// refused to pin it, and when it has been taken.
-  [[nodiscard]] Memory take_slots(std::size_t reactor) { return std::move(slots_[reactor]); }
+  /// Memory for the copies of the calling thread, which is pinned if it could be.
+  [[nodiscard]] std::span<std::byte> window() const {
+    return block_.memory.bytes().first(huge_page_bytes);
+  }
+  /// Pinned memory for that reactor. It is empty for as long as it could not be pinned.
+  [[nodiscard]] std::span<std::byte> slots(std::size_t reactor) const;
 
-  [[nodiscard]] std::uint64_t pinned_bytes() const { return pinned_bytes_.get(); }
+  [[nodiscard]] std::uint64_t pinned_bytes() const { return pinned_bytes_; }
 
  private:
   friend Lease;
@@ -58,8 +64,9 @@ class Copier {
 
   /// On the caller's thread, so that no call in flight has to wait for a pin or a new stream.
   Result<const Streams*> prepare(Context context);
-  Result<void> start(Context context);
-  bool try_pin(Context context, const Memory& memory);
+  Result<void> start();
+  void try_to_pin(Context context);
+  [[nodiscard]] std::size_t slot_bytes() const;
   void submit(Order order);
 
   template <class Function>
@@ -73,12 +80,13 @@ class Copier {
   void fail(const Error& error);
 
   std::function<void(const Error&)> on_failure_;
-  Counter pinned_bytes_;
+  const std::size_t reactors_;
+  std::atomic<std::size_t> pinned_bytes_{0};
 
   std::mutex preparing_;
-  Memory window_;
-  std::vector<Memory> slots_;
-  std::vector<Pin> pins_;
+  std::shared_ptr<PinnedArena> arena_;  // It knows when pinning is safe.
+  PinnedBlock block_;                   // The window, and then each reactor's slots.
+  bool was_refused_ = false;
   std::map<Context, Streams> streams_;
   std::thread thread_;
 

@@ -63,6 +63,10 @@ Result<void> Passage::load(std::vector<Copy> copies) {
   if (!room_.previous.is_raised()) outcome = enqueue_wait(queue_, room_.previous);
   if (outcome) outcome = enqueue_copies(Direction::to_host);
   if (outcome) outcome = conclude(room_.loaded);
+  if (!outcome) {
+    room_.released.raise();
+    std::ignore = leave_room();
+  }
   return outcome;
 }
 
@@ -71,12 +75,19 @@ Result<void> Passage::store() {
     arena_->begin_wait(room_);
     outcome_ = enqueue_wait(queue_, room_.released);
   }
-  if (outcome_) outcome_ = enqueue_copies(Direction::to_device);
-  if (outcome_) outcome_ = conclude(room_.finished);
-  // After a failure nobody knows when the stream lets go of the room, so it is never used again.
-  if (outcome_ && holds_stream()) arena_->pass_on(room_);
+  if (outcome_) {
+    outcome_ = enqueue_copies(Direction::to_device);
+    if (auto left = leave_room(); outcome_) outcome_ = std::move(left);
+  }
   stored_ = true;
   return outcome_;
+}
+
+/// If this fails, nobody knows when the stream lets go of the room, so it is never used again.
+Result<void> Passage::leave_room() {
+  auto concluded = conclude(room_.finished);
+  if (concluded && holds_stream()) arena_->pass_on(room_);
+  return concluded;
 }
 
 bool Passage::has_ended() const { return stored_ && (!outcome_ || room_.finished.is_raised()); }

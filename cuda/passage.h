@@ -20,7 +20,7 @@ class Passage {
   [[nodiscard]] std::byte* memory() const { return room_.memory.data(); }
   [[nodiscard]] Flag loaded() const { return room_.loaded; }
   [[nodiscard]] Flag released() const { return room_.released; }
-  [[nodiscard]] Context context() const { return queue_.context; }
+  [[nodiscard]] Queue queue() const { return queue_; }
   /// If not, `store` must not come before the call has ended.
   [[nodiscard]] bool holds_stream() const { return arena_ != nullptr; }
 
@@ -43,6 +43,7 @@ class Passage {
   Result<void> enqueue_copies(Direction direction) const;
   /// Ends the work that has been enqueued with a flag, or else waits for it.
   Result<void> conclude(Flag flag) const;
+  Result<void> leave_room();
 
   Queue queue_;
   PinnedArena* arena_ = nullptr;

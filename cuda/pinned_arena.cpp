@@ -62,22 +62,22 @@ Result<void> PinnedArena::reserve(Context context, std::size_t bytes) {
   if (auto pinned = pin_fixtures(context); !pinned) return pinned;
   if (auto grown = grow(bytes); !grown) return grown;
   was_refused_ = false;
-  return pin_if_safe(context);
+  return catch_up(context);
 }
 
 /// No call has a room before these, so no stream waits.
 Result<void> PinnedArena::pin_fixtures(Context context) {
-  if (fixtures_pin_) return {};
+  if (fixtures_.pin) return {};
   static_assert(max_rooms * sizeof(Words) <= huge_page_bytes);
   free_words_.reserve(max_rooms);
   auto memory = Memory::allocate(window_count * window_bytes + huge_page_bytes);
   if (!memory) return memory.error();
   auto pinned = pin(context, memory->bytes());
   if (!pinned) return pinned.error();
-  fixtures_ = std::move(*memory);
-  fixtures_pin_ = std::move(*pinned);
-  all_pinned_bytes_ += fixtures_.size();
-  std::byte* const words = fixtures_.data() + window_count * window_bytes;
+  fixtures_.memory = std::move(*memory);
+  fixtures_.pin = std::move(*pinned);
+  all_pinned_bytes_ += fixtures_.memory.size();
+  std::byte* const words = fixtures_.memory.data() + window_count * window_bytes;
   for (std::size_t index = 0; index < max_rooms; ++index) {
     free_words_.push_back(new (words + index * sizeof(Words)) Words());
   }
@@ -98,14 +98,36 @@ Result<void> PinnedArena::grow(std::size_t bytes) {
   return {};
 }
 
-Result<void> PinnedArena::pin_if_safe(Context context) {
+bool PinnedArena::is_safe() const {
+  return std::ranges::all_of(holds_, [](const Hold& hold) {
+    return hold.stage == Hold::Stage::loading || hold.room.released.is_raised();
+  });
+}
+
+Result<void> PinnedArena::pin_if_safe(Context context, PinnedBlock& block) {
+  const std::lock_guard lock(mutex_);
+  if (!is_safe()) return {};
+  auto pinned = pin(context, block.memory.bytes());
+  if (!pinned) return pinned.error();
+  block.pin = std::move(*pinned);
+  return {};
+}
+
+void PinnedArena::retire(PinnedBlock block) noexcept try {
+  const std::lock_guard lock(mutex_);
+  if (is_safe()) block.pin.reset();
+  if (block.pin) retired_.push_back(std::move(block));
+} catch (const std::bad_alloc&) {
+  // The block is unpinned here after all.
+}
+
+/// Does the pinning and unpinning that is due, if it may.
+Result<void> PinnedArena::catch_up(Context context) {
   const std::size_t wanted = std::min(mapped_bytes_, max_pinned_arena_bytes);
-  const auto holds_a_stream = [](const Hold& hold) {
-    return hold.stage != Hold::Stage::loading && !hold.room.released.is_raised();
-  };
-  if (wanted == pinned_bytes_ || was_refused_ || std::ranges::any_of(holds_, holds_a_stream)) {
-    return {};
-  }
+  const bool lacks_pins = wanted > pinned_bytes_ && !was_refused_;
+  if ((!lacks_pins && retired_.empty()) || !is_safe()) return {};
+  retired_.clear();
+  if (!lacks_pins) return {};
   pins_.reserve(pins_.size() + 1);
   auto pinned = pin(context, {base_ + pinned_bytes_, base_ + wanted});
   was_refused_ = !pinned;
@@ -148,7 +170,7 @@ std::size_t PinnedArena::find_place(Queue queue, std::size_t bytes) const {
 /// two threads enqueue them at the same time.
 std::span<std::byte> PinnedArena::find_window(Queue queue) const {
   for (std::size_t index = 0; index < window_count; ++index) {
-    const auto window = fixtures_.bytes().subspan(index * window_bytes, window_bytes);
+    const auto window = fixtures_.memory.bytes().subspan(index * window_bytes, window_bytes);
     const auto is_in_the_way = [&](const Hold& hold) {
       const bool is_in_turn =
           hold.stage == Hold::Stage::passed_on || hold.caller == std::this_thread::get_id();
@@ -166,7 +188,7 @@ Result<PinnedArena::Room> PinnedArena::take(Queue queue, std::size_t bytes) {
   if (free_words_.empty()) return invalid("{} stream-ordered calls are queued", max_rooms);
   const std::size_t place = find_place(queue, bytes);
   if (const auto grown = grow(place + bytes); !grown) return grown.error();
-  if (const auto pinned = pin_if_safe(queue.context); !pinned) {
+  if (const auto pinned = catch_up(queue.context); !pinned) {
     log_debug("large stream-ordered calls make one more copy: {}", pinned.error().message);
   }
 

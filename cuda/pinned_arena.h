@@ -19,6 +19,12 @@
 
 namespace ferrule::cuda {
 
+/// Memory outside the arena, whose pinning has to keep to the same rule.
+struct PinnedBlock {
+  Memory memory;
+  Pin pin;
+};
+
 class PinnedArena {
  public:
   /// The three flags are raised in this order.
@@ -51,6 +57,11 @@ class PinnedArena {
   /// All of the call's work has been enqueued, so later calls on its stream come behind it.
   void pass_on(const Room& room);
 
+  /// Pins the block, unless a stream waits now. It fails only if CUDA refuses.
+  Result<void> pin_if_safe(Context context, PinnedBlock& block);
+  /// Frees the block now, or as soon as it may.
+  void retire(PinnedBlock block) noexcept;
+
   /// How many of the first bytes one copy can reach directly. CUDA refuses one that spans two pins.
   [[nodiscard]] std::size_t direct_bytes(std::span<const std::byte> memory) const;
   [[nodiscard]] std::size_t pinned_bytes() const { return all_pinned_bytes_; }
@@ -77,7 +88,8 @@ class PinnedArena {
 
   Result<void> pin_fixtures(Context context);
   Result<void> grow(std::size_t bytes);
-  Result<void> pin_if_safe(Context context);
+  [[nodiscard]] bool is_safe() const;
+  Result<void> catch_up(Context context);
   void forget_finished();
   [[nodiscard]] std::size_t find_place(Queue queue, std::size_t bytes) const;
   [[nodiscard]] std::span<std::byte> find_window(Queue queue) const;
@@ -89,8 +101,8 @@ class PinnedArena {
   std::size_t pinned_bytes_ = 0;  // From `base_` on.
   bool was_refused_ = false;
   std::vector<Pin> pins_;  // In the order of their addresses, without gaps.
-  Memory fixtures_;        // The windows, and then the words.
-  Pin fixtures_pin_;
+  PinnedBlock fixtures_;   // The windows, and then the words.
+  std::list<PinnedBlock> retired_;
   std::atomic<std::size_t> all_pinned_bytes_{0};
   std::vector<Words*> free_words_;
   std::list<Hold> holds_;  // Those that have been passed on are in the order of that.

@@ -36,6 +36,7 @@ add_executable(ferrule_tests
   collectives/master_restart_test.cpp
   collectives/membership_test.cpp
   collectives/mismatch_test.cpp
+  collectives/numerics_test.cpp
   collectives/publishing_test.cpp
   collectives/quantization_test.cpp
   collectives/sparse_test.cpp

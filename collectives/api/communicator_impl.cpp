@@ -19,9 +19,9 @@ Result<void> take_loans(Operation& operation, const CallOptions& options, const 
   for (std::size_t index = 0; index < loans.size(); ++index) {
     const Borrow& buffer = *buffers[index];
     if (buffer.count == 0) continue;
-    // Streams keep ordered calls apart, so those may share device memory as readers do.
-    const bool is_shared = index < 2 || (options.stream_ordered && is_on_device(buffer));
-    auto loan = Loan::take(bytes_of(buffer), is_shared ? Loan::Access::read : Loan::Access::write);
+    const auto take =
+        options.stream_ordered && is_on_device(buffer) ? Loan::keep_alive : Loan::take;
+    auto loan = take(bytes_of(buffer), index < 2 ? Loan::Access::read : Loan::Access::write);
     if (!loan) return loan.error();
     loans[index] = std::move(*loan);
   }
@@ -156,6 +156,8 @@ Result<std::shared_ptr<cuda::Lease>> CommunicatorImpl::lease_for(const Placement
   const auto device = placement.device();
   if (!device) return std::shared_ptr<cuda::Lease>();
   if (const auto open = check_open(); !open) return open.error();
+  // It starts behind the work on its stream, which must include the outputs of ordered calls.
+  close_open_calls();
   return cuda::Lease::take(*copier_, {device->context, stream});
 }
 
@@ -296,6 +298,7 @@ std::shared_ptr<Transmission> CommunicatorImpl::submit_message(bool sending, con
   const TimePoint now = Clock::now();
   const Result<TimePoint> deadline = deadline_for(options, now);
   Result<void> valid = deadline ? check_borrow(data, "buffer") : Result<void>(deadline.error());
+  if (deadline) call->deadline = *deadline;
   if (valid) valid = check_ordering(options, {data});
   if (valid) {
     valid = sending ? take_loans(*call, options, data, {}) : take_loans(*call, options, {}, data);
@@ -305,7 +308,6 @@ std::shared_ptr<Transmission> CommunicatorImpl::submit_message(bool sending, con
   } else if (const auto reached = reach(*call, options, {{data, "buffer"}}); !reached) {
     call->complete(drop_out(sending ? "send" : "receive", reached.error()));
   } else {
-    call->deadline = *deadline;
     hand_over(call, bytes_of(data).size(), now);
   }
   return call;
@@ -411,6 +413,7 @@ void CommunicatorImpl::free_if_unused() noexcept {
   copier_->stop();
   local_peer_->channels().free_memory();
   for (const auto& reactor : reactors_) reactor->stop();
+  copier_->free_memory();
   stream_order_.free_memory();
 }
 

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "collectives/api/stream_order.h"
 #include "collectives/api/tensor_checks.h"
 #include "collectives/calls/request.h"
 #include "engine/base/diagnostics.h"
@@ -30,6 +31,7 @@ Result<void> SnapshotCopier::run(const Tensors& tensors, CudaStream stream, cons
   if (!placement) return placement.error();
   std::shared_ptr<cuda::Lease> lease;
   if (const auto device = placement->device()) {
+    detail::close_open_calls();
     auto taken = cuda::Lease::take(copier_, {device->context, stream});
     if (!taken) return taken.error();
     lease = std::move(*taken);

@@ -29,6 +29,9 @@ struct OpenCall {
 };
 
 struct Batch {
+  /// A thread may end inside a batch of the C API.
+  ~Batch() { close_calls(); }
+
   std::size_t depth = 0;
   std::vector<OpenCall> calls;
 
@@ -50,15 +53,15 @@ struct StreamOrder::Buffer {
   std::size_t offset = 0;  ///< In the passage's memory.
 };
 
-cuda::PinnedArena& StreamOrder::arena() {
+std::shared_ptr<cuda::PinnedArena> StreamOrder::arena() {
   const std::lock_guard lock(mutex_);
   if (!arena_) arena_ = cuda::PinnedArena::share();
-  return *arena_;
+  return arena_;
 }
 
 Result<void> StreamOrder::reserve(int device, std::size_t bytes) {
   const auto context = cuda::primary_context(device);
-  return context ? arena().reserve(*context, bytes) : context.error();
+  return context ? arena()->reserve(*context, bytes) : context.error();
 }
 
 std::size_t StreamOrder::pinned_bytes() const {
@@ -69,6 +72,7 @@ std::size_t StreamOrder::pinned_bytes() const {
 void StreamOrder::free_memory() {
   std::shared_ptr<cuda::PinnedArena> share;  // It ends after the lock, since unpinning can block.
   const std::lock_guard lock(mutex_);
+  stuck_.reset();
   share.swap(arena_);
 }
 
@@ -76,7 +80,7 @@ void StreamOrder::abandon() { new (&arena_) std::shared_ptr<cuda::PinnedArena>()
 
 /// If there are two or more buffers, the first two are the input and the output. In place, one of
 /// those lies within the other, and does so on the host too.
-Result<void> StreamOrder::stage(Operation& operation, cuda::Queue queue,
+Result<void> StreamOrder::stage(Operation& operation, TimePoint deadline, cuda::Queue queue,
                                 std::span<Buffer> buffers) {
   const auto span_of = [&](std::size_t index) { return bytes_of(buffers[index].borrow); };
   const bool in_place = buffers.size() > 1 && overlap(span_of(0), span_of(1));
@@ -98,7 +102,7 @@ Result<void> StreamOrder::stage(Operation& operation, cuda::Queue queue,
   std::vector<cuda::Copy> copies;
   copies.reserve(2 * buffers.size());
 
-  auto passage = cuda::Passage::open(arena(), queue, bytes);
+  auto passage = cuda::Passage::open(*arena(), queue, bytes);
   if (!passage) return passage.error();
   for (Buffer& buffer : buffers) {
     if (!is_on_device(buffer.borrow)) continue;
@@ -118,6 +122,8 @@ Result<void> StreamOrder::stage(Operation& operation, cuda::Queue queue,
   operation.loaded = (*passage)->loaded();
   operation.released = (*passage)->released();
   operation.passage = std::move(*passage);
+  operation.stream_deadline =
+      std::max(deadline, Clock::now() + std::min(impl_.options().call_timeout, longest_wait));
   return {};
 }
 
@@ -134,7 +140,7 @@ Result<void> StreamOrder::stage(CollectiveCall& call, cuda::Queue queue) {
                        !(is_broadcast && is_root && request.in_place())},
                       {as_borrow(residual), true, true},
                       {request.options.factor, true, false}};
-  if (auto staged = stage(call, queue, buffers); !staged) return staged;
+  if (auto staged = stage(call, call.deadline, queue, buffers); !staged) return staged;
   const auto as_mutable = [](const Borrow& borrow) {
     return BorrowMut{const_cast<void*>(borrow.data), borrow.count, borrow.type, borrow.memory};
   };
@@ -148,7 +154,7 @@ Result<void> StreamOrder::stage(CollectiveCall& call, cuda::Queue queue) {
 
 Result<void> StreamOrder::stage(Transmission& message, cuda::Queue queue) {
   Buffer buffer{message.data, message.sending, !message.sending};
-  if (auto staged = stage(message, queue, {&buffer, 1}); !staged) return staged;
+  if (auto staged = stage(message, message.deadline, queue, {&buffer, 1}); !staged) return staged;
   message.data = buffer.borrow;
   message.memory = {bytes_of(message.data)};
   return {};
@@ -164,13 +170,14 @@ void StreamOrder::hold_stream(const std::shared_ptr<Operation>& operation) noexc
 void StreamOrder::check_device(const cuda::Passage& passage) noexcept {
   if (impl_.abort_token().stop_requested()) return;
   std::ignore = impl_.guarded([&] {
-    auto healthy = cuda::check_health(passage.context());
+    auto healthy = cuda::check_health(passage.queue().context);
     if (!healthy) impl_.drop_out({}, healthy.error());
     return healthy;
   });
 }
 
 bool StreamOrder::await(const Operation& operation, TimePoint deadline) {
+  if (impl_.inherited()) return true;
   auto& open_calls = this_threads_batch.calls;
   if (std::ranges::count(open_calls, operation.passage, &OpenCall::passage) > 0) {
     this_threads_batch.close_calls();
@@ -183,7 +190,8 @@ bool StreamOrder::await(const Operation& operation, TimePoint deadline) {
     if (now >= deadline) return false;
     if (now >= next_check) {
       if (is_done) impl_.ask_interrupt();
-      check_device(*operation.passage);
+      // A CUDA call can block for longer than a deadline allows.
+      if (deadline == never) check_device(*operation.passage);
       next_check = now + interrupt_interval;
     }
     if (is_done && !ended) ended = now;
@@ -191,26 +199,39 @@ bool StreamOrder::await(const Operation& operation, TimePoint deadline) {
   }
 }
 
+bool StreamOrder::is_behind_stuck_call(const cuda::Passage& passage) const {
+  const std::lock_guard lock(mutex_);
+  return stuck_ && stuck_->queue() == passage.queue() && !stuck_->has_ended();
+}
+
 void StreamOrder::settle(Operation& operation) noexcept {
   await(operation, never);
   const auto passage = std::move(operation.passage);
-  const TimePoint began = Clock::now();
-  while (!passage->has_ended() && !is_stuck_ && Clock::now() < began + stream_patience) {
-    std::this_thread::sleep_for(cuda::pause_after(Clock::now() - began));
+  for (const TimePoint began = Clock::now();
+       !passage->has_ended() && !is_behind_stuck_call(*passage);) {
+    const Duration waited = Clock::now() - began;
+    if (waited > stream_patience) {
+      const std::lock_guard lock(mutex_);
+      stuck_ = passage;
+      break;
+    }
+    std::this_thread::sleep_for(cuda::pause_after(waited));
   }
-  const bool has_ended = passage->has_ended();
-  is_stuck_ = !has_ended;
-  if (!operation.outcome || (has_ended && passage->outcome())) return;
+  if (!operation.outcome || (passage->has_ended() && passage->outcome())) return;
+  // The others have the result, so this peer cannot go on with them.
+  impl_.abort("the stream did not pass a call in time; this peer has left the group");
   operation.outcome = impl_.guarded([&]() -> Result<void> {
     return make_error(ErrorCode::outcome_unknown, "the result has not reached the device: {}",
                       impl_.abort_cause());
   });
 }
 
+void close_open_calls() noexcept { this_threads_batch.close_calls(); }
+
 bool has_passed_or_failed(const Operation& operation) {
   if (!operation.done.is_set()) return false;
   return !operation.outcome || operation.impl->inherited() || operation.passage->has_ended() ||
-         operation.impl->abort_token().stop_requested();
+         operation.impl->abort_token().stop_requested() || Clock::now() > operation.stream_deadline;
 }
 
 }  // namespace ferrule::detail

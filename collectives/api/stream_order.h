@@ -34,16 +34,21 @@ class StreamOrder {
  private:
   struct Buffer;
 
-  cuda::PinnedArena& arena();
-  Result<void> stage(Operation& operation, cuda::Queue queue, std::span<Buffer> buffers);
+  std::shared_ptr<cuda::PinnedArena> arena();
+  Result<void> stage(Operation& operation, TimePoint deadline, cuda::Queue queue,
+                     std::span<Buffer> buffers);
+  [[nodiscard]] bool is_behind_stuck_call(const cuda::Passage& passage) const;
   void check_device(const cuda::Passage& passage) noexcept;
 
   CommunicatorImpl& impl_;
   mutable std::mutex mutex_;
   std::shared_ptr<cuda::PinnedArena> arena_;
-  /// A stream has not passed a failed call in time, so the calls behind it need not wait again.
-  std::atomic<bool> is_stuck_{false};
+  /// A failed call that its stream has not passed in time. The calls behind it need not wait again.
+  std::shared_ptr<const cuda::Passage> stuck_;
 };
+
+/// Puts the rest of the calls of this thread's open batch on their streams.
+void close_open_calls() noexcept;
 
 /// Whether `Pending::ready` holds for a staged call. It makes no CUDA call.
 bool has_passed_or_failed(const Operation& operation);

@@ -86,7 +86,8 @@ struct Registry {
    public:
     explicit Lock(Registry& all) : all_(all), lock_(all.mutex) { all.has_entries = true; }
     ~Lock() {
-      all_.has_entries = !all_.read.empty() || !all_.written.empty() || !all_.orphans.empty();
+      all_.has_entries = !all_.read.empty() || !all_.written.empty() || !all_.kept.empty() ||
+                         !all_.orphans.empty();
     }
 
    private:
@@ -101,11 +102,18 @@ struct Registry {
   std::mutex mutex;
   Ranges read;
   Ranges written;
+  Ranges kept;
   Orphans orphans;
 
-  Ranges& of(Loan::Access access) { return access == Loan::Access::read ? read : written; }
+  Ranges& of(Loan::Access access) {
+    return access == Loan::Access::read ? read : access == Loan::Access::write ? written : kept;
+  }
+  /// Leaves the small loans out.
+  [[nodiscard]] bool conflicts(std::span<const std::byte> range, bool writes) const {
+    return written.overlaps(range) || (writes && read.overlaps(range));
+  }
   [[nodiscard]] bool on_loan(std::span<const std::byte> range) const {
-    return read.overlaps(range) || written.overlaps(range) || small.conflicts(range, true);
+    return conflicts(range, true) || kept.overlaps(range) || small.conflicts(range, true);
   }
 };
 
@@ -136,32 +144,46 @@ void free_after_loans(void* data, Free free) {
   }
 }
 
+Error overlap_error() {
+  return invalid("its memory overlaps that of an operation that has not been waited for");
+}
+
 }  // namespace
 
 Result<Loan> Loan::take(std::span<const std::byte> range, Access access) {
   Loan loan;
   if (range.empty()) return loan;
   const bool writes = access == Access::write;
-  const auto refusal = [] {
-    return invalid("its memory overlaps that of an operation that has not been waited for");
-  };
   Registry& all = registry();
   loan.access_ = access;
   loan.place_ = all.small.add(range, writes);
   if (loan.place_) loan.range_ = range;
   if (!loan.place_ || all.has_entries) {
     const Registry::Lock lock(all);
-    if (all.written.overlaps(range) || (writes && all.read.overlaps(range))) return refusal();
+    if (all.conflicts(range, writes)) return overlap_error();
     if (!loan.place_) all.of(access).add(range);
     loan.range_ = range;
   }
-  if (all.small.conflicts(range, writes, loan.place_)) return refusal();
+  if (all.small.conflicts(range, writes, loan.place_)) return overlap_error();
+  return loan;
+}
+
+Result<Loan> Loan::keep_alive(std::span<const std::byte> range, Access access) {
+  const bool writes = access == Access::write;
+  Loan loan;
+  Registry& all = registry();
+  const Registry::Lock lock(all);
+  if (all.conflicts(range, writes) || all.small.conflicts(range, writes)) return overlap_error();
+  all.kept.add(range);
+  loan.access_ = Access::none;
+  loan.range_ = range;
   return loan;
 }
 
 bool Loan::covers(std::span<const std::byte> range) {
-  const std::lock_guard lock(registry().mutex);
-  return !range.empty() && registry().on_loan(range);
+  Registry& all = registry();
+  const std::lock_guard lock(all.mutex);
+  return !range.empty() && (all.conflicts(range, true) || all.small.conflicts(range, true));
 }
 
 void Loan::give_back() {

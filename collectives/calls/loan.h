@@ -4,6 +4,7 @@
 #include <ferrule/result.h>
 
 #include <cstddef>
+#include <cstdint>
 #include <optional>
 #include <span>
 #include <utility>
@@ -13,12 +14,16 @@ namespace ferrule {
 /// Keeps a range from being lent in a conflicting way until it is dropped.
 class Loan {
  public:
-  enum class Access : bool { read, write };
+  enum class Access : std::uint8_t { read, write, none };
 
   /// Fails if the range overlaps another loan, unless both only read.
   static Result<Loan> take(std::span<const std::byte> range, Access access);
 
-  /// Whether any loan overlaps the range.
+  /// For a call that is ordered on a stream, behind which later calls are safe. It fails as `take`
+  /// does, and then only keeps a `DeviceBuffer` from being freed.
+  static Result<Loan> keep_alive(std::span<const std::byte> range, Access access);
+
+  /// Whether any loan from `take` overlaps the range.
   static bool covers(std::span<const std::byte> range);
 
   Loan() = default;

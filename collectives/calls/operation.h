@@ -69,6 +69,7 @@ class Operation : public Borrower {
   std::shared_ptr<CommunicatorImpl> impl;
   std::shared_ptr<void> device_use;  ///< A `CommunicatorImpl::DeviceUse`, if it uses a device.
   std::shared_ptr<cuda::Passage> passage;  ///< If it is ordered on a stream.
+  TimePoint stream_deadline = never;       ///< By then the stream must have passed such a call.
   std::array<Loan, 4> loans;
   /// It is so small that the caller's thread turns the reactor itself, and saves two wake-ups.
   bool runs_inline = false;

@@ -208,9 +208,7 @@ void Channel::copy(cuda::Lease* lease, const cuda::Copy& copy, std::optional<std
 }
 
 void Channel::await_stream(cuda::Lease& lease, std::uint64_t key) {
-  if (Memory pinned = lease.copier().take_slots(index_); pinned.size() > 0) {
-    memory_.slots.add_pinned(std::move(pinned));
-  }
+  memory_.slots.add_pinned(lease.copier().slots(index_));
   device_copies_.await_stream(lease, key);
 }
 

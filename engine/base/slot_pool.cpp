@@ -42,16 +42,14 @@ Slot SlotPool::take(std::size_t bytes) {
   return slot;
 }
 
-void SlotPool::add_pinned(Memory memory) {
-  FERRULE_ASSERT(pinned_.size() == 0);
-  // It is kept first, since it must not be unmapped while it is pinned.
-  pinned_ = std::move(memory);
-  held_bytes_ += pinned_.size();
+void SlotPool::add_pinned(std::span<std::byte> memory) {
   FreeList& free = free_[pinned_class];
-  free.slots.reserve(pinned_.size() / max_slot_bytes);
-  while ((free.cut + 1) * max_slot_bytes <= pinned_.size()) {
-    free.slots.push_back(pinned_.data() + free.cut++ * max_slot_bytes);
+  if (free.cut > 0) return;
+  free.slots.reserve(memory.size() / max_slot_bytes);
+  while ((free.cut + 1) * max_slot_bytes <= memory.size()) {
+    free.slots.push_back(memory.data() + free.cut++ * max_slot_bytes);
   }
+  held_bytes_ += free.cut * max_slot_bytes;
 }
 
 Slot SlotPool::take_pinned(std::size_t bytes, double share_to_leave) {
@@ -88,8 +86,7 @@ void SlotPool::trim() {
 
 void SlotPool::clear() {
   for (const auto& [start, page] : pages_) held_bytes_ -= page.memory.size();
-  held_bytes_ -= pinned_.size();
-  pinned_ = Memory();
+  held_bytes_ -= free_[pinned_class].cut * max_slot_bytes;
   pages_.clear();
   reserved_ = nullptr;
   uncut_ = {};

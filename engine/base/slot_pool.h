@@ -42,9 +42,9 @@ class SlotPool {
   /// Empty if memory is exhausted. `bytes` is at most `max_slot_bytes`.
   [[nodiscard]] Slot take(std::size_t bytes);
 
-  /// Adds memory that is pinned for copies with a device. Only `take_pinned` hands it out, and only
-  /// `clear` frees it.
-  void add_pinned(Memory memory);
+  /// Adds memory that is pinned for copies with a device. Only `take_pinned` hands it out. It is
+  /// borrowed until `clear`, and only the first that is not empty counts.
+  void add_pinned(std::span<std::byte> memory);
   /// A pinned slot if more than that share of them is free, and otherwise as `take`.
   [[nodiscard]] Slot take_pinned(std::size_t bytes, double share_to_leave);
 
@@ -80,7 +80,6 @@ class SlotPool {
   std::map<const std::byte*, Page> pages_;
   const std::byte* reserved_ = nullptr;
   std::span<std::byte> uncut_;
-  Memory pinned_;
   std::array<FreeList, std::bit_width(max_slot_bytes)> free_;
 };
 

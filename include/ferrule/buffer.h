@@ -78,7 +78,7 @@ struct Borrow {
 };
 
 /// Memory that an operation writes. Nothing else may touch it over the same period, and a call
-/// that borrows any of the same bytes is refused.
+/// that borrows any of the same bytes is refused. `CallOptions::stream_ordered` is the exception.
 struct BorrowMut {
   void* data = nullptr;
   std::size_t count = 0;

@@ -142,9 +142,9 @@ class Communicator {
   /// It succeeds on all survivors or on none, and is `peer_lost` if a member is lost meanwhile.
   Result<Communicator> split(int color, int key);
 
-  /// Pins host memory now, until the process has `bytes` for its stream-ordered calls. A call that
-  /// finds too little pins more, which takes time. `device` is one that the program uses. If this
-  /// fails, the communicator stays as it was.
+  /// Pins host memory, until the process has `bytes` for its stream-ordered calls. A call that
+  /// finds too little is slower. While a stream waits for a call, the pinning is left to a later
+  /// one. `device` is one that the program uses. If this fails, the communicator stays as it was.
   Result<void> reserve_pinned(int device, std::size_t bytes);
 
   /// Waits for the operations in flight, leaves the group, and gives back its threads, descriptors

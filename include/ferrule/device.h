@@ -52,7 +52,8 @@ class DeviceBuffer {
 /// hold up the receive that its peer waits for. Batches nest, and the outermost one counts.
 ///
 /// The calls of a batch all read their inputs before any writes its output. They hold their streams
-/// from the end of the batch, or from when this thread waits for one of them.
+/// from the end of the batch, or from when this thread waits for one of them or uses device memory
+/// in a call that is not stream-ordered.
 class StreamBatch {
  public:
   StreamBatch() noexcept;

@@ -14,6 +14,10 @@ set_tests_properties(cuda.blocking_calls PROPERTIES
   TIMEOUT 300 ENVIRONMENT MOCK_CUDA_TRAPS=blocking_calls)
 
 if(NOT FERRULE_SANITIZE)
+  add_test(NAME cuda.ordered_under_traps COMMAND ferrule_cuda_tests --gtest_filter=Ordered.*)
+  set_tests_properties(cuda.ordered_under_traps PROPERTIES
+    TIMEOUT 300 ENVIRONMENT MOCK_CUDA_TRAPS=blocking_calls,one_queue)
+
   add_executable(ferrule_gpu_tests no_driver_test.cpp)
   target_link_libraries(ferrule_gpu_tests PRIVATE cuda_test_bodies)
   gtest_discover_tests(ferrule_gpu_tests TEST_PREFIX gpu. PROPERTIES LABELS gpu TIMEOUT 300)

@@ -26,7 +26,10 @@ TEST(OrderedOnMock, ProgressNeedsNoCallOfTheDriver) {
     }
     // The free holds the driver's lock from before the other peer's first call until the last ends.
     const std::jthread freeing([&] { spare.reset(); });
-    if (comm.rank() == 0) eventually([&] { return mock.blocked_calls == 1; });
+    if (comm.rank() == 0) {
+      eventually([&] { return mock.blocked_calls == 1; });
+      EXPECT_FALSE(calls.front().ready_within(120ms));
+    }
     const long before = mock.driver_calls;
     cluster.flags[0] = 1;
     eventually([&] { return calls.back().ready(); });
@@ -36,6 +39,79 @@ TEST(OrderedOnMock, ProgressNeedsNoCallOfTheDriver) {
       EXPECT_LE(mock.driver_calls - before, 2);
     }
     EXPECT_TRUE(to_host(buffer) == ramp(ordered_words, 12));
+  });
+}
+
+TEST(OrderedOnMock, TheCopierNeitherPinsNorUnpinsWhileAStreamWaits) {
+  Cluster cluster;
+  cluster.spawn_group(2, [](Communicator& comm) {
+    cuda_mock_controls()->blocking_calls = 1;
+    auto inbox = to_device(ramp(9, 0));
+    auto outbox = to_device(ramp(9, 5));
+    Communicator second = comm.split(0, 0).value();
+    expect_device_sum(second, 9);
+    if (comm.rank() == 1) {
+      comm.receive({borrow_mut(inbox), 0}).wait().value();
+      comm.send({borrow(inbox), 0}).wait().value();
+      return;
+    }
+    const OwnStream own;
+    Pending answer = comm.receive({borrow_mut(inbox), 1}, ordered_on(own));
+    second.close();
+    comm.send({borrow(outbox), 1}).wait().value();
+    std::move(answer).wait().value();
+    EXPECT_EQ(to_host(inbox), ramp(9, 5));
+    comm.close();
+    EXPECT_EQ(cuda_mock_controls()->pinned_bytes, 0);
+  });
+}
+
+TEST(OrderedOnMock, AStuckStreamCostsAnotherStreamNoneOfItsTime) {
+  Cluster cluster;
+  cluster.spawn_group(1, [](Communicator& comm) {
+    auto buffer = to_device(ramp(9, 1));
+    comm.reserve_pinned(0, 1).value();
+    const HeldStream streams[2];
+    for (const HeldStream& held : streams) {
+      Pending call =
+          comm.all_reduce(borrow_mut(buffer), Op::sum, ordered_on(held, {.timeout = 1ms}));
+      const auto began = std::chrono::steady_clock::now();
+      EXPECT_TRUE(fails(std::move(call).wait(), ErrorCode::timeout));
+      EXPECT_GE(std::chrono::steady_clock::now() - began, 1s);
+    }
+  });
+}
+
+TEST(OrderedOnMock, AResultThatNeverReachesTheDeviceEndsTheWait) {
+  Cluster cluster;
+  cluster.options.peer_timeout = 1s;
+  cluster.options.call_timeout = 1500ms;
+  cluster.spawn_group(1, [](Communicator& comm) {
+    const auto input = ramp(9, 1);
+    auto output = to_device(ramp(9, 0));
+    const OwnStream own;
+    cuda_mock_controls()->hold_copies = 1;
+    EXPECT_TRUE(
+        fails(comm.all_reduce(borrow(input), borrow_mut(output), Op::sum, ordered_on(own)).wait(),
+              ErrorCode::outcome_unknown, {"did not pass a call in time"}));
+    cuda_mock_controls()->hold_copies = 0;
+  });
+}
+
+TEST(OrderedOnMock, AThreadMayEndInsideABatchOfTheCApi) {
+  Cluster cluster;
+  cluster.spawn_group(1, [](Communicator& comm) {
+    auto output = to_device(ramp(9, 0));
+    const OwnStream own;
+    std::optional<Pending> call;
+    std::thread([&] {
+      ferrule_stream_batch_begin();
+      // Only its loan keeps the input.
+      const auto input = to_device(ramp(9, 1));
+      call = comm.all_reduce(borrow(input), borrow_mut(output), Op::sum, ordered_on(own));
+    }).join();
+    EXPECT_TRUE(succeeds(std::move(*call).wait()));
+    EXPECT_EQ(to_host(output), ramp(9, 1));
   });
 }
 
@@ -134,9 +210,16 @@ TEST(OrderedOnMock, AFailedCopyFailsOnePeerAndIsNamed) {
         cuda_mock_controls()->copies_until_failure = copies;
         const auto outcome =
             comm.all_reduce(borrow_mut(buffer), Op::sum, ordered_on(own, retry)).wait();
-        ASSERT_FALSE(outcome);
-        EXPECT_TRUE(fails(outcome, outcome.error().code, {"CUDA cannot", "has left the group"}));
-        if (!fatal) own.synchronize();
+        // A load that is refused ends the call before the others hear of it.
+        const ErrorCode code =
+            copies == 0 && !fatal ? ErrorCode::system : ErrorCode::outcome_unknown;
+        const bool may_show_at_once = copies == 0 && fatal && fails(outcome, ErrorCode::system);
+        EXPECT_TRUE(fails(outcome, may_show_at_once ? ErrorCode::system : code,
+                          {"CUDA cannot", "has left the group"}));
+        if (fatal) return;
+        own.synchronize();
+        comm.close();
+        EXPECT_EQ(cuda_mock_controls()->pinned_bytes, 0);
       });
     }
   }

@@ -316,10 +316,22 @@ TEST_F(Ordered, MixingWithBlockingCallsIsRefusedWhereItCouldGoWrong) {
                       ErrorCode::invalid_argument, {"stream-ordered", "not been waited for"}));
     std::move(blocking).wait().value();
 
-    Pending ordered = comm.all_reduce(borrow_mut(buffer), Op::sum, ordered_on(own));
-    EXPECT_TRUE(fails(comm.all_reduce(borrow_mut(buffer), Op::sum).wait(),
+    Communicator second = comm.split(0, 0).value();
+    Pending reading = second.send({borrow(buffer), 0});
+    EXPECT_TRUE(fails(comm.all_reduce(borrow_mut(buffer), Op::sum, ordered_on(own)).wait(),
                       ErrorCode::invalid_argument, {"overlaps"}));
+    second.receive({borrow_mut(other), 0}).wait().value();
+    std::move(reading).wait().value();
+
+    // The other way round, the stream keeps the two apart.
+    const StreamBatch batch;
+    Pending ordered =
+        comm.all_reduce(borrow_mut(buffer), Op::premul_sum, ordered_on(own, {.scale = 2}));
+    comm.all_reduce(borrow_mut(buffer), Op::premul_sum, {.scale = 3, .stream = own.stream})
+        .wait()
+        .value();
     EXPECT_TRUE(succeeds(std::move(ordered).wait()));
+    EXPECT_EQ(to_host(buffer), ramp(9, 6));
     EXPECT_TRUE(fails(comm.reserve_pinned(0, std::size_t{9} << 30), ErrorCode::invalid_argument,
                       {"limit is 8 GiB"}));
     EXPECT_TRUE(fails(comm.reserve_pinned(999, 1), ErrorCode::system, {"device 999"}));
@@ -347,9 +359,11 @@ TEST_F(Ordered, AForkedChildDropsACallWithoutItsPinnedMemory) {
     const OwnStream own;
     Pending pending = comm.all_reduce(borrow_mut(buffer), Op::sum, ordered_on(own));
     eventually([&] { return pending.ready(); });
+    Pending unmatched = comm.receive({borrow_mut(buffer), 0}, ordered_on(own));
     const pid_t child = ::fork();
     if (child == 0) {
-      const bool answered = pending.ready() && pending.ready_within(1ms);
+      const bool answered = pending.ready() && unmatched.ready_within(60s) &&
+                            fails(std::move(unmatched).wait(), ErrorCode::closed, {"parent"});
       std::ignore = std::move(pending).wait();
       { const Communicator dropped = std::move(comm); }
       ::_exit(answered ? 0 : 1);
@@ -357,6 +371,7 @@ TEST_F(Ordered, AForkedChildDropsACallWithoutItsPinnedMemory) {
     int status = 0;
     ::waitpid(child, &status, 0);
     EXPECT_EQ(status, 0);
+    comm.abort();
     EXPECT_TRUE(succeeds(std::move(pending).wait()));
   });
 }

@@ -158,6 +158,8 @@ CUresult cuMemHostRegister(void* start, std::size_t size, unsigned flags) {
   if (!is_mapped(start, size) || overlapping(state().by_device_address, number_of(start), size)) {
     return CUDA_ERROR_INVALID_VALUE;
   }
+  // Pinned pages are resident.
+  ::madvise(start, size, MADV_POPULATE_WRITE);
   // Some devices reach such memory at an address of their own, so the mock always does.
   const bool mapped = (flags & CU_MEMHOSTREGISTER_DEVICEMAP) != 0;
   const CUdeviceptr address = mapped ? number_of(map_pages(size, PROT_NONE)) : 0;
