@@ -135,6 +135,7 @@ def on_the_second_gpu(rank):
     future.then(lambda done: done.value()[0] * 2).wait()
     dist.all_gather([torch.empty_like(tensor) for _ in range(2)], tensor)
     dist.barrier()
+    torch.cuda.synchronize(tensor.device)
     return [torch._C._cuda_hasPrimaryContext(device) for device in (0, 1)]
 
 

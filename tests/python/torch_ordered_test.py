@@ -111,8 +111,8 @@ def ahead_of_a_late_peer(rank):
     assert side is not compute and read(full(7)) == [7] * 4  # Compute overlaps with it.
     with gpu.on(other):
         dist.all_reduce(tensor[::2])  # It follows the first, though on another stream.
-        gone = weakref.ref(temporary := torch.empty(0).set_(gpu.empty([4], torch.float32)))
-        dist.all_reduce(temporary)
+        dist.all_reduce(temporary := gpu.empty([4], torch.float32))
+        gone = weakref.ref(temporary.untyped_storage())  # The allocator gets it back at once.
         del temporary
         assert gone() is None
     last = dist.all_reduce(tensor, async_op=True)
