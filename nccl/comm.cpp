@@ -1,6 +1,7 @@
 #include "nccl/comm.h"
 
 #include <algorithm>
+#include <future>
 #include <utility>
 
 namespace ferrule::nccl {
@@ -8,6 +9,8 @@ namespace {
 
 /// Enough for the usual buckets of gradients, so that the first steps need not pin any.
 constexpr std::size_t pinned_at_first = std::size_t{64} << 20;
+/// An abort gives the others this long to let it go in good order.
+constexpr std::chrono::seconds abort_patience(1);
 
 Failure not_ready() {
   return {ncclInvalidArgument,
@@ -53,10 +56,12 @@ void Comm::run(const Formation& formation, const std::stop_token& orphaned) noex
   formed_.notify_all();
 }
 
-void Comm::await_formed() {
+bool Comm::forms_soon() {
   std::unique_lock lock(mutex_);
-  formed_.wait(lock, [this] { return phase_ != Phase::forming; });
+  const bool has_formed = formed_.wait_for(lock, std::chrono::milliseconds(20),
+                                           [this] { return phase_ != Phase::forming; });
   if (failure_) throw Failure(*failure_);
+  return has_formed;
 }
 
 const Roster& Comm::roster() const {
@@ -102,8 +107,15 @@ void Comm::reap() {
   }
   lock.unlock();
   if (!first) return;
-  report("a call has failed", *first);
   stop_.request_stop();
+  // Under NCCL the stream would hang, so many programs never ask, and must still be told.
+  report("a call has failed, and its output is undefined", *first, Level::none);
+}
+
+bool Comm::is_idle() {
+  reap();
+  const std::lock_guard lock(mutex_);
+  return phase_ != Phase::forming && flights_.empty();
 }
 
 /// It comes back now and then, since a later call may fail while the oldest waits.
@@ -118,11 +130,12 @@ void Comm::await_oldest() {
   flights_.splice(flights_.begin(), oldest);
 }
 
-void Comm::await_sends(std::size_t most) {
+void Comm::await_at_most(std::size_t most, Flight::Kind kind) {
   const auto has_room = [&] {
     const std::lock_guard lock(mutex_);
-    return failure_ || flights_.size() <= most ||
-           std::cmp_less_equal(std::ranges::count(flights_, true, &Flight::is_send), most);
+    if (failure_) throw Failure(*failure_);
+    return flights_.size() <= most ||
+           std::cmp_less_equal(std::ranges::count(flights_, kind, &Flight::kind), most);
   };
   while (!has_room()) {
     // The oldest call may be a receive that only a later send brings about, so it is not awaited.
@@ -145,8 +158,10 @@ ncclResult_t Comm::state() {
   const std::lock_guard lock(mutex_);
   if (phase_ == Phase::forming) return ncclInProgress;
   if (failure_) return failure_->code();
-  const bool is_flushing = !is_blocking && phase_ == Phase::finalized && !flights_.empty();
-  return is_flushing || forming_children_ > 0 ? ncclInProgress : ncclSuccess;
+  if (is_blocking) return ncclSuccess;
+  const bool is_flushing = phase_ == Phase::finalized && !flights_.empty();
+  const bool is_splitting = std::ranges::count(flights_, Flight::Kind::split, &Flight::kind) > 0;
+  return is_flushing || is_splitting || forming_children_ > 0 ? ncclInProgress : ncclSuccess;
 }
 
 void Comm::fail(const Failure& failure) noexcept {
@@ -185,7 +200,7 @@ void Comm::revoke() {
 
 void Comm::close() {
   try {
-    await_formed();
+    while (!forms_soon()) continue;
     flush();
   } catch (const Failure&) {
     // It was reported when it happened, and is no reason to keep the communicator.
@@ -207,12 +222,15 @@ void Comm::abort() {
   stop_and_drain();
 }
 
+void Comm::abort_gently() {
+  if (!is_idle()) return abort();
+  const auto leaving = std::async(std::launch::async, [this] { close(); });
+  leaving.wait_for(abort_patience);
+  abort();
+}
+
 void Comm::leave_at_exit() {
-  reap();
-  std::unique_lock lock(mutex_);
-  const bool is_idle = phase_ != Phase::forming && flights_.empty();
-  lock.unlock();
-  if (is_idle) {
+  if (is_idle()) {
     close();
   } else {
     stop_.request_stop();

@@ -19,9 +19,11 @@ namespace ferrule::nccl {
 
 /// A call that Ferrule has been given.
 struct Flight {
+  enum class Kind : std::uint8_t { collective, send, receive, split };
+
   std::shared_ptr<const void> lent;  ///< Host memory that must outlive the `Pending`.
   Pending pending;
-  bool is_send = false;
+  Kind kind;
 };
 
 class Comm {
@@ -34,8 +36,8 @@ class Comm {
   /// Runs it on a thread of its own, so that one thread can start several ranks. Aborting the
   /// parent stops it, and a parent that does not block is in progress meanwhile.
   void form(Formation formation, const std::shared_ptr<Comm>& parent = nullptr);
-  /// Throws if that has failed.
-  void await_formed();
+  /// Waits a moment for that, and says whether it is over. Throws if the communicator has failed.
+  [[nodiscard]] bool forms_soon();
 
   /// Throws unless it has formed. The roster outlasts a failure.
   [[nodiscard]] const Roster& roster() const;
@@ -45,8 +47,9 @@ class Comm {
   [[nodiscard]] std::string number(const std::string& occasion);
 
   void keep(std::list<Flight> flights);
-  /// Waits until no more than that many sends are unfinished.
-  void await_sends(std::size_t most);
+  /// Waits until no more than that many calls of a kind are unfinished. Throws if a call has
+  /// failed.
+  void await_at_most(std::size_t most, Flight::Kind kind);
   /// Waits until the streams have passed all calls, and throws if one has failed.
   void flush();
 
@@ -62,6 +65,9 @@ class Comm {
   /// Leaves in good order, after the calls in flight.
   void close();
   void abort();
+  /// The same, but with no call in flight it first tries to leave in good order, since the others
+  /// may be in the middle of the last one. No other thread may be making a call.
+  void abort_gently();
   /// Closes it if that needs no waiting for a stream, and otherwise lets the streams go.
   void leave_at_exit();
 
@@ -74,6 +80,7 @@ class Comm {
 
   void run(const Formation& formation, const std::stop_token& orphaned) noexcept;
   void reap();
+  [[nodiscard]] bool is_idle();
   void await_oldest();
   void stop_and_drain();
 

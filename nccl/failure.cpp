@@ -72,10 +72,10 @@ Failure Failure::current() noexcept try {
   return *no_memory;
 }
 
-ncclResult_t report(std::string_view source, const Failure& failure) noexcept {
+ncclResult_t report(std::string_view source, const Failure& failure, Level from) noexcept {
   Message message{};
   fmt::format_to_n(message.data(), message.size() - 1, "{}: {}", source, failure.what());
-  if (logs(Level::warn)) write_log(Level::warn, message.data());
+  if (logs(from)) write_log(Level::warn, message.data());
   const std::lock_guard lock(last_message_mutex);
   last_message = message;
   return failure.code();

@@ -45,8 +45,12 @@ void check_initialized(const Config& config, std::size_t bytes, std::string_view
           "the configuration was not made with {}", initializer);
 }
 
-/// Logs the failure, keeps it for `ncclGetLastError`, and returns its code.
-ncclResult_t report(std::string_view source, const Failure& failure) noexcept;
+/// The values of NCCL_DEBUG.
+enum class Level : std::uint8_t { none, version, warn, info, trace };
+
+/// Logs the failure from that level on, keeps it for `ncclGetLastError`, and returns its code.
+ncclResult_t report(std::string_view source, const Failure& failure,
+                    Level from = Level::warn) noexcept;
 
 /// The last that any thread reported. It stays valid until this thread asks again.
 const char* last_error() noexcept;
@@ -63,9 +67,6 @@ ncclResult_t guarded(const char* function, const Body& body) noexcept try {
 } catch (...) {
   return report(function, Failure::current());
 }
-
-/// The values of NCCL_DEBUG.
-enum class Level : std::uint8_t { none, version, warn, info, trace };
 
 bool logs(Level level);
 void write_log(Level level, std::string_view line);

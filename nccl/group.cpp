@@ -1,5 +1,7 @@
 #include "nccl/group.h"
 
+#include <algorithm>
+
 #include "nccl/handles.h"
 
 namespace ferrule::nccl {
@@ -38,7 +40,8 @@ Shares check_launches(std::span<const Launch> launches) {
       throw Failure(ncclInvalidUsage, "the group has {} sends on one communicator, and may have {}",
                     share.sends, max_unfinished_sends);
     }
-    if (share.sends > 0) comm->await_sends(max_unfinished_sends - share.sends);
+    if (share.sends > 0)
+      comm->await_at_most(max_unfinished_sends - share.sends, Launch::Kind::send);
     share.communicator = &comm->communicator();
   }
   return shares;
@@ -57,8 +60,7 @@ void start_launches(std::span<const Launch> launches) {
                                   .stream_ordered = true,
                                   .factor = launch.reduction.factor};
         share.flights.push_back({launch.reduction.host_factor,
-                                 launch.start(*share.communicator, options),
-                                 launch.kind == Launch::Kind::send});
+                                 launch.start(*share.communicator, options), launch.kind});
       }
     } catch (...) {
       // Half a group cannot be taken back, and the other ranks must not wait for the rest.
@@ -68,6 +70,12 @@ void start_launches(std::span<const Launch> launches) {
   }
   for (auto& [comm, share] : shares) comm->keep(std::move(share.flights));
   if (failure) throw Failure(*failure);
+}
+
+/// It looks at each in turn, since one may be waiting for another that has failed.
+void await_arrivals(std::span<const Arrival> arrivals) {
+  const auto is_late = [](const Arrival& one) { return one.is_awaited && !one.comm->forms_soon(); };
+  while (std::ranges::count_if(arrivals, is_late) > 0) continue;
 }
 
 /// A program that is told of the failure at once gets no handle to free.
@@ -96,10 +104,8 @@ ncclResult_t Group::close() {
   try {
     if (work.refusal) throw Failure(*work.refusal);
     start_launches(work.launches);
-    for (const Arrival& arrival : work.arrivals) {
-      if (arrival.is_awaited) arrival.comm->await_formed();
-      if (!arrival.is_awaited) result = ncclInProgress;
-    }
+    await_arrivals(work.arrivals);
+    if (!std::ranges::all_of(work.arrivals, &Arrival::is_awaited)) result = ncclInProgress;
   } catch (...) {
     for (const Arrival& arrival : work.arrivals) cancel(arrival);
     throw;

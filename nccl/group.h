@@ -8,7 +8,7 @@ namespace ferrule::nccl {
 
 /// A valid call on a stream, which has not been started.
 struct Launch {
-  enum class Kind : std::uint8_t { collective, send, receive };
+  using Kind = Flight::Kind;
 
   std::shared_ptr<Comm> comm;
   cudaStream_t stream = nullptr;

@@ -71,10 +71,19 @@ void split(Group& group, const std::shared_ptr<Comm>& parent, Wish wish, ncclCom
   const std::string occasion = fmt::format("{} color {}", parent->number("split"), wish.color);
   const auto wishes = std::make_shared<std::vector<Wish>>(roster.ranks, wish);
   const auto exchange = std::make_shared<std::list<Flight>>();
-  exchange->push_back(
-      {wishes, communicator.all_gather({&(*wishes)[roster.rank], sizeof(Wish)},
-                                       {wishes->data(), roster.ranks * sizeof(Wish)})});
-  if (wish.color == NCCL_SPLIT_NOCOLOR) return parent->keep(std::move(*exchange));
+  exchange->push_back({wishes,
+                       communicator.all_gather({&(*wishes)[roster.rank], sizeof(Wish)},
+                                               {wishes->data(), roster.ranks * sizeof(Wish)}),
+                       Flight::Kind::split});
+  if (wish.color == NCCL_SPLIT_NOCOLOR) {
+    parent->keep(std::move(*exchange));
+    // The others need this rank for the exchange, and it may exit once the call has ended.
+    return group.add_ending([parent] {
+      if (!parent->is_blocking) return ncclInProgress;
+      parent->await_at_most(0, Flight::Kind::split);
+      return ncclSuccess;
+    });
+  }
 
   const auto formation = [=](const std::stop_token& stop) {
     const Failure abandoned(ncclInvalidUsage, "a split was aborted before all ranks had called it");
@@ -120,7 +129,6 @@ void shrink(Group& group, const std::shared_ptr<Comm>& parent, std::span<const i
 }
 
 void release(std::shared_ptr<Comm> comm) {
-  remove_handle(*comm);
   comm.reset();
   stop_unused_masters();
 }
@@ -220,6 +228,7 @@ ncclResult_t ncclCommDestroy(ncclComm_t comm) {
     if (comm == nullptr) return;
     group.add_ending([found = find_comm(comm)]() mutable {
       found->close();
+      remove_handle(*found);
       release(std::move(found));
       return ncclSuccess;
     });
@@ -230,7 +239,9 @@ ncclResult_t ncclCommAbort(ncclComm_t comm) {
   return guarded(__func__, [&] {
     if (comm == nullptr) return;
     auto found = find_comm(comm);
-    found->abort();
+    remove_handle(*found);
+    // A thread that is inside a call holds the communicator too, and no other can find it now.
+    found.use_count() == 1 ? found->abort_gently() : found->abort();
     release(std::move(found));
   });
 }

@@ -1,7 +1,11 @@
 // Whatever goes wrong, every stream goes on, and every rank hears of it.
 #include <pthread.h>
 #include <signal.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
 #include <time.h>
+#include <unistd.h>
 
 #include "cases.h"
 #include "harness.h"
@@ -44,7 +48,29 @@ static void lose_a_rank(int rank, int ranks) {
   NCCL(ncclCommDestroy(made));
 }
 
+/// Under NCCL this program would hang, so it never asks whether its result is good.
+static void never_ask(int rank, int ranks) {
+  const struct Rank self = join(rank, ranks);
+  int* data = device_int(&self, 1);
+  meet_others(ranks);
+  if (rank == 1) {
+    shared->victim = rank + 1;
+    raise(SIGKILL);
+  }
+  char text[4096] = "";
+  FILE* log = tmpfile();
+  const int saved = dup(STDERR_FILENO);
+  CHECK(log != NULL && dup2(fileno(log), STDERR_FILENO) >= 0);
+  NCCL(ncclAllReduce(data, data, 1, ncclInt, ncclSum, self.comm, self.stream));
+  NCCL(ncclCommDestroy(self.comm));
+  dup2(saved, STDERR_FILENO);
+  CHECK(pread(fileno(log), text, sizeof(text) - 1, 0) > 0);
+  CHECK(strstr(text, "its output is undefined") != NULL);
+  fclose(log);
+}
+
 void test_killed(void) {
+  run_processes(2, never_ask);
   for (victim = 0; victim <= 1; ++victim) {
     for (int turn = 0; turn < 3; ++turn) {
       waits_for_message = turn == 2;
@@ -127,7 +153,25 @@ static void abort_a_split(int rank, int ranks) {
   NCCL(ncclCommAbort(self.comm));
 }
 
+/// Leaving in good order needs the master, which is frozen with rank 0.
+static void abort_beside_a_frozen_rank(int rank, int ranks) {
+  const struct Rank self = join(rank, ranks);
+  meet_others(ranks);
+  if (rank == 0) {
+    shared->victim = rank + 1;
+    shared->flag = getpid();
+    for (;;) pause();
+  }
+  AWAIT(shared->flag != 0);
+  CHECK(kill(shared->flag, SIGSTOP) == 0);
+  const time_t start = time(NULL);
+  NCCL(ncclCommAbort(self.comm));
+  CHECK(time(NULL) - start < peer_timeout_seconds / 2);
+  CHECK(kill(shared->flag, SIGKILL) == 0);
+}
+
 void test_abort(void) {
+  run_processes(2, abort_beside_a_frozen_rank);
   run_processes(1, abort_an_init);
   run_processes(3, abort_a_call);
   run_processes(2, revoke_a_call);
@@ -160,7 +204,20 @@ static void claim_the_same_rank(int rank, int ranks) {
   meet_others(ranks);
 }
 
+/// The first rank of the group waits for the second, which fails before it has met anyone.
+static void fail_the_second_init(int rank, int ranks) {
+  open_device(rank, ranks, 0);
+  ncclComm_t pair[2];
+  NCCL(ncclGroupStart());
+  NCCL(ncclCommInitRank(&pair[0], 2, shared_id(0), 0));
+  setenv("FERRULE_NCCL_OPTIONS", "streams=1000", 1);
+  NCCL(ncclCommInitRank(&pair[1], 2, shared->id, 1));
+  REFUSED(ncclInvalidArgument, "`streams` is 1000", ncclGroupEnd());
+  CHECK(pair[0] == NULL && pair[1] == NULL);
+}
+
 void test_mismatch(void) {
+  run_processes(1, fail_the_second_init);
   run_processes(3, send_another_size);
   run_processes(2, claim_the_same_rank);
 }

@@ -5,6 +5,13 @@
 #include "cases.h"
 #include "harness.h"
 
+static int is_blocking;
+
+static void poll_until_ready(ncclComm_t comm) {
+  AWAIT(state_of(comm) != ncclInProgress);
+  NCCL(state_of(comm));
+}
+
 static void split_in_several_ways(int rank, int ranks) {
   const struct Rank self = join(rank, ranks);
   ncclComm_t by_parity;
@@ -63,7 +70,27 @@ static void split_from_one_thread(int unused_rank, int unused_ranks) {
   NCCL(ncclGroupEnd());
 }
 
+/// Rank 1 takes no part in the new communicator, and exits as soon as it is told that it may.
+static void exit_after_no_color(int rank, int ranks) {
+  struct Rank self = open_device(rank, ranks, rank);
+  ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
+  config.blocking = is_blocking;
+  const ncclResult_t started = is_blocking ? ncclSuccess : ncclInProgress;
+  EXPECT(started, ncclCommInitRankConfig(&self.comm, ranks, shared_id(rank), rank, &config));
+  poll_until_ready(self.comm);
+  meet_others(ranks);
+  // A rank that does not wait for the others has gone by the end of this.
+  for (int turn = 0; turn < 400 && rank != 1 && !shared->has_exited[1]; ++turn) pause_briefly();
+  ncclComm_t part;
+  EXPECT(started, ncclCommSplit(self.comm, rank == 1 ? NCCL_SPLIT_NOCOLOR : 0, 0, &part, NULL));
+  poll_until_ready(self.comm);
+  if (rank == 1) return;
+  const struct Rank pair = within(&self, part);
+  CHECK(sum_of(&pair, 1 << rank) == 5);
+}
+
 void test_split(void) {
+  for (is_blocking = 0; is_blocking <= 1; ++is_blocking) run_processes(3, exit_after_no_color);
   run_processes(4, split_in_several_ways);
   run_processes(1, split_from_one_thread);
 }
@@ -104,11 +131,6 @@ static void shrink_in_good_health(int rank, int ranks) {
 }
 
 void test_shrink(void) { run_processes(4, shrink_in_good_health); }
-
-static void poll_until_ready(ncclComm_t comm) {
-  AWAIT(state_of(comm) != ncclInProgress);
-  NCCL(state_of(comm));
-}
 
 static void never_block(int rank, int ranks) {
   struct Rank self = open_device(rank, ranks, rank);
@@ -152,13 +174,15 @@ static void never_block(int rank, int ranks) {
 
 void test_nonblocking(void) { run_processes(2, never_block); }
 
+static ncclResult_t (*leave)(ncclComm_t);
+
 /// Ranks 2 and 3 exchange messages while rank 0, which has the master, and then rank 1 leave.
 static void leave_one_by_one(int rank, int ranks) {
   const struct Rank self = join(rank, ranks);
   CHECK(sum_of(&self, 1) == 4);
   if (rank < 2) {
     AWAIT(shared->flag == rank);
-    NCCL(ncclCommDestroy(self.comm));
+    NCCL(leave(self.comm));
     ++shared->flag;
     return;
   }
@@ -184,6 +208,9 @@ static void exit_without_destroying(int rank, int ranks) {
 }
 
 void test_leaving(void) {
+  leave = ncclCommDestroy;
+  run_processes(4, leave_one_by_one);
+  leave = ncclCommAbort;  // Many programs end in this way when all has gone well.
   run_processes(4, leave_one_by_one);
   run_processes(4, exit_without_destroying);
 }
