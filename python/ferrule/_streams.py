@@ -2,6 +2,7 @@
 
 import contextlib
 import sys
+import threading
 from collections.abc import Iterator
 from typing import Any, TypeAlias
 
@@ -9,11 +10,22 @@ from ferrule import _native
 from ferrule._errors import InvalidArgument
 from ferrule._memory import FOREIGN_DEVICE, Lent
 
-# A stream of PyTorch, CuPy or Numba, or the handle of one as an integer.
+# A stream of PyTorch or CuPy, any with `__cuda_stream__`, or the handle of one as an integer.
 Stream: TypeAlias = Any
 
 # CUDA's other handle for the default stream, which is 0 to PyTorch.
 _LEGACY_STREAM = 1
+
+
+class _ThreadState(threading.local):
+    open_batches = 0
+
+
+_thread = _ThreadState()
+
+
+def is_in_stream_batch() -> bool:
+    return _thread.open_batches > 0
 
 
 @contextlib.contextmanager
@@ -23,9 +35,11 @@ def stream_batch() -> Iterator[None]:
     They all read their inputs before any writes its output. Batches nest, and the outermost counts.
     """
     _native.begin_stream_batch()
+    _thread.open_batches += 1
     try:
         yield
     finally:
+        _thread.open_batches -= 1
         _native.end_stream_batch()
 
 

@@ -27,6 +27,10 @@ _thread = _Thread()
 recorded = set()  # Pairs of a tensor's address and a stream that the allocator has been told of.
 
 
+def current_device():
+    return _thread.device
+
+
 def _needs_device():
     assert _thread.device == DEVICE, "PyTorch would create a context on device 0"
 
@@ -144,6 +148,7 @@ def install():
     torch.Tensor.clone = lambda tensor: cuda(tensor) if _is_managed(tensor) else plain.clone(tensor)
     torch.Tensor.record_stream = lambda tensor, stream: recorded.add((tensor.data_ptr(), stream))
     torch.cuda.device = lambda device: _selecting("device", device)
+    torch.cuda.set_device = lambda device: setattr(_thread, "device", device)
     torch.cuda.current_stream, torch.cuda.StreamContext = current_stream, _stream_context
     torch.cuda.ExternalStream = lambda handle, device: Stream(handle)
     _memory._lend_tensor = lend

@@ -129,7 +129,8 @@ def test_a_lost_peer_releases_an_ordered_stream(cluster):
 
 
 def on_the_second_gpu(rank):
-    """No thread selects a device, so each starts on the first."""
+    """The backend's threads start on the first device, whichever the program has selected."""
+    torch.cuda.set_device(1)  # Or in PyTorch 2.11 this thread's own wait would create the context.
     tensor = torch.ones(300, 400, device="cuda:1").T
     future = dist.all_reduce(tensor, async_op=True).get_future()
     future.then(lambda done: done.value()[0] * 2).wait()

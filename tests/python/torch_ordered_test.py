@@ -196,6 +196,18 @@ def test_a_batch_of_messages_runs_side_by_side(cluster):
     assert run(cluster, 2, batch, traps=traps) == [[[1, 1]] * 2, [[0, 0]] * 2]
 
 
+def in_a_stream_batch(rank):
+    tensor = cuda(torch.ones(2, 2)).T
+    with ferrule.stream_batch(), pytest.raises(ferrule.InvalidArgument, match="stream_batch"):
+        dist.all_reduce(tensor)
+    dist.all_reduce(tensor)
+    return read(tensor)
+
+
+def test_a_call_in_a_batch_of_the_plain_api_is_refused(cluster):
+    assert run(cluster, 2, in_a_stream_batch) == [[[2, 2]] * 2] * 2
+
+
 def messages_to_the_end(rank):
     other, got = 1 - rank, [full(-1) for _ in range(4)]
     works = [dist.irecv(each, other, tag=tag) for each, tag in zip(got, (1, 2, 2), strict=False)]
@@ -326,6 +338,25 @@ def copying_back(rank):
 
 def test_the_blocking_path_waits_for_its_own_copies_alone(cluster):
     assert run(cluster, 2, copying_back, ordered=False) == [[[2, 2]] * 3] * 2
+
+
+def dropping_a_future(rank):
+    if rank == 1:
+        be_late(rank)
+        dist.all_reduce(full(1))
+        return []
+    # Through PyTorch's C++, the program would get another Python object than the group holds.
+    backend, devices = dist.group.WORLD._get_backend(torch.device("cpu")), []
+    future = backend.allreduce([full(1)]).get_future()
+    weakref.finalize(future, lambda: devices.append(gpu.current_device()))
+    del future
+    let_in()
+    eventually(lambda: devices)
+    return devices
+
+
+def test_a_thread_of_the_group_destroys_a_future_on_the_device_of_its_tensors(cluster):
+    assert run(cluster, 2, dropping_a_future, ordered=False) == [[gpu.DEVICE], []]
 
 
 def test_the_option_goes_before_the_variable(monkeypatch):

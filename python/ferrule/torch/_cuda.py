@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from ferrule import _native
+from ferrule.torch._threads import lacks_device
 
 Stream: TypeAlias = torch.cuda.Stream
 Event: TypeAlias = torch.cuda.Event
@@ -37,8 +38,13 @@ def current_stream(device: torch.device | None) -> Stream | None:
 
 def on_device(device: torch.device | None) -> contextlib.AbstractContextManager[Any]:
     """It does nothing unless that is a CUDA device."""
-    is_cuda = device is not None and device.type == "cuda"
-    return torch.cuda.device(device) if is_cuda else contextlib.nullcontext()
+    if device is None or device.type != "cuda":
+        return contextlib.nullcontext()
+    # A group's thread stays on its first device. It may be the last to hold a future, and PyTorch
+    # 2.11 selects the thread's device when it destroys one.
+    if lacks_device():
+        torch.cuda.set_device(device)
+    return torch.cuda.device(device)
 
 
 @contextlib.contextmanager

@@ -113,7 +113,8 @@ class Sponsor:
             if not (topic := self._member.wanted_feed()):
                 continue
             try:
-                with contextlib.ExitStack() as opened:
+                # The model may have moved to its device since this thread was started.
+                with _cuda.on_device(self._training.device), contextlib.ExitStack() as opened:
                     opened.callback(setattr, self, "_means", None)
                     self._serve(topic, opened)
             except Stopped:

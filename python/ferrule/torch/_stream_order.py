@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 import ferrule
+from ferrule._streams import is_in_stream_batch
 from ferrule.torch import _cuda
 from ferrule.torch._ordered_work import OrderedWork
 from ferrule.torch._staging import unwrapped
@@ -81,6 +82,11 @@ class StreamOrder:
         enter: Callable[[OrderedWork], None],
     ) -> OrderedWork:
         """`route` is None for a collective, and `enter` has the work begin."""
+        if is_in_stream_batch():  # Its event would be queued ahead of its result.
+            raise ferrule.InvalidArgument(
+                f"{name}: a stream-ordered call of the backend cannot be part of a "
+                "`ferrule.stream_batch()`; use `batch_isend_irecv` for messages"
+            )
         with self._lock:
             if (queue := self._queues.get((device, route))) is None:
                 queue = self._queues[device, route] = _Queue(device)

@@ -13,10 +13,17 @@ _MOST_IDLE = 4
 
 class _ThreadState(threading.local):
     is_ours = False
+    has_device = False
 
 
 # One for all groups, since a callback of one can close another.
 _thread = _ThreadState()
+
+
+def lacks_device() -> bool:
+    """True once on each of these threads, and never on one of the program's."""
+    lacks, _thread.has_device = _thread.is_ours and not _thread.has_device, True
+    return lacks
 
 
 class Threads:
