@@ -128,7 +128,8 @@ CallOptions convert(const ferrule_call_options* options) {
           .timeout = timeout_of(given.timeout),
           .stream = static_cast<CudaStream>(given.stream),
           .stream_ordered = given.stream_ordered,
-          .factor = as_input(given.factor)};
+          .factor = as_input(given.factor),
+          .leave_on_failure = given.leave_on_failure};
 }
 
 SyncOptions convert(const ferrule_sync_options* options) {

@@ -58,7 +58,8 @@ void start_launches(std::span<const Launch> launches) {
         const CallOptions options{.restore = false,
                                   .stream = launch.stream,
                                   .stream_ordered = true,
-                                  .factor = launch.reduction.factor};
+                                  .factor = launch.reduction.factor,
+                                  .leave_on_failure = true};
         share.flights.push_back({launch.reduction.host_factor,
                                  launch.start(*share.communicator, options), launch.kind});
       }

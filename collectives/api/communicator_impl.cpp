@@ -256,6 +256,7 @@ std::shared_ptr<CollectiveCall> CommunicatorImpl::submit(Request request,
     return call;
   }
   call->deadline = *deadline;
+  call->leaves_on_failure = arguments.options.leave_on_failure;
   call->policy.needs_same_members =
       resumes_among_same_members && arguments.options.on_peer_loss == OnPeerLoss::resume;
   const Borrow output = as_borrow(arguments.output);
@@ -287,6 +288,7 @@ std::shared_ptr<Transmission> CommunicatorImpl::submit_message(bool sending, con
   call->sending = sending;
   call->data = data;
   call->tag = tag;
+  call->leaves_on_failure = options.leave_on_failure;
   const bool named = sending || rank != any_rank;
   if (named && (rank < 0 || rank >= call->view->size())) {
     call->complete(invalid("{} rank {}: the ranks are 0 to {}",

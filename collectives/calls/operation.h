@@ -35,6 +35,18 @@ namespace detail {
 
 class CommunicatorImpl;
 
+class Operation;
+
+/// The operations that a reactor has been given, and that have not ended.
+struct OpenOperations {
+  Operation* unfinished = nullptr;
+  /// These have failed with `leaves_on_failure`, and end only at `end_fatal`.
+  Operation* fatal = nullptr;
+  Deferred on_fatal;
+
+  void end_fatal() noexcept;
+};
+
 class Operation : public Borrower {
  public:
   Operation() = default;
@@ -42,9 +54,9 @@ class Operation : public Borrower {
   Operation& operator=(const Operation&) = delete;
   virtual ~Operation() = default;
 
-  /// Enters the list that begins at `first`, for as long as it has no outcome. It also keeps itself
+  /// Enters the `unfinished` ones, for as long as it has no outcome. It also keeps itself
   /// alive until it is `done`, whatever becomes of the state machines that have it.
-  void enlist(Operation*& first, std::shared_ptr<Operation> self) noexcept;
+  void enlist(OpenOperations& open, std::shared_ptr<Operation> self) noexcept;
   /// `done` follows once nothing holds its memory. It may be gone when this returns.
   void complete(Result<void> result) noexcept;
 
@@ -73,11 +85,15 @@ class Operation : public Borrower {
   std::array<Loan, 4> loans;
   /// It is so small that the caller's thread turns the reactor itself, and saves two wake-ups.
   bool runs_inline = false;
+  bool leaves_on_failure = false;
 
  private:
+  friend OpenOperations;
+
   void on_returned() noexcept override;
 
   std::shared_ptr<Operation> self_;
+  OpenOperations* open_ = nullptr;
   Operation* next_ = nullptr;
   Operation** link_ = nullptr;  // What points to this one in the list.
 };

@@ -92,7 +92,7 @@ void LocalPeer::join() {
 }
 
 bool LocalPeer::enlist(const std::shared_ptr<detail::Operation>& operation) {
-  operation->enlist(unfinished_, operation);
+  operation->enlist(open_, operation);
   if (collapsed_) operation->complete(collapse_error());
   return !collapsed_;
 }
@@ -128,6 +128,13 @@ void LocalPeer::leave() {
 
 void LocalPeer::abort(std::string_view cause) {
   if (!collapsed_) membership_.expel({ErrorCode::outcome_unknown, std::string(cause)});
+}
+
+void LocalPeer::on_fatal_failure() {
+  if (open_.fatal == nullptr) return;
+  abort(fmt::format("this peer has left the group after a failure: {}",
+                    open_.fatal->outcome.error().message));
+  open_.end_fatal();
 }
 
 void LocalPeer::probe(PeerId peer, Surveyor::Done done) {
@@ -377,7 +384,8 @@ void LocalPeer::collapse(const char* cause) noexcept {
   } catch (const std::bad_alloc&) {
     // The short message stands.
   }
-  while (unfinished_ != nullptr) unfinished_->complete(collapse_error());
+  while (open_.unfinished != nullptr) open_.unfinished->complete(collapse_error());
+  open_.end_fatal();
   out_.set();
 }
 

@@ -57,6 +57,7 @@ class LocalPeer final : MembershipIo {
   [[nodiscard]] const Latch& out() const { return out_; }
 
  private:
+  void on_fatal_failure();
   void collapse(const char* cause) noexcept;
   [[nodiscard]] Error collapse_error() const noexcept;
   /// False if the peer has collapsed, and the operation has failed.
@@ -119,7 +120,7 @@ class LocalPeer final : MembershipIo {
   bool checking_links_ = false;
   bool leaving_ = false;
 
-  detail::Operation* unfinished_ = nullptr;
+  detail::OpenOperations open_{.on_fatal{reactor_, [this] { on_fatal_failure(); }}};
   /// Set once an exception has left the state machines half changed. They are not used again.
   std::optional<Error> collapsed_;
 

@@ -334,6 +334,7 @@ void Mailbox::shorten_deadline(const detail::Operation& operation, TimePoint dea
       if (&call != &operation || call.deadline <= deadline) continue;
       deadlines_.erase({std::exchange(call.deadline, deadline), number});
       deadlines_.emplace(deadline, number);
+      call.leaves_on_failure = false;  // Its caller has given it up.
     }
   };
   shorten(sends_);

@@ -261,7 +261,8 @@ typedef struct ferrule_call_options {
   uint8_t unused_too[4];
   ferrule_buffer factor;
   bool stream_ordered;
-  uint8_t unused_last[7];
+  bool leave_on_failure;
+  uint8_t unused_last[6];
 } ferrule_call_options;
 
 typedef struct ferrule_reduced_range {

@@ -220,7 +220,7 @@ class Communicator {
 
   /// Between two peers, outside the order of collectives. A send ends when the matching receive has
   /// the data. Messages of one sender and tag match in order, and must agree in count and type.
-  /// Of the options only `timeout`, `stream` and `stream_ordered` apply.
+  /// Of the options only `timeout`, `stream`, `stream_ordered` and `leave_on_failure` apply.
   Pending send(const Send& message, const CallOptions& options = {});
   Pending receive(const Receive& message, const CallOptions& options = {});
 

@@ -176,6 +176,10 @@ struct CallOptions {
   /// Takes the place of `scale`: one element of the call's own type, which is lent like the input.
   /// It may be on a device only in a `stream_ordered` call.
   Borrow factor{};
+  /// If the call fails, this peer leaves the group before the call ends. So the calls that are
+  /// queued behind it on a stream fail too, and pass on nothing that was made from its output.
+  /// `invalid_argument` does not count.
+  bool leave_on_failure = false;
 };
 
 }  // namespace ferrule

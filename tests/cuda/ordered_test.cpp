@@ -285,6 +285,35 @@ TEST_F(Ordered, AnAbortOrATimeoutReleasesTheStream) {
   });
 }
 
+TEST_F(Ordered, APeerThatLeavesOnFailurePassesNoUndefinedValuesOn) {
+  Cluster cluster;
+  const auto peers = cluster.spawn_group(3, [&](Communicator& comm) {
+    if (comm.rank() == 0) return cluster.await_flag(1);
+    if (comm.rank() == 2) {
+      auto inbox = ramp(9, 1);
+      Pending receiving = comm.receive({borrow_mut(inbox), 1});
+      ++cluster.flags[0];
+      EXPECT_TRUE(fails(std::move(receiving).wait(), ErrorCode::peer_lost));
+      EXPECT_EQ(inbox, ramp(9, 1));
+      return;
+    }
+    auto buffer = to_device(ramp(9, 1));
+    const OwnStream own;
+    const CallOptions options = ordered_on(own, {.leave_on_failure = true});
+    EXPECT_TRUE(fails(comm.send({borrow(buffer), 3}, options).wait(), ErrorCode::invalid_argument));
+    Pending receiving = comm.receive({borrow_mut(buffer), 0}, options);
+    Pending passing_on = comm.send({borrow(buffer), 2}, options);
+    ++cluster.flags[0];
+    own.synchronize();
+    EXPECT_TRUE(receiving.ready());
+    EXPECT_TRUE(fails(std::move(receiving).wait(), ErrorCode::peer_lost));
+    EXPECT_TRUE(fails(std::move(passing_on).wait(), ErrorCode::outcome_unknown,
+                      {"left the group after a failure", "receive from rank 0"}));
+  });
+  cluster.await_flag(0, 2);
+  cluster.kill(peers[0]);
+}
+
 TEST_F(Ordered, AStreamThatIsStuckHangsNeitherWaitNorClose) {
   Cluster cluster;
   cluster.spawn_group(1, [](Communicator& comm) {
