@@ -211,10 +211,18 @@ class Operations(Generic[Outcome]):
         timeout: Seconds | None = None,
         stream: Stream | None = None,
         stream_ordered: bool = False,
+        leave_on_failure: bool = False,
     ) -> Outcome:
         """Ends when the matching receive has the data. It is outside the order of collectives."""
         return self._transmit(
-            True, array, to, tag, timeout=timeout, stream=stream, stream_ordered=stream_ordered
+            True,
+            array,
+            to,
+            tag,
+            timeout=timeout,
+            stream=stream,
+            stream_ordered=stream_ordered,
+            leave_on_failure=leave_on_failure,
         )
 
     def receive(
@@ -226,8 +234,16 @@ class Operations(Generic[Outcome]):
         timeout: Seconds | None = None,
         stream: Stream | None = None,
         stream_ordered: bool = False,
+        leave_on_failure: bool = False,
     ) -> Outcome:
         """Messages of one sender and tag match in order, and must agree in count and type."""
         return self._transmit(
-            False, array, source, tag, timeout=timeout, stream=stream, stream_ordered=stream_ordered
+            False,
+            array,
+            source,
+            tag,
+            timeout=timeout,
+            stream=stream,
+            stream_ordered=stream_ordered,
+            leave_on_failure=leave_on_failure,
         )

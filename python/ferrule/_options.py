@@ -86,6 +86,7 @@ class CallOptions(TypedDict, total=False):
     stream: Stream | None
     stream_ordered: bool
     factor: Array | None
+    leave_on_failure: bool
 
 
 # In the order of the C++ enumerators.

@@ -124,6 +124,7 @@ CallOptions to_call_options(const nb::dict& given) {
     field("residual", self.quantize.residual), field("between_sites", self.quantize.between_sites);
     field("top_k", self.quantize.top_k), field("value_bits", self.quantize.value_bits);
     field("stream_ordered", self.stream_ordered), field("factor", self.factor);
+    field("leave_on_failure", self.leave_on_failure);
   });
 }
 

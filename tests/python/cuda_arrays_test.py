@@ -160,3 +160,19 @@ def refusals(comm):
 
 def test_bad_device_arrays_and_streams_are_refused_by_name(cluster):
     assert cluster.run(1, refusals) == [[[1, 1], [1, 1]]]
+
+
+def leaving(comm):
+    inbox = np.zeros(4, np.float32)
+    with pytest.raises(ferrule.Timeout):
+        comm.receive(inbox, 0, timeout=0.01)
+    comm.barrier()
+    with pytest.raises(ferrule.Timeout):
+        comm.receive(inbox, 0, timeout=0.01, leave_on_failure=True)
+    with pytest.raises(ferrule.OutcomeUnknown, match="left the group after a failure: receive"):
+        comm.barrier()
+    return True
+
+
+def test_a_peer_leaves_on_a_failure_only_if_asked(cluster):
+    assert cluster.run(1, leaving) == [True]

@@ -137,7 +137,7 @@ class Calls:
                     codec = group.codec_for(call, given.get("array"), given.get("op"))
                     options = group.recovery_for(call) | codec
                     if staging.is_ordered:
-                        options["stream_ordered"] = True
+                        options |= {"stream_ordered": True, "leave_on_failure": True}
                     pendings.append(start(timeout=timeout, **options, **given))
             except Exception as error:
                 for _ in range(places, len(each)):

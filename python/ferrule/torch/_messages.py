@@ -27,7 +27,7 @@ def transmit(group: FixedGroup, *messages: Message) -> Work:
         ]
         start, options = group.communicator.start, dict[str, Any]()
         if staging.is_ordered:  # No thread will wait for it, and so none could give it up.
-            options = {"stream_ordered": True, "timeout": group.timeout}
+            options = {"stream_ordered": True, "leave_on_failure": True, "timeout": group.timeout}
         return group.launch(
             lambda: [
                 (start.send if each.is_sent else start.receive)(
