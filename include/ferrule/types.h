@@ -21,8 +21,9 @@ enum class DataType : std::uint8_t {
   bfloat16,
   float32,
   float64,
-  float8_e4m3,
-  float8_e5m2,
+  /// OCP's two 8-bit formats. No `Element` stands for them, so name the type in a borrow of bytes.
+  float8_e4m3,  ///< It has no infinities. PyTorch calls it `float8_e4m3fn`.
+  float8_e5m2,  ///< The upper half of a binary16.
 };
 
 enum class Op : std::uint8_t {
@@ -57,16 +58,6 @@ struct BFloat16 {
   std::uint16_t bits;
 };
 
-/// Storage for OCP's E4M3 format, which has no infinities. PyTorch calls it `float8_e4m3fn`.
-struct Float8E4M3 {
-  std::uint8_t bits;
-};
-
-/// Storage for OCP's E5M2 format, which is the upper half of a binary16.
-struct Float8E5M2 {
-  std::uint8_t bits;
-};
-
 constexpr bool is_floating(DataType type) { return type >= DataType::float16; }
 
 constexpr std::size_t size_of(DataType type) {
@@ -97,8 +88,7 @@ template <class T>
 concept Element =
     (std::is_integral_v<T> && !std::is_same_v<T, bool> && sizeof(T) <= 8) ||
     std::is_same_v<T, std::byte> || std::is_same_v<T, Float16> || std::is_same_v<T, BFloat16> ||
-    std::is_same_v<T, float> || std::is_same_v<T, double> || std::is_same_v<T, Float8E4M3> ||
-    std::is_same_v<T, Float8E5M2>;
+    std::is_same_v<T, float> || std::is_same_v<T, double>;
 
 template <Element T>
 constexpr DataType data_type_of() {
@@ -106,8 +96,6 @@ constexpr DataType data_type_of() {
   if (std::is_same_v<T, BFloat16>) return DataType::bfloat16;
   if (std::is_same_v<T, float>) return DataType::float32;
   if (std::is_same_v<T, double>) return DataType::float64;
-  if (std::is_same_v<T, Float8E4M3>) return DataType::float8_e4m3;
-  if (std::is_same_v<T, Float8E5M2>) return DataType::float8_e5m2;
   if (sizeof(T) == 1) return std::is_signed_v<T> ? DataType::int8 : DataType::uint8;
   if (sizeof(T) == 2) return std::is_signed_v<T> ? DataType::int16 : DataType::uint16;
   if (sizeof(T) == 4) return std::is_signed_v<T> ? DataType::int32 : DataType::uint32;
