@@ -8,3 +8,7 @@ target_link_options(cuda_mock PRIVATE LINKER:-z,nodelete)
 target_link_options(cuda_mock INTERFACE LINKER:--disable-new-dtags)
 set_target_properties(cuda_mock PROPERTIES
   OUTPUT_NAME cuda SOVERSION 1 LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/lib/mock UNITY_BUILD ON)
+if(FERRULE_SANITIZE MATCHES undefined AND CMAKE_CXX_COMPILER_ID STREQUAL Clang)
+  # Ferrule declares the driver's enumerations as `int`, which this check takes for another type.
+  target_compile_options(cuda_mock PRIVATE -fno-sanitize=function)
+endif()
