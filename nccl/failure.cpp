@@ -51,8 +51,7 @@ const Failure* const no_memory = new Failure(ncclSystemError, "out of memory");
 
 }  // namespace
 
-Failure::Failure(const Error& error)
-    : std::runtime_error(error.message), code_(code_of(error.code)) {}
+Failure::Failure(const Error& error) : Failure(code_of(error.code), "{}", error.message) {}
 
 Failure Failure::current() noexcept try {
   try {

@@ -4,25 +4,36 @@
 #include <ferrule/result.h>
 #include <fmt/format.h>
 
-#include <stdexcept>
+#include <exception>
+#include <memory>
+#include <string>
 
 #include "nccl/abi.h"
 
 namespace ferrule::nccl {
 
-class Failure : public std::runtime_error {
+/// Its copies share the message across threads. A `std::runtime_error` would count them inside the
+/// C++ library, where ThreadSanitizer cannot see it.
+class Failure : public std::exception {
  public:
   template <class... Values>
   Failure(ncclResult_t code, fmt::format_string<Values...> format, Values&&... values)
-      : std::runtime_error(fmt::format(format, std::forward<Values>(values)...)), code_(code) {}
+      : message_(std::make_shared<const std::string>(
+            fmt::format(format, std::forward<Values>(values)...))),
+        code_(code) {}
   explicit Failure(const Error& error);
+  // There is no move, which would leave one without a message.
+  Failure(const Failure&) = default;
+  Failure& operator=(const Failure&) = default;
 
   /// The exception that is being handled, of whatever type.
   static Failure current() noexcept;
 
   [[nodiscard]] ncclResult_t code() const { return code_; }
+  [[nodiscard]] const char* what() const noexcept override { return message_->c_str(); }
 
  private:
+  std::shared_ptr<const std::string> message_;
   ncclResult_t code_;
 };
 

@@ -132,10 +132,11 @@ Result<void> StreamOrder::stage(CollectiveCall& call, cuda::Queue queue) {
   const bool is_broadcast = request.collective == Collective::broadcast;
   const bool is_root = call.view->rank == request.root;
   // The copies are enqueued before the outcome is known. So an output that the call may leave as it
-  // is makes the round trip, as that of the first rank in an exclusive scan does.
+  // is makes the round trip: that of the first rank in an exclusive scan, and a broadcast's buffer
+  // that a failure must restore.
   const bool may_keep_output = request.collective == Collective::exclusive_scan;
   BorrowMut& residual = request.options.quantize.residual;
-  Buffer buffers[] = {{request.input, !is_broadcast || is_root, false},
+  Buffer buffers[] = {{request.input, !is_broadcast || is_root || request.options.restore, false},
                       {as_borrow(request.output), may_keep_output && !request.in_place(),
                        !(is_broadcast && is_root && request.in_place())},
                       {as_borrow(residual), true, true},

@@ -1,6 +1,8 @@
 // What the tests of stream-ordered calls share.
 #pragma once
 
+#include <deque>
+
 #include "tests/cuda/device.h"
 
 namespace ferrule::test {
@@ -21,7 +23,7 @@ void enqueue_copy(DeviceBuffer<T>& target, const DeviceBuffer<T>& source, const 
                                 source.size() * sizeof(T), own.stream));
 }
 
-inline void expect_success(std::vector<Pending>& calls) {
+inline void expect_success(std::deque<Pending>& calls) {
   for (Pending& call : calls) EXPECT_TRUE(succeeds(std::move(call).wait()));
   calls.clear();
 }

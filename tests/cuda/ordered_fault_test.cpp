@@ -20,7 +20,7 @@ TEST(OrderedOnMock, ProgressNeedsNoCallOfTheDriver) {
     auto spare = std::make_optional(to_device(ramp(1, 1)));
     const OwnStream own;
     if (comm.rank() == 1) cluster.await_flag(0);
-    std::vector<Pending> calls;
+    std::deque<Pending> calls;
     for (int call = 0; call < 3; ++call) {
       calls.push_back(comm.all_reduce(borrow_mut(buffer), Op::sum, ordered_on(own)));
     }
@@ -126,7 +126,7 @@ TEST(OrderedOnMock, MoreCallsThanTheLaunchQueueHoldsOnlyDelayTheCaller) {
       cluster.flags[0] = 1;
     });
     if (comm.rank() == 1) cluster.await_flag(0);
-    std::vector<Pending> calls;
+    std::deque<Pending> calls;
     for (int call = 0; call < 400; ++call) {
       calls.push_back(comm.all_reduce(borrow_mut(buffer), Op::max, ordered_on(own)));
     }
@@ -165,7 +165,7 @@ TEST(OrderedOnMock, WithoutPinnedMemoryTheThreadWaitsInThePlaceOfTheStream) {
     auto buffer = to_device(ramp(ordered_words, comm.rank() + 1));
     auto received = to_device(ramp(ordered_words, 0));
     const OwnStream own;
-    std::vector<Pending> calls;
+    std::deque<Pending> calls;
     {
       const StreamBatch batch;
       calls.push_back(comm.send({borrow(buffer), other}, ordered_on(own)));

@@ -48,7 +48,7 @@ TEST_F(Ordered, CallsOnOneBufferReturnAtOnceAndHoldTheStream) {
     auto seen_behind = to_device(ramp(queued_words, 0));
     const OwnStream own;
     if (comm.rank() == 1) cluster.await_flag(0);
-    std::vector<Pending> calls;
+    std::deque<Pending> calls;
     for (int call = 0; call < calls_queued; ++call) {
       calls.push_back(comm.all_reduce(borrow_mut(buffer), Op::sum, ordered_on(own)));
     }
@@ -106,7 +106,7 @@ TEST_F(Ordered, AQuantisedCallGivesTheBitsOfHostBuffers) {
     const auto keeping = [](BorrowMut residual) {
       return CallOptions{.quantize = {Codec::int8, {}, residual}};
     };
-    std::vector<Pending> calls;
+    std::deque<Pending> calls;
     for (int round = 0; round < 2; ++round) {
       calls.push_back(comm.all_reduce(borrow_mut(on_device), Op::avg,
                                       ordered_on(own, keeping(borrow_mut(lost_on_device)))));
@@ -125,7 +125,7 @@ TEST_F(Ordered, NothingIsPinnedWhileAStreamWaits) {
     auto small = to_device(ramp(9, comm.rank() + 1));
     auto large = to_device(ramp((11 << 19) + 1, comm.rank() + 1));
     if (comm.rank() == 1) cluster.await_flag(0);
-    std::vector<Pending> calls;
+    std::deque<Pending> calls;
     calls.push_back(comm.all_reduce(borrow_mut(small), Op::sum, ordered_on(own)));
     const std::uint64_t pinned = comm.statistics().pinned_bytes;
     calls.push_back(comm.all_reduce(borrow_mut(large), Op::sum, ordered_on(own)));
@@ -151,13 +151,13 @@ TEST_F(Ordered, PeersOnThreadsOfOneProcessOutgrowThePinnedMemory) {
   cluster.spawn([&] {
     constexpr std::size_t count = 3 << 20;
     std::barrier together(3);
-    std::vector<std::jthread> threads;
+    std::deque<std::jthread> threads;
     for (int rank = 0; rank < 3; ++rank) {
       threads.emplace_back([&, rank] {
         Communicator comm = Communicator::join(cluster.options_for(rank, 3)).value();
         auto buffer = to_device(ramp(count, rank + 1), rank);
         const OwnStream own(rank);
-        std::vector<Pending> calls;
+        std::deque<Pending> calls;
         for (int call = 0; call < 2; ++call) {
           calls.push_back(comm.all_reduce(borrow_mut(buffer), Op::sum, ordered_on(own)));
         }
@@ -177,7 +177,7 @@ TEST_F(Ordered, ABatchLetsTwoPeersSendFirst) {
     auto received = to_device(ramp(queued_words, 0));
     auto own_copy = to_device(ramp(queued_words, 0));
     const OwnStream own;
-    std::vector<Pending> calls;
+    std::deque<Pending> calls;
     {
       const StreamBatch batch;
       {
@@ -208,7 +208,7 @@ TEST_F(Ordered, ABatchLetsTwoPeersSendFirst) {
 TEST_F(Ordered, OneThreadDrivesThreePeersOnOneDevice) {
   Cluster cluster;
   cluster.spawn([&] {
-    std::vector<std::future<Result<Communicator>>> joins;
+    std::deque<std::future<Result<Communicator>>> joins;
     for (int rank = 0; rank < 3; ++rank) {
       joins.push_back(std::async(Communicator::join, cluster.options_for(rank, 3)));
     }
@@ -219,7 +219,7 @@ TEST_F(Ordered, OneThreadDrivesThreePeersOnOneDevice) {
       buffers.push_back(to_device(ramp(queued_words, peers.size())));
     }
     const OwnStream streams[2];
-    std::vector<Pending> calls;
+    std::deque<Pending> calls;
     for (int round = 0; round < 3; ++round) {
       const StreamBatch batch;
       for (int rank = 0; rank < 3; ++rank) {
@@ -239,7 +239,7 @@ TEST_F(Ordered, ADeathReleasesTheStreamAndKeepsTheInputOrIsRetried) {
     const auto peers = cluster.spawn_group(3, [policy](Communicator& comm) {
       auto buffer = to_device(ramp(3 * queued_words, comm.rank() + 1));
       const OwnStream own;
-      std::vector<Pending> calls;
+      std::deque<Pending> calls;
       for (int call = 0; call < 3; ++call) {
         calls.push_back(comm.all_reduce(borrow_mut(buffer), Op::sum, ordered_on(own, {policy})));
       }
@@ -254,6 +254,31 @@ TEST_F(Ordered, ADeathReleasesTheStreamAndKeepsTheInputOrIsRetried) {
     cluster.await_flag(0);
     cluster.kill(peers[2]);
   }
+}
+
+TEST_F(Ordered, EveryCollectiveThatFailsInPlaceKeepsItsInput) {
+  Cluster cluster;
+  cluster.spawn_group(3, [](Communicator& comm) {
+    const OwnStream own;
+    std::uint32_t seed = 0;
+    for (const Collective collective : all_collectives) {
+      for (const std::size_t count : {std::size_t{2}, std::size_t{5000}}) {
+        if (comm.rank() == 2) {
+          EXPECT_TRUE(fails(comm.refuse("a test").wait(), ErrorCode::invalid_argument));
+          continue;
+        }
+        Trial trial({collective, count, true, false, 0, ++seed}, comm);
+        const auto before = trial.memory();
+        auto buffer = to_device(before);
+        trial.lend_from_device(buffer.device_data());
+        EXPECT_TRUE(fails(trial.submit(comm, ordered_on(own)).wait(), ErrorCode::mismatch));
+        trial.memory() = to_host(buffer);
+        EXPECT_TRUE(trial.has_input());
+        EXPECT_TRUE(collective != Collective::broadcast || trial.memory() == before);
+      }
+    }
+    expect_working(comm);
+  });
 }
 
 TEST_F(Ordered, AnAbortOrATimeoutReleasesTheStream) {
@@ -321,7 +346,7 @@ TEST_F(Ordered, AStreamThatIsStuckHangsNeitherWaitNorClose) {
     comm.reserve_pinned(0, 8 << 20).value();
     {
       const HeldStream held;
-      std::vector<Pending> calls;
+      std::deque<Pending> calls;
       for (int call = 0; call < 100; ++call) {
         calls.push_back(comm.all_reduce(borrow_device_mut(buffer.device_data(), 5000), Op::sum,
                                         ordered_on(held, {.timeout = 50ms})));

@@ -18,8 +18,9 @@ endif()
 
 function(ferrule_add_nccl_test name traps)
   add_test(NAME nccl.${name} COMMAND ${ARGN})
-  set_tests_properties(nccl.${name} PROPERTIES TIMEOUT 600
-    ENVIRONMENT "LD_LIBRARY_PATH=${PROJECT_BINARY_DIR}/lib/mock;MOCK_CUDA_TRAPS=${traps}")
+  set(environment LD_LIBRARY_PATH=${PROJECT_BINARY_DIR}/lib/mock MOCK_CUDA_TRAPS=${traps}
+    TSAN_OPTIONS=atexit_sleep_ms=0)  # Otherwise each of the many processes sleeps for a second.
+  set_tests_properties(nccl.${name} PROPERTIES TIMEOUT 600 ENVIRONMENT "${environment}")
 endfunction()
 
 ferrule_add_nccl_test(cases "" ferrule_nccl_tests)
