@@ -56,6 +56,7 @@ using HostFunction = void (*)(void*);      // CUhostFn
 // Each entry has the name here, the name in cuda.h, and the value.
 #define FERRULE_CUDA_CONSTANTS(X)                               \
   X(not_ready, CUDA_ERROR_NOT_READY, 600)                       \
+  X(implicit_capture, CUDA_ERROR_STREAM_CAPTURE_IMPLICIT, 906)  \
   X(context_attribute, CU_POINTER_ATTRIBUTE_CONTEXT, 1)         \
   X(memory_type_attribute, CU_POINTER_ATTRIBUTE_MEMORY_TYPE, 2) \
   X(managed_attribute, CU_POINTER_ATTRIBUTE_IS_MANAGED, 8)      \

@@ -20,10 +20,6 @@ constexpr std::size_t room_alignment = 256;
 /// Calls that their streams have not passed. A driver's launch queue holds far fewer.
 constexpr std::size_t max_rooms = 16384;
 
-constexpr std::size_t aligned(std::size_t bytes, std::size_t unit) {
-  return (bytes + unit - 1) / unit * unit;
-}
-
 }  // namespace
 
 std::shared_ptr<PinnedArena> PinnedArena::share() {
@@ -90,7 +86,7 @@ Result<void> PinnedArena::grow(std::size_t bytes) {
     return invalid("the calls in flight need more than {} GiB", max_arena_bytes >> 30);
   }
   if (base_ == nullptr) base_ = map_aligned(max_arena_bytes, PROT_NONE);
-  bytes = aligned(bytes, growth_bytes);
+  bytes = round_up(bytes, growth_bytes);
   if (base_ == nullptr || ::mprotect(base_, bytes, PROT_READ | PROT_WRITE) != 0) {
     return system_error(fmt::format("cannot allocate {} bytes", bytes), errno);
   }
@@ -161,7 +157,7 @@ std::size_t PinnedArena::find_place(Queue queue, std::size_t bytes) const {
   std::size_t place = 0;
   for (const auto& [start, size] : busy) {
     if (place + bytes <= start) break;
-    place = std::max(place, aligned(start + size, room_alignment));
+    place = std::max(place, round_up(start + size, room_alignment));
   }
   return place;
 }

@@ -104,6 +104,7 @@ Result<std::optional<Device>> device_of(const std::byte* address) {
       loaded().get_pointer_attributes(std::size(values), attributes, values, address_of(address));
   if (status != 0) return check(status, "look up device memory").error();
   if (type != device_memory_type && managed == 0) return std::optional<Device>();
+  device.is_managed = managed != 0;
   // Memory from a pool or from the virtual memory calls belongs to a device, and to no context.
   if (device.context == nullptr) {
     const auto primary = primary_context(device.ordinal);
@@ -130,12 +131,13 @@ Result<void*> allocate(int device, std::size_t bytes) {
   return reinterpret_cast<void*>(address);  // NOLINT(performance-no-int-to-ptr)
 }
 
-void deallocate(void* data) {
-  Context context = nullptr;
-  int attribute = context_attribute;
-  void* value = &context;
-  if (loaded().get_pointer_attributes(1, &attribute, &value, address_of(data)) != 0) return;
-  in_context(context, [&](const Driver& cuda) { return cuda.deallocate(address_of(data)); });
+Result<void> deallocate(void* data) {
+  const auto found = device_of(static_cast<const std::byte*>(data));
+  if (!found) return found.error();
+  const std::optional<Device> device = *found;
+  if (!device) return invalid("the memory to free is not on a device");
+  return run(device->context, "free device memory",
+             [&](const Driver& cuda) { return cuda.deallocate(address_of(data)); });
 }
 
 Result<Pin> pin(Context context, std::span<std::byte> memory) {
@@ -162,10 +164,13 @@ Result<Stream> make_stream(Context context) {
 
 Result<void> check_not_captured(Queue queue) {
   int capture = not_capturing;
-  auto asked = run(queue.context, "use the stream", [&](const Driver& cuda) {
+  const Status status = in_context(queue.context, [&](const Driver& cuda) {
     return cuda.get_capture_status(queue.stream, &capture);
   });
-  if (!asked || capture == not_capturing) return asked;
+  // The default stream gives an error, while a stream that it would wait for is being captured.
+  if (status != implicit_capture && capture == not_capturing) {
+    return check(status, "use the stream");
+  }
   return invalid("the stream is being captured, and a call cannot be part of a CUDA graph");
 }
 

@@ -26,6 +26,8 @@ using Context = CUctx_st*;
 struct Device {
   int ordinal = 0;
   Context context = nullptr;
+  /// Whether the memory that led to it is managed, so that other devices may use it too.
+  bool is_managed = false;
 };
 
 struct Destroy {
@@ -71,7 +73,7 @@ Result<std::optional<Device>> device_of(const std::byte* address);
 Result<void> check_health(Context context);
 
 Result<void*> allocate(int device, std::size_t bytes);
-void deallocate(void* data);
+Result<void> deallocate(void* data);
 /// The memory is whole pages, and a forked child no longer gets them.
 Result<Pin> pin(Context context, std::span<std::byte> memory);
 

@@ -21,7 +21,7 @@ Message last_message{};
 constexpr std::string_view level_names[] = {"none", "version", "warn", "info", "trace"};
 
 Level level_from_environment() {
-  const std::string name = lowered(variable("NCCL_DEBUG"));
+  const std::string name = lowered(environment_text("NCCL_DEBUG"));
   if (name == "abort") return Level::info;  // NCCL ranks it between INFO and TRACE.
   const auto* found = std::ranges::find(level_names, name);
   return found == std::end(level_names) ? Level::none : static_cast<Level>(found - level_names);

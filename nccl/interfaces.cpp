@@ -42,7 +42,7 @@ std::pair<int, bool> preference_for(const Interface& interface) {
 
 /// One entry for each address, the best first.
 std::vector<Interface> list_interfaces() {
-  const std::string family = lowered(variable("NCCL_SOCKET_FAMILY"));
+  const std::string family = lowered(environment_text("NCCL_SOCKET_FAMILY"));
   const int left_out = family == "af_inet" ? AF_INET6 : family == "af_inet6" ? AF_INET : AF_UNSPEC;
   ifaddrs* first = nullptr;
   if (::getifaddrs(&first) != 0) {
@@ -81,7 +81,7 @@ std::optional<Interface> first_selected_by(const std::string& pattern) {
 std::optional<Interface> named_interface() {
   for (const auto& [name, mode] :
        {std::pair{"FERRULE_SOCKET_IFNAME", "="}, std::pair{"NCCL_SOCKET_IFNAME", ""}}) {
-    const std::string pattern = variable(name);
+    const std::string pattern = environment_text(name);
     if (pattern.empty()) continue;
     if (auto found = first_selected_by(mode + pattern)) return found;
     throw Failure(ncclInvalidUsage,

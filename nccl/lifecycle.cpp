@@ -18,7 +18,7 @@ bool blocks(const ncclConfig_t* config, bool by_default) {
     require(blocking == NCCL_CONFIG_UNDEF_INT || blocking == 0 || blocking == 1,
             "`blocking` is {}, and must be 0 or 1", blocking);
   }
-  const std::string forced = variable("NCCL_COMM_BLOCKING");
+  const std::string forced = environment_text("NCCL_COMM_BLOCKING");
   if (forced == "0" || forced == "1") return forced == "1";
   return blocking == NCCL_CONFIG_UNDEF_INT ? by_default : blocking == 1;
 }

@@ -91,20 +91,20 @@ Setting parse_setting(std::string_view item) {
   if (equals == std::string_view::npos) {
     throw Failure(ncclInvalidUsage, "FERRULE_NCCL_OPTIONS: \"{}\" is not name=value", item);
   }
-  return {lowered(trimmed(item.substr(0, equals))), trimmed(item.substr(equals + 1))};
+  return {lowered(trim(item.substr(0, equals))), std::string(trim(item.substr(equals + 1)))};
 }
 
 void read_secret(JoinOptions& options) {
   const std::lock_guard lock(program_secret_mutex);
-  options.secret = program_secret->empty() ? variable("FERRULE_SECRET") : *program_secret;
-  if (options.secret.empty()) options.secret_file = variable("FERRULE_SECRET_FILE");
+  options.secret = program_secret->empty() ? environment_text("FERRULE_SECRET") : *program_secret;
+  if (options.secret.empty()) options.secret_file = environment_text("FERRULE_SECRET_FILE");
 }
 
 }  // namespace
 
 JoinOptions options_from_environment() {
   // All ranks of a large job shake hands with one master at once.
-  JoinOptions options{.master = variable("FERRULE_MASTER"),
+  JoinOptions options{.master = environment_text("FERRULE_MASTER"),
                       .connect_timeout = 30s,
                       .join_timeout = default_patience,
                       .call_timeout = default_patience,
@@ -112,7 +112,7 @@ JoinOptions options_from_environment() {
   read_secret(options);
   options.encrypt = has_secret(options);
   if (const auto interface = named_interface()) options.interface = interface->name;
-  for (const std::string& item : items_of(variable("FERRULE_NCCL_OPTIONS"))) {
+  for (const std::string& item : items_of(environment_text("FERRULE_NCCL_OPTIONS"))) {
     parse_setting(item).apply_to(options);
   }
   // A master inside a rank has no successor.

@@ -34,7 +34,7 @@ struct OwnSecret {
 };
 
 std::string fixed_address() {
-  std::string address = variable("NCCL_COMM_ID");
+  std::string address = environment_text("NCCL_COMM_ID");
   const std::size_t colon = address.rfind(':');
   const bool has_port = colon != std::string::npos && colon > 0 && colon + 1 < address.size() &&
                         address.find_first_not_of("0123456789", colon + 1) == std::string::npos;

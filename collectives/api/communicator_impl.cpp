@@ -181,8 +181,8 @@ Result<void> CommunicatorImpl::check_ordering(const CallOptions& options,
     return {};
   }
   return invalid(
-      "it is stream-ordered, and an earlier call on device memory that is not has not been waited "
-      "for");
+      "it is stream-ordered, but an earlier call of the default kind on device memory has not been "
+      "waited for");
 }
 
 /// Checks where the buffers lie. If any is on a device, it stages the call or takes a lease.

@@ -10,6 +10,7 @@
 #include <vector>
 
 #include "collectives/api/placement.h"
+#include "collectives/api/settings.h"
 #include "collectives/api/stream_order.h"
 #include "collectives/calls/collective_call.h"
 #include "collectives/state/sync.h"
@@ -22,9 +23,6 @@ class LocalPeer;
 class Reactor;
 
 namespace detail {
-
-/// How often a wait asks `JoinOptions::interrupt`.
-inline constexpr Duration interrupt_interval = std::chrono::milliseconds(50);
 
 /// Shared by its communicator and by every `Pending` that has not been waited for.
 class CommunicatorImpl : public std::enable_shared_from_this<CommunicatorImpl> {

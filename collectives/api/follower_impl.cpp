@@ -103,10 +103,9 @@ void FollowerImpl::on_change() {
 
 bool FollowerImpl::await(std::unique_lock<std::mutex>& lock, TimePoint deadline,
                          const std::function<bool()>& is_done) {
-  constexpr Duration between_interrupts = std::chrono::milliseconds(50);
   const auto has_ended = [&] { return is_done() || failure_.has_value(); };
   while (!has_ended() && Clock::now() < deadline) {
-    if (changed_.wait_until(lock, std::min(deadline, Clock::now() + between_interrupts),
+    if (changed_.wait_until(lock, std::min(deadline, Clock::now() + interrupt_interval),
                             has_ended) ||
         !options_.interrupt) {
       continue;

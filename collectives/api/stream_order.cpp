@@ -88,7 +88,7 @@ Result<void> StreamOrder::stage(Operation& operation, TimePoint deadline, cuda::
   std::size_t bytes = 0;
   for (std::size_t index = 0; index < buffers.size(); ++index) {
     if (!is_on_device(buffers[index].borrow) || (in_place && index == inner)) continue;
-    buffers[index].offset = (bytes + staged_alignment - 1) / staged_alignment * staged_alignment;
+    buffers[index].offset = round_up(bytes, staged_alignment);
     bytes = buffers[index].offset + span_of(index).size();
   }
   if (in_place) {

@@ -237,7 +237,7 @@ Result<void*> detail::allocate_device_buffer(std::size_t count, std::size_t elem
 }
 
 void detail::free_device_buffer(void* data, std::size_t bytes) noexcept {
-  const auto free = [](void* freed, std::size_t) { cuda::deallocate(freed); };
+  const auto free = [](void* freed, std::size_t) { std::ignore = cuda::deallocate(freed); };
   if (data != nullptr) free_after_loans(data, {free, bytes});
 }
 

@@ -15,10 +15,6 @@ namespace {
 constexpr std::size_t alignment = 64;
 constexpr std::size_t page_bytes = 64 * kib;  // The largest base page of any supported CPU.
 
-constexpr std::size_t round_up(std::size_t value, std::size_t unit) {
-  return (value + unit - 1) / unit * unit;
-}
-
 struct Heap {
   void* (*allocate)(std::size_t alignment, std::size_t bytes);
   void (*free)(void* data);

@@ -12,6 +12,10 @@ inline constexpr std::size_t kib = 1024;
 inline constexpr std::size_t mib = 1024 * kib;
 inline constexpr std::size_t huge_page_bytes = 2 * mib;
 
+constexpr std::size_t round_up(std::size_t value, std::size_t unit) {
+  return (value + unit - 1) / unit * unit;
+}
+
 /// Maps fresh memory, or shares that file, at a multiple of `huge_page_bytes`: the kernel uses huge
 /// pages only there. Null if that fails. `protection` is that of mmap(2).
 std::byte* map_aligned(std::size_t bytes, int protection, int file = -1);

@@ -29,7 +29,7 @@ struct SharedRing {
 
   static constexpr std::size_t footprint(const FrameHeader& header) {
     const std::size_t payload_bytes = header.lent ? 0 : std::size_t{header.length};
-    return line_bytes + (payload_bytes + line_bytes - 1) / line_bytes * line_bytes;
+    return line_bytes + round_up(payload_bytes, line_bytes);
   }
 
   // Positions count all the bytes that ever went through the ring.

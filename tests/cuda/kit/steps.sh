@@ -1,23 +1,18 @@
 # The steps of `run`. Each records one line of the summary for each of its parts.
 
-# GoogleTest also ends with status 0 when it has skipped every test, or has found none.
-record_tests() {
-  count=$(grep -c '^\[       OK \]' "$output")
+# The arguments are the name, the status, and patterns for the lines of passed and skipped tests. A
+# program also ends with status 0 when it has skipped every test, or has found none.
+record_counts() {
+  count=$(grep -c "$3" "$output")
   if [ "$2" = 0 ] && [ "$count" = 0 ]; then
     record "$1" 'not run' "every test was skipped, or none matches the filter"
   else
-    record_status "$1" "$2" "$count tests, and $(grep -c '^\[  SKIPPED \].* ms)' "$output") skipped"
+    record_status "$1" "$2" "$count tests, and $(grep -c "$4" "$output") skipped"
   fi
 }
 
-record_cases() {
-  count=$(grep -c 'passed$' "$output")
-  if [ "$2" = 0 ] && [ "$count" = 0 ]; then
-    record "$1" 'not run' "every case was skipped"
-  else
-    record_status "$1" "$2" "$count cases, and $(grep -c ' skipped, ' "$output") skipped"
-  fi
-}
+record_tests() { record_counts "$1" "$2" '^\[       OK \]' '^\[  SKIPPED \].* ms)'; }
+record_cases() { record_counts "$1" "$2" 'passed$' ' skipped, '; }
 
 step_tests() {
   start ferrule_gpu_tests --gtest_color=no --gtest_filter="$filter"
