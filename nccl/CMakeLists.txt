@@ -9,7 +9,7 @@ set_target_properties(ferrule_nccl PROPERTIES
   UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
 target_include_directories(ferrule_nccl PRIVATE ${PROJECT_SOURCE_DIR})
 target_compile_definitions(ferrule_nccl PRIVATE FERRULE_VERSION="${PROJECT_VERSION}")
-target_link_libraries(ferrule_nccl PRIVATE ferrule fmt::fmt)
+target_link_libraries(ferrule_nccl PRIVATE ferrule fmt::fmt PkgConfig::xxhash)
 # Its threads and its exit handler outlive a `dlclose`. Its calls to its own functions must not
 # reach another NCCL in the same process.
 target_link_options(ferrule_nccl PRIVATE LINKER:-z,nodelete LINKER:-Bsymbolic-functions

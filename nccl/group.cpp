@@ -2,13 +2,11 @@
 
 #include <algorithm>
 
+#include "engine/base/limits.h"
 #include "nccl/handles.h"
 
 namespace ferrule::nccl {
 namespace {
-
-/// Ferrule's limit for one communicator.
-constexpr std::size_t max_unfinished_sends = 4096;
 
 /// One communicator's part of a group.
 struct Share {
@@ -36,12 +34,11 @@ Shares check_launches(std::span<const Launch> launches) {
       throw Failure(ncclInvalidUsage,
                     "a rank's send to itself and the matching receive must be in one group");
     }
-    if (share.sends > max_unfinished_sends) {
+    if (share.sends > max_pending_sends) {
       throw Failure(ncclInvalidUsage, "the group has {} sends on one communicator, and may have {}",
-                    share.sends, max_unfinished_sends);
+                    share.sends, max_pending_sends);
     }
-    if (share.sends > 0)
-      comm->await_at_most(max_unfinished_sends - share.sends, Launch::Kind::send);
+    if (share.sends > 0) comm->await_at_most(max_pending_sends - share.sends, Launch::Kind::send);
     share.communicator = &comm->communicator();
   }
   return shares;

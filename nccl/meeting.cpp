@@ -1,5 +1,7 @@
 #include "nccl/meeting.h"
 
+#include <xxhash.h>
+
 #include "nccl/failure.h"
 #include "nccl/interfaces.h"
 #include "nccl/settings.h"
@@ -14,13 +16,6 @@ struct Introduction {
   Token next_group{};
   std::array<char, 56> offer{};
 };
-
-/// FNV-1a. Unlike `std::hash`, it is the same in every build.
-std::uint64_t hash_of(std::string_view text) {
-  std::uint64_t hash = 0xcbf29ce484222325;
-  for (const unsigned char byte : text) hash = (hash ^ byte) * 0x100000001b3;
-  return hash;
-}
 
 std::vector<Introduction> introduce(Membership& member, const std::stop_token& stop) {
   const Roster& roster = member.roster;
@@ -58,8 +53,8 @@ Roster Roster::subset(std::span<const int> members, std::string_view occasion) c
               .own_offer = own_offer,
               .rank = static_cast<int>(std::ranges::find(members, rank) - members.begin()),
               .ranks = static_cast<int>(members.size())};
-  part.options.group =
-      fmt::format("nccl-{:016x}", hash_of(fmt::format("{} {}", options.group, occasion)));
+  const std::string origin = fmt::format("{} {}", options.group, occasion);
+  part.options.group = fmt::format("nccl-{:016x}", XXH3_64bits(origin.data(), origin.size()));
   if (offers.empty()) return part;
   for (const int member : members) part.offers.push_back(offers[member]);
   part.options.master = part.offers.front();

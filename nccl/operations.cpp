@@ -1,12 +1,11 @@
 // The exported functions that put work on a stream. They check all that Ferrule would, because a
 // call that Ferrule refuses also fails on the other ranks.
+#include "engine/base/limits.h"
 #include "nccl/group.h"
 #include "nccl/handles.h"
 
 namespace ferrule::nccl {
 namespace {
-
-constexpr std::size_t max_buffer_bytes = std::size_t{1} << 45;
 
 /// The arguments that all calls have. A buffer is a number of parts, each of `count` elements.
 class Call {

@@ -4,15 +4,13 @@
 
 #include "collectives/protocol/call.h"
 #include "engine/base/diagnostics.h"
+#include "engine/base/limits.h"
 #include "simd/reduce.h"
 
 namespace ferrule {
 namespace {
 
 using enum Collective;
-
-/// 32 TiB, which keeps the number of a wave within 32 bits.
-constexpr std::size_t max_buffer_bytes = std::size_t{1} << 45;
 
 /// The input's part lands in the output's whole; the reverse is `spreads`.
 bool collects(Collective collective) { return collective == all_gather || collective == gather; }
@@ -203,7 +201,7 @@ bool overlap(std::span<const std::byte> one, std::span<const std::byte> other) {
 }
 
 Result<void> check_borrow(const Borrow& borrow, std::string_view role) {
-  if (borrow.type > DataType::float8_e5m2) {
+  if (borrow.type > last_data_type) {
     return invalid("the type {} of the {} is unknown", static_cast<int>(borrow.type), role);
   }
   if (borrow.memory > MemoryKind::device) {

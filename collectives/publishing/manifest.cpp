@@ -9,6 +9,7 @@
 
 #include "collectives/state/tensors.h"
 #include "engine/base/diagnostics.h"
+#include "engine/base/limits.h"
 
 namespace ferrule::publishing {
 namespace {
@@ -41,7 +42,7 @@ Result<Manifest> parse(std::span<const std::byte> bytes) {
       fields.back().count = reader.get_uint64();
     } else if (found == tag_and_type(type_tag, pbf_wire_type::varint) && !fields.empty()) {
       const std::uint64_t type = reader.get_uint64();
-      if (type > static_cast<std::uint64_t>(DataType::float8_e5m2)) return malformed();
+      if (type > static_cast<std::uint64_t>(last_data_type)) return malformed();
       fields.back().type = static_cast<DataType>(type);
     } else {
       return malformed();

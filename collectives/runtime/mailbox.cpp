@@ -1,6 +1,7 @@
 #include "collectives/runtime/mailbox.h"
 
 #include "engine/base/diagnostics.h"
+#include "engine/base/limits.h"
 
 namespace ferrule {
 namespace {
@@ -18,7 +19,7 @@ std::uint64_t shape_of(const Borrow& data) {
 
 std::string describe_shape(std::uint64_t shape) {
   const auto type = static_cast<DataType>(shape & 0xff);
-  return fmt::format("{} x {}", shape >> 8, type <= DataType::float8_e5m2 ? name_of(type) : "?");
+  return fmt::format("{} x {}", shape >> 8, type <= last_data_type ? name_of(type) : "?");
 }
 
 Error mismatch_of(std::uint64_t sent, std::uint64_t expected) {

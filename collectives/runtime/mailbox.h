@@ -18,9 +18,6 @@
 
 namespace ferrule {
 
-/// Sends that one peer may have unfinished.
-inline constexpr std::size_t max_pending_sends = 4096;
-
 /// None of these may call back into the mailbox before it returns.
 class MailboxIo {
  public:

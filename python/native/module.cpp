@@ -1,4 +1,5 @@
 // `ferrule._native`: the C++ API as it stands. The package checks arrays, and is what users see.
+#include <ferrule/c.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/shared_ptr.h>
 #include <nanobind/stl/string.h>
@@ -8,6 +9,7 @@
 
 #include "collectives/api/feed.h"
 #include "collectives/api/internals.h"
+#include "collectives/calls/request.h"
 #include "cuda/runtime.h"
 #include "python/native/member.h"
 #include "python/native/options.h"
@@ -179,9 +181,8 @@ void bind_operations(nb::class_<Member>& member) {
            [](Member& self, bool sending, const nb::tuple& lent, int rank, std::uint32_t tag,
               const nb::dict& given) {
              const BorrowMut data = to_borrow(lent);
-             const Borrow read{data.data, data.count, data.type, data.memory};
              return Operation::begin(self, lent, given, [&](const CallOptions& options) {
-               return sending ? self.comm.send({read, rank, tag}, options)
+               return sending ? self.comm.send({as_borrow(data), rank, tag}, options)
                               : self.comm.receive({data, rank, tag}, options);
              });
            })
@@ -192,21 +193,14 @@ void bind_operations(nb::class_<Member>& member) {
 
 void bind_streams(nb::module_& module) {
   // A batch belongs to its thread, so Python gets no object that another thread could drop.
-  static thread_local std::size_t depth = 0;
-  static thread_local StreamBatch* batch = nullptr;
-  module
-      .def("begin_stream_batch",
-           [] {
-             if (depth == 0) batch = new StreamBatch;
-             ++depth;
-           })
+  module.def("begin_stream_batch", &ferrule_stream_batch_begin)
       .def("end_stream_batch",
            [] {
-             if (depth == 0) {
-               raise({ErrorCode::invalid_argument,
-                      "a stream batch must end on the thread that began it"});
-             }
-             if (--depth == 0) run_unlocked([] { delete std::exchange(batch, nullptr); });
+             unlocked([]() -> Result<void> {
+               if (ferrule_stream_batch_end() == FERRULE_OK) return {};
+               return Error{ErrorCode::invalid_argument,
+                            "a stream batch must end on the thread that began it"};
+             });
            })
       // The stream lasts as long as the process, since PyTorch's allocator keeps its handle.
       .def("create_stream", [](int device) {
@@ -265,7 +259,7 @@ NB_MODULE(_native, module) {  // NOLINT(performance-unnecessary-value-param)
       .def("address", &Master::address)
       .def("peers", &Master::peers);
 
-  nb::class_<Member> member(module, "Member");
+  nb::class_<python::Member> member(module, "Member");
   bind_membership(member);
   bind_views(member);
   bind_operations(member);

@@ -4,6 +4,8 @@
 #include <nanobind/stl/string_view.h>
 #include <nanobind/stl/vector.h>
 
+#include "collectives/calls/request.h"
+
 namespace ferrule::python {
 namespace {
 
@@ -25,8 +27,7 @@ void assign(T& field, nb::handle value) {
   } else if constexpr (std::is_same_v<T, BorrowMut>) {
     field = to_borrow(value);
   } else if constexpr (std::is_same_v<T, Borrow>) {
-    const BorrowMut read = to_borrow(value);
-    field = {read.data, read.count, read.type, read.memory};
+    field = as_borrow(to_borrow(value));
   } else {
     field = nb::cast<T>(value);
   }
