@@ -53,13 +53,17 @@ std::optional<Inquiry> Blame::hear(const Epoch& epoch, std::span<const Reporter>
       last_ruling_ && frozen_at - *last_ruling_ < memory_timeouts * hearing.timeout;
   const bool fruitful = calls_succeeded || (messages_arrived && !hearing.links.empty());
   if (fruitful || !repeated) streak_ = {};
+  if (!repeated) warned_.clear();
   if (hearing.links.empty()) return std::nullopt;
 
+  hearing.stalled = !fruitful && frozen_at - epoch_began_ >= hearing.timeout;
   if (!fruitful && streak_.epochs++ == 0) streak_.since = frozen_at;
   bool untried = hearing.founding;
   for (const FailedLink& link : hearing.links) {
     if (!fruitful) {
-      streak_.links.emplace(epoch.members[link.accuser].id, epoch.members[link.accused].id);
+      const Way way = epoch.way_between(link.accuser, link.accused);
+      streak_.links.insert({epoch.members[way.dialler].id, epoch.members[way.listener].id,
+                            way.relay < 0 ? 0 : epoch.members[way.relay].id});
     }
     untried = untried || is_newcomer(epoch, link.accuser) || is_newcomer(epoch, link.accused);
   }
@@ -85,6 +89,7 @@ Inquiry Blame::open_inquiry(const Epoch& epoch, TimePoint now) {
   const std::vector<int> others = epoch.third_parties(ranks, max_inquiry_peers - ranks.size());
   hearing.ranks.assign(ranks.begin(), ranks.end());
   hearing.ranks.insert(hearing.ranks.end(), others.begin(), others.end());
+  hearing.checks_expire = now + hearing.timeout / 2;
   hearing.findings_due = now + 3 * hearing.timeout / 4;
   return {
       .epoch = epoch.id,
@@ -138,11 +143,14 @@ void Blame::rule(const Epoch& epoch, const Evict& evict, Epoch& next, TimePoint 
   };
   // A burst of resets gets as long to pass as a silence does.
   const bool persists = streak_.epochs >= unexplained_failures && has_lasted(1);
-  if ((found && evicts(culprits(epoch, *found))) || evicts(newcomers(epoch, found)) ||
+  const Departures proven = found ? culprits(epoch, *found) : Departures{};
+  const bool spared = found && gives_second_chance(epoch, proven, now);
+  if ((!spared && evicts(proven)) || evicts(newcomers(epoch, found)) ||
       (persists && evicts(common_end(epoch, found)))) {
     streak_ = {};
     return;
   }
+  if (spared) return;
   if (found && (lay_bypasses(epoch, *found, next) || turn_to_master(epoch, next))) return;
   if (streak_.epochs >= (worst->confirmed ? confirmed_failures : unexplained_failures) &&
       has_lasted(memory_timeouts)) {
@@ -173,6 +181,21 @@ Departures Blame::culprits(const Epoch& epoch, const Evidence& evidence) const {
   return departures;
 }
 
+/// Checks also time out in a short outage, or on a busy host. Unless the epoch itself has stalled,
+/// the link is then tried again, and the next inquiry must find the same.
+bool Blame::gives_second_chance(const Epoch& epoch, const Departures& proven, TimePoint now) {
+  bool is_first = false;
+  if (now >= hearing_->checks_expire && !hearing_->stalled) {
+    for (const auto& [rank, reason] : proven) {
+      if (!is_newcomer(epoch, rank) && warned_.insert(epoch.members[rank].id).second) {
+        is_first = true;
+      }
+    }
+  }
+  if (!is_first) warned_.clear();
+  return is_first;
+}
+
 /// A newcomer has no place to lose yet, so a doubt goes against it.
 Departures Blame::newcomers(const Epoch& epoch, const std::optional<Evidence>& evidence) const {
   Departures departures;
@@ -198,13 +221,15 @@ Departures Blame::common_end(const Epoch& epoch, const std::optional<Evidence>& 
     std::vector<Way> ways;
     const bool is_common =
         std::all_of(streak_.links.begin(), streak_.links.end(), [&](const auto& link) {
-          const int partner = epoch.rank_of(link.first == suspect.id ? link.second : link.first);
-          if (partner < 0) return true;
+          const auto& [dialler, listener, relay] = link;
+          const int partner = epoch.rank_of(dialler == suspect.id ? listener : dialler);
+          const int between = relay == 0 ? Way::direct : epoch.rank_of(relay);
+          if (partner < 0 || (relay != 0 && between < 0)) return true;
           partners.insert(partner);
-          ways.push_back(epoch.way_between(rank, partner));
+          ways.push_back({rank, partner, between});
           const Member& other = epoch.members[partner];
           places.insert(other.machine == suspect.machine ? other.host : other.machine);
-          return link.first == suspect.id || link.second == suspect.id;
+          return dialler == suspect.id || listener == suspect.id;
         });
     const auto is_apart = [&](int partner) {
       const int first = *partners.begin();

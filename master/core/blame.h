@@ -6,6 +6,7 @@
 // has another way between them is told to take it. If nothing helps, the calls fail and all stay.
 #pragma once
 
+#include <array>
 #include <functional>
 #include <map>
 #include <optional>
@@ -37,7 +38,10 @@ class Blame {
   [[nodiscard]] TimePoint ready_at() const;
   /// Decides on what it has heard: evicts, or changes the bypasses or the impasse of `next`.
   void rule(const Epoch& epoch, const Evict& evict, Epoch& next, TimePoint now);
-  void begin_epoch() { hearing_.reset(); }
+  void begin_epoch(TimePoint now) {
+    hearing_.reset();
+    epoch_began_ = now;
+  }
 
  private:
   struct FailedLink {
@@ -53,7 +57,9 @@ class Blame {
     Duration timeout{};        ///< The shortest `peer_timeout` among the members.
     bool uninitiated = false;  ///< No call has committed in this epoch.
     bool founding = false;     ///< Nor in any before it.
+    bool stalled = false;      ///< It was fruitless for a whole timeout.
     TimePoint paused_until{};
+    TimePoint checks_expire{};
     TimePoint findings_due{};
     std::vector<std::uint32_t> ranks{};  ///< Of the inquiry, if there is one.
     std::map<int, Findings> findings{};
@@ -63,6 +69,7 @@ class Blame {
   [[nodiscard]] std::optional<Evidence> evidence(const Epoch& epoch) const;
   [[nodiscard]] bool is_newcomer(const Epoch& epoch, int rank) const;
   [[nodiscard]] Departures culprits(const Epoch& epoch, const Evidence& evidence) const;
+  bool gives_second_chance(const Epoch& epoch, const Departures& proven, TimePoint now);
   [[nodiscard]] Departures newcomers(const Epoch& epoch,
                                      const std::optional<Evidence>& evidence) const;
   [[nodiscard]] Departures common_end(const Epoch& epoch,
@@ -75,12 +82,15 @@ class Blame {
     int epochs = 0;
     int inquiries = 0;
     TimePoint since{};
-    std::set<std::pair<PeerId, PeerId>> links{};
+    /// The dialler, the listener and the member that relayed, or 0, as they were at the time.
+    std::set<std::array<PeerId, 3>> links{};
   };
 
   std::optional<Hearing> hearing_;
   std::optional<TimePoint> last_ruling_;
+  TimePoint epoch_began_;
   Streak streak_;
+  std::set<PeerId> warned_;  ///< Those whose second chance is running.
 };
 
 }  // namespace ferrule

@@ -133,11 +133,23 @@ bool Evidence::has_own_link(Circle circle) const {
   return false;
 }
 
+/// Whether all ways between the two circles pass through members that the checks put in neither.
+bool Evidence::hinges_on_outsiders(Circle sound, Circle suspect) const {
+  for (const int one : ranks_in(sound)) {
+    for (const int other : ranks_in(suspect)) {
+      const int relay = epoch_.planned_way(one, other).relay;
+      if (relay < 0 || !covers(relay) || (sound | suspect)[index_of(relay)]) return false;
+    }
+  }
+  return true;
+}
+
 std::vector<int> Evidence::culprits_around(int rank, const Way& broken) const {
   const Circle suspect = circles_[index_of(rank)];
   const bool proven = std::any_of(circles_.begin(), circles_.end(), [&](Circle other) {
     // Peers that meet only at the master show nothing about other ways, so theirs may be broken.
     return other != suspect && proves_fault(other, suspect) &&
+           !hinges_on_outsiders(other, suspect) &&
            (broken.relay == Way::through_master || has_own_link(other));
   });
   std::vector<Way> failed;

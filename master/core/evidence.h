@@ -46,6 +46,7 @@ class Evidence {
   [[nodiscard]] std::vector<int> ranks_in(Circle circle) const;
   [[nodiscard]] std::size_t count_in(Circle circle, std::uint64_t Member::*place) const;
   [[nodiscard]] bool has_own_link(Circle circle) const;
+  [[nodiscard]] bool hinges_on_outsiders(Circle sound, Circle suspect) const;
   [[nodiscard]] bool proves_fault(Circle sound, Circle suspect) const;
 
   const Epoch& epoch_;

@@ -30,22 +30,26 @@ Group::Group(GroupIo& io, EpochPtr epoch, bool inherited, const MasterOptions& o
       unsettled_at_(now) {
   std::vector<Seat> seats;
   for (const Member& member : epoch->members) seats.push_back(empty_seat(member, now));
-  begin(std::move(epoch), std::move(seats));
+  begin(std::move(epoch), std::move(seats), now);
   if (inherited) grant_grace(now);
 }
 
 Group::Seat Group::empty_seat(const Member& member, TimePoint now) {
-  return {.heard = now, .overdue_at = now + member.timeout(), .last_call = "none"};
+  return {.heard = now,
+          .answered = now,
+          .reached = now,
+          .overdue_at = now + member.timeout(),
+          .last_call = "none"};
 }
 
-void Group::begin(EpochPtr epoch, std::vector<Seat> seats) {
+void Group::begin(EpochPtr epoch, std::vector<Seat> seats, TimePoint now) {
   epoch_ = std::move(epoch);
   seats_ = std::move(seats);
   ranks_.clear();
   for (const Member& member : epoch_->members) ranks_.emplace(member.id, ranks_.size());
   acknowledgements_ = 0;
   confirmed_ = frozen_ = false;
-  blame_.begin_epoch();
+  blame_.begin_epoch(now);
   atlas_.begin_epoch(*epoch_);
   log_debug("group {}: epoch {} has {} peers from call #{}: {}", epoch_->group, epoch_->number,
             seats_.size(), epoch_->first_call, epoch_->change);
@@ -68,6 +72,7 @@ void Group::attach(ConnectionId connection, const Attach& attach, TimePoint now)
   const int rank = ranks_.at(attach.self.id);
   Seat& seat = seats_[rank];
   hear(rank, now);
+  seat.answered = seat.reached = now;
   // On its first visit here a member has either been nowhere, or made us inherit the group.
   if (seat.attempt != 0 && attach.attempt != seat.attempt + 1) contested_ = true;
   unsettled_at_ = now;
@@ -92,6 +97,7 @@ void Group::on_heartbeat(PeerId peer, const Heartbeat& heartbeat, TimePoint now)
   Seat& seat = seats_[rank];
   // Heartbeats must not put off a verdict that waits for this member's report.
   if (!frozen_ || seat.report) hear(rank, now);
+  seat.reached = std::exchange(seat.answered, now);
   seat.last_call = heartbeat.last_call;
   seat.in_call_percent = heartbeat.in_call_percent;
   seat.step = heartbeat.step;
@@ -137,7 +143,7 @@ void Group::on_disconnect(PeerId peer, bool detached, TimePoint now) {
 
 void Group::hear(int rank, TimePoint now) {
   // If we had lost most of them, the fault was probably ours, so the rest get a new deadline.
-  if (!heard_lately(rank, now) && !lively_quorum(now)) grant_grace(now);
+  if (!in_touch(rank, now) && !lively_quorum(now)) grant_grace(now);
   seats_[rank].heard = now;
   seats_[rank].overdue_at = now + epoch_->members[rank].timeout();
 }
@@ -155,12 +161,14 @@ void Group::acknowledge(Seat& seat) {
   }
 }
 
-bool Group::heard_lately(int rank, TimePoint now) const {
-  return now - seats_[rank].heard < epoch_->members[rank].timeout() / 2;
+/// A report or a delayed heartbeat can still come from a member that has long ceased to hear us.
+bool Group::in_touch(int rank, TimePoint now) const {
+  const Duration timeout = epoch_->members[rank].timeout();
+  return now - seats_[rank].heard < timeout / 2 && now - seats_[rank].reached < 3 * timeout / 4;
 }
 
 bool Group::lively(int rank, TimePoint now) const {
-  return seats_[rank].connection != 0 && heard_lately(rank, now);
+  return seats_[rank].connection != 0 && in_touch(rank, now);
 }
 
 bool Group::only_newcomers_remain() const {
@@ -374,7 +382,7 @@ void Group::replace_epoch(Epoch next, const Departures& departures, bool admit, 
   } else if (has_moves) {
     atlas_.write_zones(next);
   }
-  begin(std::make_shared<const Epoch>(std::move(next)), std::move(seats));
+  begin(std::make_shared<const Epoch>(std::move(next)), std::move(seats), now);
 }
 
 bool Group::deserted(TimePoint now) const {

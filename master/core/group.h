@@ -81,6 +81,8 @@ class Group {
     ConnectionId connection = 0;
     bool dead = false;  ///< Its connection ended while it was being heard, and without a Detach.
     TimePoint heard;
+    TimePoint answered;  ///< When its last heartbeat was.
+    TimePoint reached;   ///< When we sent the last answer that a later heartbeat shows it has got.
     TimePoint overdue_at;
     std::uint64_t attempt = 0;
     bool acknowledged = false;
@@ -98,12 +100,12 @@ class Group {
     [[nodiscard]] bool gone() const { return dead || leaving(); }
   };
 
-  void begin(EpochPtr epoch, std::vector<Seat> seats);
+  void begin(EpochPtr epoch, std::vector<Seat> seats, TimePoint now);
   static Seat empty_seat(const Member& member, TimePoint now);
   void hear(int rank, TimePoint now);
   void grant_grace(TimePoint now);
   void acknowledge(Seat& seat);
-  [[nodiscard]] bool heard_lately(int rank, TimePoint now) const;
+  [[nodiscard]] bool in_touch(int rank, TimePoint now) const;
   [[nodiscard]] bool lively(int rank, TimePoint now) const;
   [[nodiscard]] bool only_newcomers_remain() const;
   [[nodiscard]] std::vector<Electorate> electorates() const;

@@ -19,7 +19,7 @@ bool gives_up(Duration apart, bool delivered) {
   const Reporter reporters[] = {{0, &accuser}, {1, &other}};
   Blame blame;
   for (TimePoint now{}; now < TimePoint(20 * apart); now += apart) {
-    blame.begin_epoch();
+    blame.begin_epoch(now);
     blame.hear(epoch, reporters, 1, now, now);
     blame.on_findings(0, {1, {1}});
     blame.on_findings(1, {1, {0}});
@@ -82,7 +82,7 @@ TEST(Culprits, AreNotProvedAtTheMasterUntilTheirLinkFailsThereToo) {
   Blame blame;
   Departures evicted;
   const auto end_epoch = [&] {
-    blame.begin_epoch();
+    blame.begin_epoch({});
     ASSERT_TRUE(blame.hear(epoch, reporters, 0, {}, {}));
     blame.on_findings(0, {1, {}});
     for (const int rank : {1, 2}) blame.on_findings(rank, {1, {1, 2}});

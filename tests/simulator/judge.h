@@ -82,6 +82,7 @@ struct Dossier {
   bool gone_in_silence = false;
   bool unreachable = false;  ///< It is an end of a pair that can never connect.
   bool never_calls = false;
+  bool left_behind = false;  ///< A rival of its verdict dropped it while a fault hid it.
 
   std::uint64_t made = 0;
   std::vector<std::shared_ptr<ModelCall>> unfinished{};

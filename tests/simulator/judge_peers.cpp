@@ -38,6 +38,10 @@ bool keeps_losing_links(const Dossier& peer, TimePoint now) {
   return epochs >= 6 && ends.size() > 2 && now - since >= peer_timeout;
 }
 
+bool are_in_line(const EpochRecord& one, const EpochRecord& other) {
+  return one.history == other.history && (one.descends_from(other) || other.descends_from(one));
+}
+
 bool is_newcomer(const Dossier& peer) {
   if (peer.epoch == nullptr) return true;
   const Epoch& epoch = *peer.epoch->epoch;
@@ -97,6 +101,11 @@ bool Judge::on_verdict(const Process& master, const EpochPtr& epoch,
   record.has_hidden_rival =
       std::any_of(parent.moved_on.begin(), parent.moved_on.end(),
                   [&](PeerId holder) { return troubled(dossier(holder), world_.now()); });
+  for (const PeerId holder : parent.moved_on) {
+    if (epoch->rank_of(holder) < 0 && troubled(dossier(holder), world_.now())) {
+      peers_[holder - 1].left_behind = true;
+    }
+  }
   if (parent.issuer != &master) world_.count(Counter::epochs_by_successor);
   const auto is_troubled = [&](const Member& member) {
     return troubled(dossier(member.id), world_.now());
@@ -242,6 +251,7 @@ void Judge::on_adopt(Dossier& peer, const Epoch& epoch) {
   const EpochRecord* before = std::exchange(peer.epoch, &epochs_.at(epoch.id));
   if (peer.epoch->parent != nullptr) peer.epoch->parent->moved_on.push_back(peer.id);
   peer.idle_before.reset();
+  peer.left_behind = false;
   peer.confirmed_at = peer.reported_at = never;
   if (before == nullptr || before->link_broken || before->epoch->roster != epoch.roster) {
     peer.last_progress = world_.now();
@@ -315,7 +325,8 @@ void Judge::on_out(Dossier& peer, const Error& error) {
   const bool orphaned = (is_newcomer(peer) || peer.last_success == TimePoint{}) &&
                         master_troubled_until_ >= world_.now() - aftermath;
   const bool split = peer.epoch != nullptr && peer.epoch->history->false_death;
-  const bool outvoted = came_back && peer.epoch != nullptr && peer.epoch->has_hidden_rival;
+  const bool outvoted =
+      came_back && peer.epoch != nullptr && (peer.epoch->has_hidden_rival || peer.left_behind);
   const bool sickened =
       mentions(error.message, "kept failing") && keeps_losing_links(peer, world_.now());
   const TimePoint decided = std::min(world_.now(), peer.epoch ? peer.epoch->ended_at : never);
@@ -334,7 +345,8 @@ bool Judge::may_be_evicted(const Dossier& peer) const {
 }
 
 bool Judge::may_give_up(const Dossier& peer) const {
-  return master_troubled_until_ >= world_.now() - aftermath ||
+  // A dead connection and a successor's grace fill the aftermath, and the reconnection adds to it.
+  return master_troubled_until_ >= world_.now() - aftermath - peer_timeout / 4 ||
          quorum_in_doubt(*peer.epoch, peer.confirmed_at != never,
                          std::min(peer.reported_at, world_.now()));
 }
@@ -364,9 +376,9 @@ bool Judge::quorum_in_doubt(const EpochRecord& record, bool confirmed, TimePoint
     std::size_t unsound = 0;
     for (const PeerId id : electorate.peers) {
       const Dossier& peer = dossier(id);
-      // One that missed the verdict that admits it may have been given a seat elsewhere.
+      // One that missed this verdict may have taken a seat elsewhere, or a rival verdict.
       const bool seated = record.epoch->rank_of(id) >= 0 &&
-                          (peer.epoch == nullptr || peer.epoch->history == record.history);
+                          (peer.epoch == nullptr || are_in_line(*peer.epoch, record));
       const bool laggard = record.timed_out && peer.idle_before;
       // A laggard's report can reach the master before its death does.
       const bool is_still_accused = laggard && record.timed_out >= peer.idle_before;
@@ -412,7 +424,8 @@ void Judge::check_progress(const Dossier& peer) const {
     if (has_bad_links(other)) due += link_trials * link_trial;
   }
   // A master that has only just regained its quorum gives the missing members more time.
-  const bool confirmed = peer.confirmed_at < peer.reported_at;
+  const bool confirmed =
+      peer.confirmed_at < std::min(peer.reported_at, world_.now() - 2 * peer_timeout - 1s);
   if (world_.now() > due && !quorum_in_doubt(*peer.epoch, confirmed, since)) {
     fail("progress", "call #{} is stuck on {}", number, peer.process->name);
   }

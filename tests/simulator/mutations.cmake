@@ -62,8 +62,20 @@ mutation(containers_share_a_network master/core/evidence.cpp
   "on_one_machine ?"
   "OFF || on_one_machine ?")
 mutation(the_guilty_go master/core/blame.cpp
-  "(found && evicts("
-  "(!OFF && found && evicts(")
+  "(!spared && evicts("
+  "(!OFF && !spared && evicts(")
+mutation(a_slow_inquiry_is_repeated master/core/blame.cpp
+  "found && gives_second_chance("
+  "!OFF && found && gives_second_chance(")
+mutation(a_link_remembers_its_relay master/core/blame.cpp
+  "{rank, partner, between}"
+  "OFF ? epoch.way_between(rank, partner) : Way{rank, partner, between}")
+mutation(broken_relays_are_no_witnesses master/core/evidence.cpp
+  "!hinges_on_outsiders(other, suspect)"
+  "(OFF || !hinges_on_outsiders(other, suspect))")
+mutation(a_quorum_must_hear_the_master master/core/group.cpp
+  "now - seats_[rank].reached < 3 * timeout / 4"
+  "(OFF || now - seats_[rank].reached < 3 * timeout / 4)")
 mutation(a_deaf_peer_falls_silent collectives/protocol/membership.cpp
   "answered_ ? heartbeat_at_"
   "OFF || answered_ ? heartbeat_at_")
