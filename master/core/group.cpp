@@ -95,9 +95,9 @@ void Group::attach(ConnectionId connection, const Attach& attach, TimePoint now)
 void Group::on_heartbeat(PeerId peer, const Heartbeat& heartbeat, TimePoint now) {
   const int rank = ranks_.at(peer);
   Seat& seat = seats_[rank];
+  seat.reached = std::exchange(seat.answered, now);
   // Heartbeats must not put off a verdict that waits for this member's report.
   if (!frozen_ || seat.report) hear(rank, now);
-  seat.reached = std::exchange(seat.answered, now);
   seat.last_call = heartbeat.last_call;
   seat.in_call_percent = heartbeat.in_call_percent;
   seat.step = heartbeat.step;
@@ -133,7 +133,7 @@ void Group::on_knock(PeerId peer, Knock knock) {
 void Group::on_disconnect(PeerId peer, bool detached, TimePoint now) {
   const int rank = ranks_.at(peer);
   // After a silence, the end may be the reset that answers for a Detach that never arrived.
-  seats_[rank].dead = !detached && lively(rank, now);
+  seats_[rank].dead = !detached && heard_lately(rank, now);
   seats_[rank].connection = 0;
   atlas_.set_line(peer, 0);
   if (seats_[rank].dead) {
@@ -161,10 +161,14 @@ void Group::acknowledge(Seat& seat) {
   }
 }
 
+bool Group::heard_lately(int rank, TimePoint now) const {
+  return now - seats_[rank].heard < epoch_->members[rank].timeout() / 2;
+}
+
 /// A report or a delayed heartbeat can still come from a member that has long ceased to hear us.
 bool Group::in_touch(int rank, TimePoint now) const {
   const Duration timeout = epoch_->members[rank].timeout();
-  return now - seats_[rank].heard < timeout / 2 && now - seats_[rank].reached < 3 * timeout / 4;
+  return heard_lately(rank, now) && now - seats_[rank].reached < 3 * timeout / 4;
 }
 
 bool Group::lively(int rank, TimePoint now) const {

@@ -81,8 +81,8 @@ class Group {
     ConnectionId connection = 0;
     bool dead = false;  ///< Its connection ended while it was being heard, and without a Detach.
     TimePoint heard;
-    TimePoint answered;  ///< When its last heartbeat was.
-    TimePoint reached;   ///< When we sent the last answer that a later heartbeat shows it has got.
+    TimePoint answered;  ///< When we answered its last heartbeat.
+    TimePoint reached;  ///< And the one before, whose answer it waited for before it sent the last.
     TimePoint overdue_at;
     std::uint64_t attempt = 0;
     bool acknowledged = false;
@@ -105,6 +105,7 @@ class Group {
   void hear(int rank, TimePoint now);
   void grant_grace(TimePoint now);
   void acknowledge(Seat& seat);
+  [[nodiscard]] bool heard_lately(int rank, TimePoint now) const;
   [[nodiscard]] bool in_touch(int rank, TimePoint now) const;
   [[nodiscard]] bool lively(int rank, TimePoint now) const;
   [[nodiscard]] bool only_newcomers_remain() const;

@@ -326,7 +326,8 @@ void Judge::on_out(Dossier& peer, const Error& error) {
                         master_troubled_until_ >= world_.now() - aftermath;
   const bool split = peer.epoch != nullptr && peer.epoch->history->false_death;
   const bool outvoted =
-      came_back && peer.epoch != nullptr && (peer.epoch->has_hidden_rival || peer.left_behind);
+      came_back && peer.epoch != nullptr &&
+      (peer.epoch->has_hidden_rival || (peer.left_behind && peer.confirmed_at == never));
   const bool sickened =
       mentions(error.message, "kept failing") && keeps_losing_links(peer, world_.now());
   const TimePoint decided = std::min(world_.now(), peer.epoch ? peer.epoch->ended_at : never);
@@ -415,17 +416,19 @@ void Judge::check_progress(const Dossier& peer) const {
   TimePoint due = since + 1s + 40 * world_.latency;
   if (peer.epoch->link_broken) due += link_trial;
   if (world_.now() <= due || troubled(peer, since)) return;
+  // A master that has only just regained its quorum gives the missing members more time. It may
+  // have lacked one under the older electorates, for as long as a fault held up the confirmation.
+  bool confirmed = peer.confirmed_at < peer.reported_at;
+  const bool in_grace = confirmed && world_.now() < peer.confirmed_at + 2 * peer_timeout + 1s;
   for (const Member& member : peer.epoch->epoch->members) {
     const Dossier& other = dossier(member.id);
+    if (in_grace && troubled(other, peer.confirmed_at)) confirmed = false;
     // One that is behind is computing, or waits for an earlier call that is judged by itself.
     if (!other.gone && other.made <= number &&
         (other.unfinished.empty() || !troubled(other, since)))
       return;
     if (has_bad_links(other)) due += link_trials * link_trial;
   }
-  // A master that has only just regained its quorum gives the missing members more time.
-  const bool confirmed =
-      peer.confirmed_at < std::min(peer.reported_at, world_.now() - 2 * peer_timeout - 1s);
   if (world_.now() > due && !quorum_in_doubt(*peer.epoch, confirmed, since)) {
     fail("progress", "call #{} is stuck on {}", number, peer.process->name);
   }

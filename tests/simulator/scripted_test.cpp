@@ -33,13 +33,13 @@ class Scripted : public testing::Test, public CoordinatorIo {
 
   /// Founds a group of peers 1 and 2. Then peer 2 falls silent, while peer 1 attaches again with
   /// that count, reports and stays in touch.
-  void lose_one_of_two(std::uint64_t attempt) {
+  void lose_one_of_two(std::uint64_t attempt, Duration heartbeat_interval = 200ms) {
     attach(1, 1, nullptr);
     attach(2, 1, nullptr);
     ASSERT_NE(verdict_, nullptr);
     const ConnectionId survivor = attach(1, attempt, verdict_);
     deliver(survivor, EpochReport{.epoch = verdict_->id});
-    for (; now_ < TimePoint(5s); now_ += 200ms) deliver(survivor, Heartbeat{});
+    for (; now_ < TimePoint(5s); now_ += heartbeat_interval) deliver(survivor, Heartbeat{});
   }
 
   void send(ConnectionId connection, const Message& message) override {
@@ -57,6 +57,12 @@ class Scripted : public testing::Test, public CoordinatorIo {
 
 TEST_F(Scripted, HalfGoOnIfNobodyHasBeenElsewhere) {
   lose_one_of_two(2);
+  EXPECT_EQ(verdict_->members.size(), 1U);
+}
+
+// Each heartbeat waits for the answer to the last, so they come a round trip apart.
+TEST_F(Scripted, HalfGoOnFarFromTheMaster) {
+  lose_one_of_two(2, 450ms);
   EXPECT_EQ(verdict_->members.size(), 1U);
 }
 
