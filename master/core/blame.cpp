@@ -52,7 +52,12 @@ std::optional<Inquiry> Blame::hear(const Epoch& epoch, std::span<const Reporter>
   const bool repeated =
       last_ruling_ && frozen_at - *last_ruling_ < memory_timeouts * hearing.timeout;
   const bool fruitful = calls_succeeded || (messages_arrived && !hearing.links.empty());
-  if (fruitful || !repeated) streak_ = {};
+  // A member that has gone may have been the cause of its links' failures.
+  const auto has_gone = [&](PeerId peer) { return peer != 0 && epoch.rank_of(peer) < 0; };
+  const bool explained = std::any_of(
+      streak_.links.begin(), streak_.links.end(),
+      [&](const auto& link) { return std::any_of(link.begin(), link.end(), has_gone); });
+  if (fruitful || !repeated || explained) streak_ = {};
   if (!repeated) warned_.clear();
   if (hearing.links.empty()) return std::nullopt;
 
@@ -224,7 +229,6 @@ Departures Blame::common_end(const Epoch& epoch, const std::optional<Evidence>& 
           const auto& [dialler, listener, relay] = link;
           const int partner = epoch.rank_of(dialler == suspect.id ? listener : dialler);
           const int between = relay == 0 ? Way::direct : epoch.rank_of(relay);
-          if (partner < 0 || (relay != 0 && between < 0)) return true;
           partners.insert(partner);
           ways.push_back({rank, partner, between});
           const Member& other = epoch.members[partner];
