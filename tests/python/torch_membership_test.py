@@ -1,5 +1,7 @@
 """Founding, joining and leaving an elastic run, and what a loop may do meanwhile."""
 
+import os
+import signal
 import socket
 import threading
 
@@ -185,6 +187,31 @@ def test_close_gives_up_a_transfer_after_its_timeout(cluster, tmp_path):
         cluster.spawn(with_a_stuck_transfer, cluster.address, tmp_path, each) for each in (0, 1)
     ]
     assert results_of(peers) == [(True, True), (False, False)]
+
+
+def close_after_a_freeze(method, master, freezes):
+    warnings = record_warnings()
+    torch.manual_seed(0)
+    # A small mean commits early, so even an evicted peer might get it.
+    model = nn.Sequential(nn.Linear(3, 2000), nn.Linear(2000, 3))
+    inner = torch.optim.Adam(model.parameters())
+    with wrap(method, model, inner, master, min_peers=2, peer_timeout=2) as trainer:
+        start = bits_of(model)
+        if freezes:
+            send = Mean.start
+            Mean.start = lambda *given: os.kill(os.getpid(), signal.SIGSTOP) or send(*given)
+        train(model, trainer, 3)
+    return bits_of(model) == start, any("without the last outer step" in w for w in warnings())
+
+
+@pytest.mark.parametrize("method", ["overlap", "streaming"])
+def test_an_evicted_peer_closes_without_its_last_mean(cluster, method):
+    member, frozen = (
+        cluster.spawn(close_after_a_freeze, method, cluster.address, each) for each in (0, 1)
+    )
+    assert member.result() == (False, False)
+    os.kill(frozen.process.pid, signal.SIGCONT)
+    assert frozen.result() == (True, True)
 
 
 def turn_away(master, folder):

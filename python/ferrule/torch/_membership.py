@@ -210,16 +210,24 @@ class SiteMembership:
     def conclude(
         self, wait: Callable[[ferrule.Communicator], tuple[ferrule.Peer, ...]]
     ) -> tuple[ferrule.Peer, ...]:
-        """Like `agree`, for a call that cannot be repeated. Returns nobody if the shards differ."""
+        """Like `agree`, for the last call before leaving, which is not repeated.
+
+        Returns nobody if the shards differ, or if a change of members has cost one the result.
+        """
         peers: tuple[ferrule.Peer, ...] = ()
         error = None
         try:
             peers = wait(self.communicator)
         except ferrule.Error as failure:
             error = failure
-        votes = self.site.vote(error is not None, _digest_of_sites(peers))
-        if any(vote[0] for vote in votes):
+        status = _status_of(error) if error else _Status.DONE
+        votes = self.site.vote(status, _digest_of_sites(peers))
+        if any(vote[0] in (_Status.FAULT, _Status.FATAL) for vote in votes):
             raise _failure_of_site(error, votes)
+        if any(vote[0] for vote in votes):
+            cause = _failure_of_site(error, votes)
+            _log.warning("leaving without the last outer step, after %s", cause)
+            return ()
         return peers if all(vote == votes[0] for vote in votes) else ()
 
     @contextlib.contextmanager
