@@ -14,6 +14,7 @@ import tempfile
 import termios
 import textwrap
 import time
+import tty
 import unittest
 from pathlib import Path
 
@@ -137,6 +138,10 @@ class Case(unittest.TestCase):
     def start_on_terminal(self, *arguments, before=()):
         terminal, device = os.openpty()
         self.addCleanup(os.close, terminal)
+        # Ctrl-C would otherwise put "^C" before whichever row comes next, and discard output.
+        modes = termios.tcgetattr(device)
+        modes[tty.LFLAG] = modes[tty.LFLAG] & ~termios.ECHO | termios.NOFLSH
+        termios.tcsetattr(device, termios.TCSANOW, modes)
         run = self.start(
             *arguments,
             before=before,
