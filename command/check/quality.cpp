@@ -109,7 +109,9 @@ bool judge_buffers(const Leg& leg, Duration round_trip, Findings& findings) {
   bool is_held_down = false;
   const auto judge = [&](const Host& host, std::uint64_t bytes, std::string_view setting,
                          std::string_view first_values) {
-    if (bytes == 0 || 4 * of_a_stream < static_cast<double>(bytes)) return;
+    // A buffer is freed a whole segment at a time, which costs a tiny one much of its room.
+    const std::uint64_t room = bytes - std::min<std::uint64_t>(bytes / 2, 64 * kib);
+    if (bytes == 0 || 4 * of_a_stream < static_cast<double>(room)) return;
     is_held_down = true;
     const std::string fix = fmt::format("on that host, `sysctl -w net.ipv4.{}='{} {}'`", setting,
                                         first_values, 4 * std::max(bytes, usual_buffer_bytes));
