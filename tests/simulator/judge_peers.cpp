@@ -98,13 +98,10 @@ bool Judge::on_verdict(const Process& master, const EpochPtr& epoch,
   EpochRecord& parent = *(record.parent = &epochs_.at(epoch->parent));
   if (parent.ended_at != never) world_.count(Counter::epochs_with_rival_verdicts);
   parent.ended_at = std::min(parent.ended_at, world_.now());
-  record.has_hidden_rival =
-      std::any_of(parent.moved_on.begin(), parent.moved_on.end(),
-                  [&](PeerId holder) { return troubled(dossier(holder), world_.now()); });
   for (const PeerId holder : parent.moved_on) {
-    if (epoch->rank_of(holder) < 0 && troubled(dossier(holder), world_.now())) {
-      peers_[holder - 1].left_behind = true;
-    }
+    if (!troubled(dossier(holder), world_.now())) continue;
+    record.has_hidden_rival = true;
+    if (epoch->rank_of(holder) < 0) peers_[holder - 1].left_behind = true;
   }
   if (parent.issuer != &master) world_.count(Counter::epochs_by_successor);
   const auto is_troubled = [&](const Member& member) {
